@@ -1,0 +1,1 @@
+"""Text tokenizers and audio codecs: what turns a user's data into ids, and back."""

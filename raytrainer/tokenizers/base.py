@@ -1,0 +1,30 @@
+"""What every tokenizer and codec offers, so that data and checkpoints can carry it."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar, Self
+
+
+class Tokenizer(ABC):
+    kind: ClassVar[str]
+    """The name under which it is stored and found again."""
+
+    @property
+    @abstractmethod
+    def vocab_size(self) -> int: ...
+
+    @abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """Everything that `from_files` needs, by file name. Never a pickle."""
+
+    @classmethod
+    @abstractmethod
+    def from_files(cls, files: Mapping[str, bytes]) -> Self: ...
+
+    def fingerprint(self) -> str:
+        """Equal for two tokenizers that give the same ids."""
+        digest = hashlib.sha256(self.kind.encode())
+        for name, content in sorted(self.files().items()):
+            digest.update(name.encode() + hashlib.sha256(content).digest())
+        return digest.hexdigest()[:16]

@@ -1,0 +1,140 @@
+"""Tokenizers of the `tokenizers` library: BPE trained here, or one from a file or the Hub."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from raytrainer.errors import UserError
+from raytrainer.tokenizers.text import TextTokenizer
+
+END_OF_TEXT = "<|endoftext|>"
+_USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+
+
+class SubwordTokenizer(TextTokenizer):
+    kind = "subword"
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self._files = dict(files)
+        self.settings: dict[str, Any] = json.loads(files.get("tokenizer_config.json", b"{}"))
+        self.backend = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.backend.encode_special_tokens = True  # text that spells a special token stays text
+        self._end_of_text = self._find_end_of_text()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._files,)  # the backend's own pickle forgets the settings above
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int) -> Self:
+        """Byte-level BPE, which can encode any text."""
+        backend = tokenizers.Tokenizer(models.BPE())
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            special_tokens=[END_OF_TEXT],
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        backend.train_from_iterator(texts, trainer)
+        return cls({"tokenizer.json": backend.to_str().encode()})
+
+    @classmethod
+    def fetch(cls, name: str) -> Self:
+        """From a `tokenizer.json` file, a folder that holds one, or a Hugging Face name."""
+        path = Path(name).expanduser()
+        if not path.exists():
+            path = _download(name)
+        folder, main = (path, path / "tokenizer.json") if path.is_dir() else (path.parent, path)
+        if not main.is_file():
+            raise UserError(f"the tokenizer {name} has no tokenizer.json")
+        beside = {file: (folder / file).read_bytes() for file in _FILES[1:] if (folder / file).is_file()}
+        try:
+            return cls({"tokenizer.json": main.read_bytes(), **beside})
+        except ValueError as error:
+            raise UserError(f"{main} is not a Hugging Face tokenizer file ({error})") from None
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, bytes]) -> Self:
+        return cls(files)
+
+    def files(self) -> dict[str, bytes]:
+        return dict(self._files)
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.backend.to_str().encode()).hexdigest()[:16]
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return max(self.backend.get_vocab().values()) + 1
+
+    @property
+    def end_of_text(self) -> int:
+        return self._end_of_text
+
+    def encode(self, text: str) -> np.ndarray:
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        encoded = self.backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [np.array(item.ids, dtype=np.int32) for item in encoded]
+
+    @cached_property
+    def token_bytes(self) -> Sequence[bytes]:
+        decoder = json.dumps(json.loads(self.backend.to_str())["decoder"])
+        added = self.backend.get_added_tokens_decoder()
+        alphabet = _byte_level_alphabet()
+        pieces = [b""] * self.vocab_size
+        for spelling, token in self.backend.get_vocab().items():
+            if token in added:
+                pieces[token] = b"" if added[token].special else spelling.encode()
+            elif '"ByteLevel"' in decoder:
+                pieces[token] = b"".join(alphabet.get(letter) or letter.encode() for letter in spelling)
+            elif '"ByteFallback"' in decoder and re.fullmatch(r"<0x[0-9A-F]{2}>", spelling):
+                pieces[token] = bytes.fromhex(spelling[3:5])
+            else:
+                # A decoder treats the first token apart, so ask what this one adds after itself.
+                once, twice = self.backend.decode_batch([[token], [token, token]])
+                pieces[token] = twice[len(once) :].encode()
+        return pieces
+
+    def _find_end_of_text(self) -> int:
+        declared = self.settings.get("eos_token")
+        if isinstance(declared, dict):
+            declared = declared["content"]
+        for spelling in filter(None, (declared, *_USUAL_ENDS)):
+            if (token := self.backend.token_to_id(spelling)) is not None:
+                return token
+        raise UserError("the tokenizer has no end-of-text token; name an eos_token in tokenizer_config.json")
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(_FILES)))
+    except Exception as error:  # the Hub client has no common base for network, name and access errors
+        raise UserError(
+            f"the tokenizer {name!r} is not byte, char, bpe or a file, and could not be fetched "
+            f"from Hugging Face ({type(error).__name__})"
+        ) from None
+
+
+def _byte_level_alphabet() -> dict[str, bytes]:
+    """Byte-level BPE spells printable bytes as themselves, and the others from U+0100 up."""
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    others = [value for value in range(256) if value not in printable]
+    return {chr(value): bytes([value]) for value in printable} | {
+        chr(256 + rank): bytes([value]) for rank, value in enumerate(others)
+    }
