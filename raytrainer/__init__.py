@@ -1,1 +1,33 @@
-"""Train a GPT on your own text or music, on a laptop or a Ray cluster."""
+"""Train a GPT on your own text or music, on a laptop or a Ray cluster.
+
+The names in `__all__` are the public API. Each is imported when first used, so that importing the
+package costs nothing.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "Config": "raytrainer.config",
+    "load_config": "raytrainer.config",
+    "RunFailed": "raytrainer.errors",
+    "UserError": "raytrainer.errors",
+    "prepare": "raytrainer.api.data",
+    "train": "raytrainer.api.runs",
+    "resume": "raytrainer.api.runs",
+    "status": "raytrainer.training.status",
+    "evaluate": "raytrainer.api.scoring",
+    "load": "raytrainer.generation.loaded",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'raytrainer' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+import sys
+
+from raytrainer.cli import main
+
+sys.exit(main())

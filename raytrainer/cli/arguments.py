@@ -1,0 +1,56 @@
+"""An argument parser whose errors are one line, and that offers config keys as flags."""
+
+import argparse
+import inspect
+import json
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
+
+from raytrainer.config.help import section_help
+from raytrainer.config.schema import require_key, section_types
+from raytrainer.errors import UserError, did_you_mean
+
+MODEL_HELP = "a run folder (its best checkpoint), a checkpoint or an export"
+
+
+class Parser(argparse.ArgumentParser):
+    def add_keys(self, sections: Iterable[str] | None = None) -> None:
+        """Offer `--section.key VALUE` for the keys of some sections, or of all."""
+        for name in sections or section_types():
+            group = self.add_argument_group(name, inspect.getdoc(section_types()[name]))
+            for key, takes, default, text in section_help(name):
+                shown = "" if default is None else f" Default: {json.dumps(default)}."
+                group.add_argument(
+                    f"--{key}",
+                    metavar="VALUE",
+                    default=argparse.SUPPRESS,
+                    help=f"{text} Takes {takes}.{shown}".replace("%", "%%"),
+                    **({"nargs": "?", "const": "true"} if takes.startswith("true or false") else {}),  # type: ignore[arg-type]
+                )
+
+    def parse(self, words: Sequence[str]) -> argparse.Namespace:
+        """The config keys that were given are gathered in the result's `keys`."""
+        self.allow_abbrev = False
+        if not self.usage and any("." in flag for flag in self._option_string_actions):
+            self.usage = self._short_usage()
+        args, unknown = self.parse_known_args(words)
+        for word in unknown:
+            if not word.startswith("-"):
+                self.error(f"unexpected argument {word}")
+            flag = word.split("=")[0]
+            if "." in flag:
+                require_key(flag.lstrip("-"))
+            hint = did_you_mean(flag, self._option_string_actions) or f"; see {self.prog} --help"
+            raise UserError(f"{self.prog} has no option {flag}{hint}")
+        args.keys = {key: value for key, value in vars(args).items() if "." in key}
+        return args
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see {self.prog} --help")
+
+    def _short_usage(self) -> str:
+        formatter = self._get_formatter()
+        formatter.add_usage(
+            None, [action for action in self._actions if "." not in action.dest], [], prefix=""
+        )
+        return formatter.format_help().strip() + " [--SECTION.KEY VALUE ...]"

@@ -1,0 +1,60 @@
+"""Picks the subcommand, and turns a user's mistake into one line."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from raytrainer.cli.arguments import Parser
+from raytrainer.errors import RunFailed, UserError, did_you_mean
+
+COMMANDS = {
+    "prepare": "tokenize files into a folder of shards",
+    "train": "train a model, or go on with the run that the same command began",
+    "resume": "go on with a run, extend it, or change it",
+    "status": "show where a run stands",
+    "eval": "score a model on held-out data",
+    "sample": "generate from a model",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status."""
+    logger = logging.getLogger("raytrainer")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    logger.addHandler(handler)
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except (UserError, RunFailed) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        logger.removeHandler(handler)
+
+
+def _dispatch(words: list[str]) -> int:
+    if not words or words[0].startswith("-"):
+        _overview().parse_args(words or ["--help"])
+    name = words[0]
+    if name not in COMMANDS:
+        raise UserError(f"unknown command {name}{did_you_mean(name, COMMANDS) or '; see raytrainer --help'}")
+    command = import_module(f"raytrainer.cli.{name}")
+    parser = Parser(prog=f"raytrainer {name}", description=COMMANDS[name].capitalize() + ".")
+    command.add_arguments(parser)
+    return command.run(parser.parse(words[1:])) or 0
+
+
+def _overview() -> Parser:
+    parser = Parser(
+        prog="raytrainer",
+        usage="raytrainer COMMAND [--help] ...",
+        description="commands:\n" + "\n".join(f"  {name:<10}{text}" for name, text in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=version("raytrainer"))
+    return parser

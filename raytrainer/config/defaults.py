@@ -1,0 +1,70 @@
+"""Fills in the keys whose default depends on other keys."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from raytrainer.config.schema import LENGTH_KEYS, Config
+from raytrainer.errors import UserError
+
+_STEPS = 600
+_SIZE = {
+    "layers": 3,
+    "width": 128,
+    "mlp_ratio": 4.0,
+    "rope_base": 10_000.0,
+    "norm_eps": 1e-5,
+    "ngram_rows": 0,
+    "pad_vocab": False,
+}
+_PARTS = ("positions", "norm", "qk_norm", "bias", "mlp", "tied", "start", "token_shift")
+_STYLES = {
+    "modern": dict(zip(_PARTS, ("rotary", "rms", True, False, "relu2", False, "zero", True), strict=True)),
+    "classic": dict(zip(_PARTS, ("learned", "layer", False, True, "gelu", True, "gpt2", False), strict=True)),
+}
+
+
+def settle(config: Config, inherited: Mapping[str, Any] | None = None) -> Config:
+    """The config with its model, optimizer and length spelled out.
+
+    `inherited` holds the model keys of the model that a warm start comes from.
+    """
+    chosen = _chosen(config, "model")
+    style = config.model.style or "modern"
+    defaults = {**_SIZE, **_STYLES[style]}
+    if inherited:
+        model = {**defaults, **inherited, **(_STYLES[style] if config.model.style else {}), **chosen}
+    else:
+        model = {**defaults, "style": style, **chosen}
+    model.setdefault("heads", max(1, model["width"] // (32 if model["width"] <= 256 else 64)))
+    _check_model(model)
+
+    optim = _chosen(config, "optim")
+    modern, warm = model["start"] == "zero", config.init.model is not None
+    muon = optim.setdefault("name", "muon" if modern and not warm else "adamw") == "muon"
+    optim.setdefault("lr", (0.02 if muon else 1e-3) / (10 if warm else 1))
+    optim.setdefault("betas", (0.8, 0.95) if muon else (0.9, 0.95))
+    # GPT-2's small starting weights cannot take AdamW at Muon's rate.
+    optim.setdefault("embedding_lr_scale", (7.5 if modern else 0.1) if muon else 1.0)
+    optim.setdefault("other_lr_scale", 0.1 if muon and not modern else 1.0)
+
+    has_length = any(config.flat()[key] for key in LENGTH_KEYS)
+    return config.with_values(
+        {"model": model, "optim": optim, "train": {} if has_length else {"steps": _STEPS}}
+    )
+
+
+def _chosen(config: Config, section: str) -> dict[str, Any]:
+    return {key: value for key, value in config.nested()[section].items() if value is not None}
+
+
+def _check_model(model: Mapping[str, Any]) -> None:
+    width, heads = model["width"], model["heads"]
+    if not model.get("head_size") and width % heads:
+        raise UserError(f"model.heads ({heads}) must divide model.width ({width}), or set model.head_size")
+    if heads % (model.get("kv_heads") or heads):
+        raise UserError(f"model.kv_heads ({model['kv_heads']}) must divide model.heads ({heads})")
+    head_size = model.get("head_size") or width // heads
+    if model["positions"] == "rotary" and head_size % 2:
+        raise UserError(f"rotary positions need an even head size, not {head_size}; set model.head_size")
+    if round(model["mlp_ratio"] * width) < 1:
+        raise UserError(f"model.mlp_ratio ({model['mlp_ratio']}) leaves the MLP no channels; raise it")

@@ -1,0 +1,95 @@
+"""The keys of what a run measures, keeps and shows."""
+
+from dataclasses import dataclass
+
+from raytrainer.config.values import Count, Natural, NonNegative, Positive, Share, UpToOne
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    """Validation, which also runs at the start and the end."""
+
+    every: Natural = 250
+    """Steps between validations. 0 validates only at the start and the end."""
+    every_in_warmup: Count | None = None
+    """Steps between validations during warm-up."""
+    tiers: tuple[tuple[Positive, Count], ...] = ()
+    """Pairs of [loss, steps]: the interval once the best loss is below that loss."""
+    windows: Count | None = None
+    """Score only this many windows, always the same ones. By default the whole split."""
+    train_windows: Natural = 0
+    """Also score this many fixed windows of the training data, as train_eval/*."""
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    """What is saved and kept. The best by validation loss always is."""
+
+    every: Count = 250
+    """Steps between checkpoints. These are the ones that a rollback can return to."""
+    minutes: Positive = 10.0
+    """Also save when the last checkpoint is this old, which bounds what a crash can cost."""
+    keep: Count = 2
+    """How many of the newest to keep. With 1, a damaged checkpoint may have no near stand-in."""
+    best_train: bool = False
+    """Also keep the best by training loss, judged at each validation."""
+    every_eval: bool = False
+    """Keep one for good at every validation."""
+    every_epoch: bool = False
+    """Keep one for good at the end of every epoch."""
+    milestone: Count | None = None
+    """Keep one for good at every multiple of this step."""
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    """What goes into metrics.jsonl."""
+
+    every: Count = 10
+    """Steps between lines. The last step, and any step on which a guard acts, always has one."""
+    layer_norms: bool = False
+    """Also log each layer's gradient norm, as grad_norm/*."""
+    watts: Positive = 550.0
+    """The power of a worker, for the energy estimate where NVML measures none."""
+
+
+@dataclass(frozen=True)
+class SampleConfig:
+    """Samples written to the run folder as it trains, and the defaults of `raytrainer sample`."""
+
+    every: Natural = 500
+    """Steps between samples. Milestones and the end have them too."""
+    count: Natural = 1
+    """Samples each time. 0 makes none."""
+    prompt: str = ""
+    """The text that samples continue."""
+    max_tokens: Count = 256
+    """The length of a sample."""
+    temperature: NonNegative = 0.8
+    """Below 1 favours likely tokens; 0 is greedy."""
+    top_k: Natural = 0
+    """Keep only this many of the likeliest tokens. 0 keeps all."""
+    top_k_start: Count | None = None
+    """Start top-k here, and ease it to top_k over top_k_tokens."""
+    top_k_tokens: Count = 408
+    """The generated tokens over which top-k eases."""
+    top_p: UpToOne = 1.0
+    """Keep the likeliest tokens that add up to this probability."""
+    min_p: Share = 0.0
+    """Keep tokens with at least this share of the top token's probability."""
+
+
+@dataclass(frozen=True)
+class WandbConfig:
+    """Weights & Biases. Its failure never ends a run."""
+
+    enabled: bool = False
+    """Send metrics, samples and the config to W&B."""
+    project: str = "raytrainer"
+    """The W&B project."""
+    entity: str | None = None
+    """The W&B user or team."""
+    name: str | None = None
+    """The run's name in W&B. By default that of the run folder."""
+    group: str | None = None
+    """The W&B group."""

@@ -1,0 +1,141 @@
+"""The whole config. It is checked as it is made, so a Config that exists is a possible one."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self, get_type_hints
+
+import yaml
+
+from raytrainer.config import guards, outputs, sections
+from raytrainer.config.values import convert
+from raytrainer.errors import UserError, did_you_mean
+
+LENGTH_KEYS = ("train.steps", "train.tokens", "train.epochs")
+_WARMUP_KEYS = ("schedule.warmup_steps", "schedule.warmup_share")
+
+
+@dataclass(frozen=True)
+class Config:
+    run: sections.RunConfig = field(default_factory=sections.RunConfig)
+    data: sections.DataConfig = field(default_factory=sections.DataConfig)
+    task: sections.TaskConfig = field(default_factory=sections.TaskConfig)
+    model: sections.ModelConfig = field(default_factory=sections.ModelConfig)
+    init: sections.InitConfig = field(default_factory=sections.InitConfig)
+    train: sections.TrainConfig = field(default_factory=sections.TrainConfig)
+    optim: sections.OptimConfig = field(default_factory=sections.OptimConfig)
+    schedule: sections.ScheduleConfig = field(default_factory=sections.ScheduleConfig)
+    clip: guards.ClipConfig = field(default_factory=guards.ClipConfig)
+    panic: guards.PanicConfig = field(default_factory=guards.PanicConfig)
+    grokfast: guards.GrokfastConfig = field(default_factory=guards.GrokfastConfig)
+    skip: guards.SkipConfig = field(default_factory=guards.SkipConfig)
+    rollback: guards.RollbackConfig = field(default_factory=guards.RollbackConfig)
+    eval: outputs.EvalConfig = field(default_factory=outputs.EvalConfig)
+    checkpoint: outputs.CheckpointConfig = field(default_factory=outputs.CheckpointConfig)
+    log: outputs.LogConfig = field(default_factory=outputs.LogConfig)
+    sample: outputs.SampleConfig = field(default_factory=outputs.SampleConfig)
+    wandb: outputs.WandbConfig = field(default_factory=outputs.WandbConfig)
+
+    def __post_init__(self) -> None:
+        kinds = key_types()
+        typed = _nest({key: convert(key, value, kinds[key]) for key, value in self.flat().items()})
+        for name, section in section_types().items():
+            object.__setattr__(self, name, section(**typed[name]))
+        self._refuse_impossible()
+
+    def flat(self) -> dict[str, Any]:
+        """Every value, by dotted key."""
+        return {key: getattr(getattr(self, key.split(".")[0]), key.split(".")[1]) for key in key_types()}
+
+    def nested(self) -> dict[str, dict[str, Any]]:
+        return _nest(self.flat())
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.nested(), sort_keys=False, allow_unicode=True)
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """A copy with other values, given by dotted key or nested by section."""
+        changes = flatten(values)
+        merged = self.flat()
+        # A new way to state a length replaces the old one.
+        if any(changes.get(key) is not None for key in LENGTH_KEYS):
+            merged |= dict.fromkeys(LENGTH_KEYS)
+        if any(key in changes for key in _WARMUP_KEYS):
+            merged["schedule.warmup_steps"] = None
+        nested = _nest(merged | changes)
+        return type(self)(**{name: section(**nested[name]) for name, section in section_types().items()})
+
+    def _refuse_impossible(self) -> None:
+        run, train = self.run, self.train
+        if sum(length is not None for length in (train.steps, train.tokens, train.epochs)) > 1:
+            raise UserError("set only one of train.steps, train.tokens and train.epochs")
+        if run.workers > train.batch_size:
+            raise UserError(
+                f"run.workers ({run.workers}) cannot share a train.batch_size of {train.batch_size}; "
+                "use fewer workers or a larger batch"
+            )
+        if (run.gpus_per_worker or run.accelerator) and run.device in ("cpu", "mps"):
+            raise UserError(f"run.device is {run.device}, so drop run.gpus_per_worker and run.accelerator")
+        if run.gpus_per_worker == 0 and (run.accelerator or run.device == "cuda"):
+            raise UserError("run.gpus_per_worker is 0, so drop run.accelerator and run.device cuda")
+        if run.accelerator and run.workers == 0:
+            raise UserError("run.accelerator is a request to Ray; set run.workers to 1 or more")
+        if run.device == "mps" and run.workers > 1:
+            raise UserError("run.device mps cannot be shared; set run.workers to 0 or 1")
+        if run.device == "cpu" and train.precision == "float16":
+            raise UserError("train.precision float16 needs a GPU; use float32 or bfloat16 on a CPU")
+        if self.clip.min > self.clip.max:
+            raise UserError(f"clip.min ({self.clip.min}) must not exceed clip.max ({self.clip.max})")
+        if self.sample.top_k_start and not self.sample.top_k:
+            raise UserError("sample.top_k_start eases towards sample.top_k; set that too")
+        if self.init.model is None and self.init != sections.InitConfig():
+            raise UserError("the init keys describe a warm start; set init.model too")
+
+
+@functools.cache
+def section_types() -> dict[str, type]:
+    return get_type_hints(Config)
+
+
+@functools.cache
+def key_types() -> dict[str, Any]:
+    return {
+        f"{name}.{item.name}": item.type
+        for name, section in section_types().items()
+        for item in dataclasses.fields(section)
+    }
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted keys from nested or dotted ones. An unknown key is refused."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        if name in section_types() and value is None:
+            continue
+        if isinstance(value, Mapping) and name not in key_types():
+            flat |= {f"{name}.{key}": inner for key, inner in value.items()}
+        elif name in section_types():
+            raise UserError(f"{name} is a section, not a key; its keys are written {name}.KEY")
+        else:
+            flat[str(name)] = value
+    for key in flat:
+        require_key(key)
+    return flat
+
+
+def require_key(key: str) -> None:
+    if key not in key_types():
+        same_ending = [known for known in key_types() if known.split(".")[1] == key.split(".")[-1]]
+        hint = (
+            f"; did you mean {same_ending[0]}?" if len(same_ending) == 1 else did_you_mean(key, key_types())
+        )
+        raise UserError(f"unknown key {key}{hint or '; raytrainer train --help lists the keys'}")
+
+
+def _nest(flat: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    nested: dict[str, dict[str, Any]] = {}
+    for key, value in flat.items():
+        section, name = key.split(".")
+        nested.setdefault(section, {})[name] = value
+    return nested

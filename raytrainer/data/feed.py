@@ -1,0 +1,58 @@
+"""One worker's rows of batch k, k + 1, ..., read a segment ahead of the loop."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from raytrainer.data.order import Order
+from raytrainer.data.windows import Rows, Windows
+
+_SEGMENT_TOKENS = 2**22
+_SEGMENT_BATCHES = 1024
+
+
+@dataclass(frozen=True)
+class Share:
+    """One worker's places in every batch."""
+
+    windows: Windows
+    order: Order
+    places: range
+
+    def read(self, batches: range) -> Rows:
+        """Arrays of (batches, places, ...)."""
+        indices = self.order.at(batches, self.places)
+        rows = self.windows.read(indices.ravel())
+        return {name: array.reshape(*indices.shape, *array.shape[1:]) for name, array in rows.items()}
+
+
+SegmentReader = Callable[[Share, range], Rows]
+"""`Share.read`, or something that has it done elsewhere."""
+
+
+class Feed:
+    def __init__(self, share: Share, window_tokens: int, reader: SegmentReader = Share.read) -> None:
+        self._share, self._reader = share, reader
+        self._length = max(1, min(_SEGMENT_BATCHES, _SEGMENT_TOKENS // (window_tokens * len(share.places))))
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="feed")
+        self._segments: dict[range, Future[Rows]] = {}
+
+    def expect(self, first: int, stop: int) -> None:
+        """Start to read the two segments from batch `first` on, short of batch `stop`. Forget the others."""
+        current = next((batches for batches in self._segments if first in batches), self._from(first, stop))
+        wanted = filter(None, (current, self._from(current.stop, stop)))
+        self._segments = {
+            batches: self._segments.get(batches) or self._thread.submit(self._reader, self._share, batches)
+            for batches in wanted
+        }
+
+    def rows(self, batch: int, stop: int) -> Rows:
+        self.expect(batch, stop)
+        batches, segment = next(iter(self._segments.items()))
+        return {name: array[batch - batches.start] for name, array in segment.result().items()}
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _from(self, first: int, stop: int) -> range:
+        return range(first, min(first + self._length, stop))

@@ -1,0 +1,78 @@
+"""What preparing any kind of data has in common: a plan made without Ray, then shards, then a manifest."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from raytrainer.data.corpus import Corpus
+from raytrainer.errors import UserError
+from raytrainer.storage import MANIFEST, Folder, cache_folder
+from raytrainer.storage.formats import DATA
+from raytrainer.tokenizers.base import Tokenizer
+
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+"""`map`, or something that spreads the calls over a cluster. Results keep their order."""
+
+_LOCK = ".preparing"
+
+
+class Preparation(ABC):
+    """Raw data that has been found and checked. Making one raises whatever the user must mend."""
+
+    fingerprint: str
+    """A hash of the content, the tokenizer and the split."""
+
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer:
+        """Fitted to the data, if it is of a kind that learns."""
+
+    @abstractmethod
+    def most_training_tokens(self) -> int:
+        """An upper bound, which lets data that is too short be refused before any work."""
+
+    @abstractmethod
+    def _write(self, folder: Folder, mapper: Mapper) -> Corpus: ...
+
+    @property
+    def cache(self) -> Folder:
+        return cache_folder() / "data" / f"{self.fingerprint}-v{DATA.version}"
+
+    def existing(self, folder: Folder) -> Corpus | None:
+        """The corpus in `folder` if it is this one; None if the folder is free for it."""
+        if folder.has(MANIFEST) and DATA.is_in(folder):
+            corpus = Corpus.open(folder)
+            if corpus.fingerprint != self.fingerprint:
+                raise UserError(f"{folder} holds other prepared data; remove it, or choose another --out")
+            return corpus
+        if folder.names() and not folder.has(_LOCK):
+            raise UserError(f"{folder} holds other files; choose a new or empty folder for --out")
+        return None
+
+    def build(self, folder: Folder, mapper: Mapper = map) -> Corpus:
+        with folder.lock(_LOCK, wait_s=-1):
+            try:
+                return self.existing(folder) or self._write(folder, mapper)
+            except OSError as error:
+                raise UserError(f"cannot prepare the data in {folder} ({error.strerror or error})") from None
+
+
+def fingerprint_of(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+
+
+def held_out(digests: Iterable[str], fraction: float) -> set[str]:
+    """Which of two or more distinct documents validate. Each side gets one, and twins share a side."""
+    ranked = sorted(set(digests))
+    count = sum(int(digest[:16], 16) < fraction * 2**64 for digest in ranked)
+    return set(ranked[: min(max(count, 1), len(ranked) - 1)])
+
+
+def describe_skipped(skipped: Mapping[str, Sequence[Path]]) -> dict[str, str]:
+    return {
+        f"skipped as {reason}": ", ".join(path.name for path in paths[:5])
+        + (f" and {len(paths) - 5:,} more" if len(paths) > 5 else "")
+        for reason, paths in skipped.items()
+    }

@@ -1,0 +1,60 @@
+"""The input and output ends of a model of one token stream. Other tasks bring their own."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from raytrainer.model.architecture import Architecture
+from raytrainer.model.cache import Cache, with_history
+from raytrainer.model.layers import Linear, Table
+from raytrainer.model.losses import IGNORE, head_loss
+
+Batch = Mapping[str, Tensor]
+"""`inputs`, `targets`, in training `noise`, and whatever a task adds. The first axis is the window."""
+
+_NGRAM_FACTOR, _NGRAM_PRIME = 1_000_003, 2**31 - 1
+
+
+class Score(NamedTuple):
+    """By group of tokens: the summed loss, and how many were scored. Training minimises sum over sum."""
+
+    losses: Tensor
+    counts: Tensor
+
+
+class TokenEmbedding(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.tokens = Table(arch.vocab_rows, arch.width)
+        self.ngrams = nn.ModuleList(
+            Table(arch.ngram_rows, arch.width) for _ in range(2 if arch.ngram_rows else 0)
+        )
+        self.ngram_rows = arch.ngram_rows
+
+    def forward(self, ids: Tensor, cache: Cache | None) -> Tensor:
+        x = self.tokens(ids)
+        if self.ngram_rows:
+            recent = with_history(cache, "ids", ids + 1, 2)  # 0 stands for "before the start"
+            hashed = recent[:, 2:]
+            for table, earlier in zip(self.ngrams, (recent[:, 1:-1], recent[:, :-2]), strict=True):
+                hashed = (hashed * _NGRAM_FACTOR + earlier) % _NGRAM_PRIME
+                x = x + table(hashed * 48_271 % _NGRAM_PRIME % self.ngram_rows)
+        return x
+
+
+class TokenHead(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.vocab_size = arch.vocab_size
+        self.out = Linear(arch.width, arch.vocab_rows, bias=False)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(..., vocab_size): padding ids are cut off, so nothing can sample one."""
+        return self.out(hidden)[..., : self.vocab_size]
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Score:
+        targets = batch["targets"].flatten()
+        # Padding is there for the speed of training; a reported loss is over the real ids.
+        weight = self.out.weight if self.training else self.out.weight[: self.vocab_size]
+        return Score(head_loss(hidden.flatten(0, 1), weight, targets)[None], (targets != IGNORE).sum()[None])

@@ -1,0 +1,46 @@
+"""Finds the checkpoints of a run by name and manifest, without loading a tensor."""
+
+import logging
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from raytrainer.storage.folder import Folder
+from raytrainer.storage.formats import MODEL
+from raytrainer.storage.manifest import MANIFEST, Damaged
+
+log = logging.getLogger(__name__)
+
+CHECKPOINTS = "checkpoints"
+_NAME = re.compile(r"step-(\d+)(?:-t(\d+))?")
+
+
+def checkpoint_name(step: int, timeline: int) -> str:
+    """Each rollback or reset starts a new timeline, on which steps may repeat."""
+    return f"step-{step:08d}" + (f"-t{timeline}" if timeline else "")
+
+
+def checkpoint_names(run: Folder) -> list[str]:
+    """Newest first, with any that were never finished."""
+    matches = filter(None, map(_NAME.fullmatch, (run / CHECKPOINTS).names()))
+    return [match[0] for match in sorted(matches, key=lambda m: (int(m[2] or 0), int(m[1])), reverse=True)]
+
+
+def committed(run: Folder) -> Iterator[tuple[Folder, dict[str, Any]]]:
+    """Newest first, each checkpoint whose manifest is sound, with that manifest."""
+    for name in checkpoint_names(run):
+        folder = run / CHECKPOINTS / name
+        if folder.has(MANIFEST):
+            try:
+                yield folder, MODEL.read_committed(folder)
+            except Damaged as damage:
+                log.warning("%s, so an earlier checkpoint is used", damage)
+
+
+def best_first(run: Folder) -> list[Folder]:
+    """The best checkpoint by validation loss, then the others from the newest down as stand-ins."""
+    found = list(committed(run))
+    best = found[0][1]["progress"]["best"] if found else None
+    return sorted(
+        (folder for folder, _ in found), key=lambda folder: not best or folder.name != best["checkpoint"]
+    )

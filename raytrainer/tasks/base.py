@@ -1,0 +1,45 @@
+"""The interface between the one loop and each kind of model."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from raytrainer.config import Config
+from raytrainer.data.corpus import Corpus
+from raytrainer.data.randomness import Draws
+from raytrainer.data.windows import Rows, Windows
+from raytrainer.model.architecture import Architecture
+from raytrainer.model.ends import Batch
+from raytrainer.model.transformer import Transformer
+from raytrainer.tokenizers.base import Tokenizer
+
+
+class Task(ABC):
+    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
+        self.config, self.tokenizer = config, tokenizer
+        self.architecture = Architecture.from_config(config, tokenizer.vocab_size)
+
+    def build_model(self) -> Transformer:
+        return Transformer(self.architecture)
+
+    @abstractmethod
+    def windows(self, corpus: Corpus, split: str) -> Windows: ...
+
+    @abstractmethod
+    def batch(self, rows: Rows, draws: Draws | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
+        """The model's input for some windows. `draws` is None outside training.
+
+        `warmup_done` is the share of warm-up that has passed, for a curriculum to follow.
+        """
+
+    def measure(self, model: Transformer, batch: Batch) -> dict[str, Tensor]:
+        """Sums over these windows, which add up over batches and workers."""
+        score = model(batch)
+        return {"loss": score.losses.sum(), "tokens": score.counts.sum()}
+
+    def metrics(self, totals: Mapping[str, float]) -> dict[str, float]:
+        """What is reported, from the sums of `measure`. It includes `loss`, which decides what is best."""
+        loss = totals["loss"] / totals["tokens"]
+        return {"loss": loss, "perplexity": math.exp(min(loss, 700))}

@@ -1,0 +1,51 @@
+"""Next-token prediction on text."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from raytrainer.config import Config
+from raytrainer.data.corpus import Corpus
+from raytrainer.data.randomness import Draws
+from raytrainer.data.windows import Rows, TokenWindows, Windows
+from raytrainer.errors import UserError
+from raytrainer.model.ends import Batch
+from raytrainer.model.losses import IGNORE
+from raytrainer.model.transformer import Transformer
+from raytrainer.tasks.base import Task
+from raytrainer.tokenizers.base import Tokenizer
+from raytrainer.tokenizers.text import TextTokenizer
+
+
+class TextTask(Task):
+    tokenizer: TextTokenizer
+
+    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
+        if not isinstance(tokenizer, TextTokenizer):
+            raise UserError(f"task.name is text, but the data holds {tokenizer.kind} tokens")
+        super().__init__(config, tokenizer)
+
+    def windows(self, corpus: Corpus, split: str) -> Windows:
+        return TokenWindows(corpus.stream(split), self.architecture.context, ragged=split == "val")
+
+    def batch(self, rows: Rows, draws: Draws | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
+        tokens = torch.tensor(rows["tokens"], dtype=torch.int64)  # (B, T + 1), -1 past the end of the data
+        targets = tokens[:, 1:]
+        return {"inputs": tokens[:, :-1].clamp(min=0), "targets": targets.masked_fill(targets < 0, IGNORE)}
+
+    def measure(self, model: Transformer, batch: Batch) -> dict[str, Tensor]:
+        targets = batch["targets"].cpu()
+        return {**super().measure(model, batch), "bytes": self._token_sizes[targets[targets != IGNORE]].sum()}
+
+    def metrics(self, totals: Mapping[str, float]) -> dict[str, float]:
+        return {
+            **super().metrics(totals),
+            "bits_per_byte": totals["loss"] / math.log(2) / max(totals["bytes"], 1),
+        }
+
+    @cached_property
+    def _token_sizes(self) -> Tensor:
+        return torch.tensor([len(piece) for piece in self.tokenizer.token_bytes])
