@@ -10,7 +10,7 @@ from raytrainer.config.help import section_help
 from raytrainer.config.schema import require_key, section_types
 from raytrainer.errors import UserError, did_you_mean
 
-MODEL_HELP = "a run folder (its best checkpoint), a checkpoint or an export"
+MODEL_HELP = "a run folder (its best checkpoint), a checkpoint, an export, or a Hugging Face name or folder"
 
 
 class Parser(argparse.ArgumentParser):

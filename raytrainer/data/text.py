@@ -123,6 +123,7 @@ def _tokenize(tokenizer: TextTokenizer, folder: Folder, plan: _ShardPlan) -> Sha
         for piece, ids in zip(some, tokenizer.encode_batch([piece.text() for piece in some]), strict=True):
             if piece.opens:
                 starts.append(length)
+                ids = np.insert(ids, 0, tokenizer.start_of_text)
             parts.append(np.append(ids, np.int32(tokenizer.end_of_text)) if piece.closes else ids)
             length += len(parts[-1])
     return write_shard(folder, plan.name, {"tokens": np.concatenate(parts)}, {"tokens": starts})

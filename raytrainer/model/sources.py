@@ -1,25 +1,62 @@
 """What a MODEL stands for."""
 
+import contextlib
 import logging
 import os
+from collections.abc import Iterator
 
-from raytrainer.errors import UserError
+from raytrainer.config import Config
+from raytrainer.errors import UserError, did_you_mean
+from raytrainer.model.exchange import hf_import
 from raytrainer.model.stored import StoredModel
 from raytrainer.storage import MANIFEST, Damaged, Folder
 from raytrainer.storage.checkpoints import best_first
-from raytrainer.storage.formats import RUN
+from raytrainer.storage.formats import MODEL, RUN
+from raytrainer.storage.hub import HubRepo
 
 log = logging.getLogger(__name__)
 
 
-def read_model(location: str | os.PathLike[str], optimizer: bool = False) -> StoredModel:
-    """A run folder (its best checkpoint), a checkpoint or an export."""
+def read_model(
+    location: str | os.PathLike[str], optimizer: bool = False, hint: Config | None = None
+) -> StoredModel:
+    """A run folder (its best checkpoint), a checkpoint, an export, or a Hugging Face name or folder.
+
+    `hint` supplies what a file does not say about its own shape and tokenizer.
+    """
+    if repo := HubRepo.named_by(location):
+        with _naming(repo):
+            return _read_repo(repo, optimizer)
     folder = Folder.at(location)
     if RUN.is_in(folder):
         return _read_run(folder, optimizer)
     if folder.has(MANIFEST):
         return StoredModel.read(folder, optimizer)
-    raise UserError(f"{location} is not a run folder, a checkpoint or an export")
+    if folder.has(hf_import.CONFIG):
+        with _naming(location):
+            return hf_import.read_hf(folder.path)
+    if not folder.parent.has(folder.name):
+        remedy = did_you_mean(folder.name, folder.parent.names()) or "; a Hugging Face name is OWNER/NAME"
+        raise UserError(f"{location} does not exist{remedy}")
+    raise UserError(f"{location} is not a run folder, a checkpoint, an export or a Hugging Face model")
+
+
+@contextlib.contextmanager
+def _naming(source: object) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"cannot load {source}: {error}") from None
+
+
+def _read_repo(repo: HubRepo, optimizer: bool) -> StoredModel:
+    """Small files come first, so a model that we refuse costs no large download."""
+    path = repo.fetch([MANIFEST, *hf_import.SMALL_FILES])
+    same_commit = HubRepo(repo.name, path.name)
+    if MODEL.is_in(folder := Folder(path)):
+        same_commit.fetch(list(MODEL.read_committed(folder)["files"]))
+        return StoredModel.read(folder, optimizer)
+    return hf_import.read_hf(path, same_commit.fetch)
 
 
 def _read_run(run: Folder, optimizer: bool) -> StoredModel:

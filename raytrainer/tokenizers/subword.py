@@ -1,6 +1,7 @@
 """Tokenizers of the `tokenizers` library: BPE trained here, or one from a file or the Hub."""
 
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,11 +14,12 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from raytrainer.errors import UserError
+from raytrainer.storage.hub import HubRepo
 from raytrainer.tokenizers.text import TextTokenizer
 
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
-_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 class SubwordTokenizer(TextTokenizer):
@@ -31,6 +33,9 @@ class SubwordTokenizer(TextTokenizer):
         self.backend.no_padding()
         self.backend.encode_special_tokens = True  # text that spells a special token stays text
         self._end_of_text = self._find_end_of_text()
+        probe = self.backend.encode("a")
+        marks = itertools.takewhile(bool, probe.special_tokens_mask)
+        self.start_of_text = tuple(probe.ids[: len(list(marks))])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._files,)  # the backend's own pickle forgets the settings above
@@ -59,7 +64,7 @@ class SubwordTokenizer(TextTokenizer):
         folder, main = (path, path / "tokenizer.json") if path.is_dir() else (path.parent, path)
         if not main.is_file():
             raise UserError(f"the tokenizer {name} has no tokenizer.json")
-        beside = {file: (folder / file).read_bytes() for file in _FILES[1:] if (folder / file).is_file()}
+        beside = {file: (folder / file).read_bytes() for file in FILES[1:] if (folder / file).is_file()}
         try:
             return cls({"tokenizer.json": main.read_bytes(), **beside})
         except ValueError as error:
@@ -73,7 +78,14 @@ class SubwordTokenizer(TextTokenizer):
         return dict(self._files)
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(self.backend.to_str().encode()).hexdigest()[:16]
+        """Of what decides the ids alone, so that it survives being saved again by another library."""
+        spec = json.loads(self.backend.to_str())
+        deciding = [
+            [_without_defaults(spec[part]) for part in ("normalizer", "pre_tokenizer", "model")],
+            sorted((token["id"], token["content"], token["special"]) for token in spec["added_tokens"]),
+            (self.start_of_text, self.end_of_text),
+        ]
+        return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16]
 
     @cached_property
     def vocab_size(self) -> int:
@@ -89,6 +101,21 @@ class SubwordTokenizer(TextTokenizer):
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         encoded = self.backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(item.ids, dtype=np.int32) for item in encoded]
+
+    def encode_markup(self, text: str) -> np.ndarray:
+        """For a rendered chat template, where the spelling of a special token is that token."""
+        return np.array(self._markup_backend.encode(text, add_special_tokens=False).ids, dtype=np.int32)
+
+    @cached_property
+    def _markup_backend(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(self.backend.to_str())
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Ids that open a text lose the space that SentencePiece put first. A continuation keeps it."""
+        ids = list(ids)
+        text = super().decode(ids)
+        opens = self.start_of_text and tuple(ids[: len(self.start_of_text)]) == self.start_of_text
+        return text.removeprefix(" ") if opens and super().decode(self.encode("a")) == " a" else text
 
     @cached_property
     def token_bytes(self) -> Sequence[bytes]:
@@ -120,15 +147,25 @@ class SubwordTokenizer(TextTokenizer):
 
 
 def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
+    if (repo := HubRepo.named_by(name)) is None:
+        raise UserError(f"the tokenizer {name!r} is not byte, char, bpe, a file or a Hugging Face OWNER/NAME")
     try:
-        return Path(snapshot_download(name, allow_patterns=list(_FILES)))
-    except Exception as error:  # the Hub client has no common base for network, name and access errors
-        raise UserError(
-            f"the tokenizer {name!r} is not byte, char, bpe or a file, and could not be fetched "
-            f"from Hugging Face ({type(error).__name__})"
-        ) from None
+        return repo.fetch(FILES)
+    except UserError as error:
+        raise UserError(f"cannot load the tokenizer {name}: {error}") from None
+
+
+def _without_defaults(spec: Any) -> Any:
+    """Writers differ in how they spell "none", and in settings that move only offsets."""
+    if isinstance(spec, list):
+        return [_without_defaults(item) for item in spec]
+    if not isinstance(spec, dict):
+        return spec
+    return {
+        key: value if key in ("vocab", "merges") else _without_defaults(value)
+        for key, value in spec.items()
+        if value and key != "trim_offsets"
+    }
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:

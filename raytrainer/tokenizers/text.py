@@ -13,6 +13,9 @@ from raytrainer.tokenizers.base import Tokenizer
 
 
 class TextTokenizer(Tokenizer):
+    start_of_text: tuple[int, ...] = ()
+    """The ids that go before a document or a prompt: Llama's BOS token, and for most others none."""
+
     @property
     @abstractmethod
     def end_of_text(self) -> int:
