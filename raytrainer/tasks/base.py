@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -13,6 +13,7 @@ from raytrainer.data.windows import Rows, Windows
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.ends import Batch
 from raytrainer.model.transformer import Transformer
+from raytrainer.tasks.prompts import Prompt, Token
 from raytrainer.tokenizers.base import Tokenizer
 
 
@@ -43,3 +44,11 @@ class Task(ABC):
         """What is reported, from the sums of `measure`. It includes `loss`, which decides what is best."""
         loss = totals["loss"] / totals["tokens"]
         return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+
+    def sample_prompts(self, corpus: Corpus, seed: int) -> dict[str, Prompt]:
+        """What a run's samples continue, by name."""
+        return {}
+
+    def render(self, prompt: Prompt, generated: Sequence[Token]) -> tuple[str, dict[str, bytes]]:
+        """A sample as the user gets it: a text, and any files by name."""
+        return " ".join(map(str, [*prompt.tokens, *generated])), {}

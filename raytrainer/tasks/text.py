@@ -1,7 +1,7 @@
 """Next-token prediction on text."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import torch
@@ -16,6 +16,7 @@ from raytrainer.model.ends import Batch
 from raytrainer.model.losses import IGNORE
 from raytrainer.model.transformer import Transformer
 from raytrainer.tasks.base import Task
+from raytrainer.tasks.prompts import Prompt, Token
 from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.tokenizers.text import TextTokenizer
 
@@ -45,6 +46,19 @@ class TextTask(Task):
             **super().metrics(totals),
             "bits_per_byte": totals["loss"] / math.log(2) / max(totals["bytes"], 1),
         }
+
+    def prompt(self, ids: Sequence[int], max_tokens: int) -> Prompt:
+        """With no ids, the model starts a new document."""
+        end = self.tokenizer.end_of_text
+        return Prompt(list(ids) or [end], max_tokens, ends=frozenset({end}))
+
+    def sample_prompts(self, corpus: Corpus, seed: int) -> dict[str, Prompt]:
+        sample = self.config.sample
+        prompt = self.prompt(self.tokenizer.encode(sample.prompt).tolist(), sample.max_tokens)
+        return {f"text-{number + 1}": prompt for number in range(sample.count)}
+
+    def render(self, prompt: Prompt, generated: Sequence[Token]) -> tuple[str, dict[str, bytes]]:
+        return self.tokenizer.decode([*prompt.tokens, *generated]), {}
 
     @cached_property
     def _token_sizes(self) -> Tensor:

@@ -1,0 +1,141 @@
+"""Continuous batching: jobs join and leave between tokens, and each step is one forward pass."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from raytrainer.generation.cache import SlotCache
+from raytrainer.generation.jobs import Job
+from raytrainer.model.transformer import Transformer
+
+SLOTS = 16
+_PIECE_TOKENS = {"cpu": 128, "mps": 512, "cuda": 2048}
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """The tokens of one job that a step reads, as indices into `job.tokens`."""
+
+    slot: int
+    job: Job
+    indices: range
+
+
+class Engine:
+    """Not thread-safe: one thread adds jobs and steps. To cancel a job, `end` it."""
+
+    def __init__(self, model: Transformer, slots: int = SLOTS, length: int | None = None) -> None:
+        """`length` saves memory where no job will fill the context."""
+        self.model, self.context = model, model.arch.context
+        weight = next(model.parameters())
+        self.device = weight.device
+        self.cache = SlotCache(model.arch, slots, length or self.context, self.device, weight.dtype)
+        self.piece_tokens = _PIECE_TOKENS[self.device.type]
+        """A prompt is read this many tokens a step, so that a long one never stalls the others."""
+        self.waiting: deque[Job] = deque()
+        self.running: dict[int, Job] = {}
+        """By slot."""
+        self._extras: dict[int, Mapping[str, Tensor]] = {}
+
+    @classmethod
+    def for_jobs(cls, model: Transformer, jobs: Sequence[Job], slots: int = SLOTS) -> Self:
+        """An engine that holds `jobs`, and is no larger than they need."""
+        longest = max((len(job.tokens) + job.prompt.max_tokens for job in jobs), default=1)
+        engine = cls(model, min(slots, len(jobs)), min(longest, model.arch.context))
+        engine.waiting.extend(jobs)
+        return engine
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def add(self, job: Job) -> None:
+        self.waiting.append(job)
+
+    def steps(self) -> Iterator[list[Job]]:
+        """Step until every job has ended, and raise the first failure."""
+        while self.busy:
+            advanced = self.step()
+            for job in advanced:
+                if job.error:
+                    raise job.error
+            yield advanced
+
+    def run(self) -> None:
+        for _ in self.steps():
+            pass
+
+    @torch.inference_mode()
+    def step(self) -> list[Job]:
+        """Returns the jobs that got a token or ended. One that fails does so alone."""
+        self._release_ended()
+        self._admit()
+        if not self.running:
+            return []
+        advanced = []
+        for job, index, logits in self._predict(self._plan()):
+            if job.finish:
+                continue
+            is_next = index == len(job.tokens)
+            try:
+                job.take_logits(index, logits)
+            except Exception as error:  # a task's rules run in there, and the other jobs must go on
+                job.end("failed", error)
+            if is_next or job.finish:
+                advanced.append(job)
+        self._release_ended()
+        return advanced
+
+    def _release_ended(self) -> None:
+        for slot in [slot for slot, job in self.running.items() if job.finish]:
+            self._release(slot)
+        self.waiting = deque(job for job in self.waiting if not job.finish)
+
+    def _release(self, slot: int) -> Job:
+        self.cache.clear(slot)
+        self._extras.pop(slot, None)
+        return self.running.pop(slot)
+
+    def _admit(self) -> None:
+        for slot in range(len(self.cache.filled)):
+            if self.waiting and slot not in self.running:
+                self.running[slot] = self.waiting.popleft()
+
+    def _plan(self) -> list[_Piece]:
+        """Every job's newest token, and pieces of prompts up to a budget.
+
+        Where a prompt is cut never depends on the other jobs, so neither does its rounding.
+        """
+        pieces, budget = [], self.piece_tokens
+        for slot, job in self.running.items():
+            if job.slide(self.context):
+                self.cache.clear(slot)
+            if not self.cache.filled[slot]:
+                self._extras[slot] = job.prompt.extra_inputs(job.tokens, job.start)
+            unread = range(job.start + self.cache.filled[slot], len(job.tokens))
+            pieces.append(_Piece(slot, job, unread[: self.piece_tokens]))
+        planned = []
+        for piece in pieces:
+            if len(piece.indices) == 1 or len(piece.indices) <= budget:
+                planned.append(piece)
+                budget -= len(piece.indices) if len(piece.indices) > 1 else 0
+        return sorted(planned, key=lambda piece: piece.slot)
+
+    def _predict(self, pieces: Sequence[_Piece]) -> Iterator[tuple[Job, int, Tensor]]:
+        """Read the pieces, and give each prediction that a job wants, with the index it is for."""
+        rows = [(piece, index) for piece in pieces for index in piece.indices]
+        batch = {"inputs": torch.tensor([[piece.job.tokens[index]] for piece, index in rows])}
+        for name in self._extras[pieces[0].slot]:
+            batch[name] = torch.stack([self._extras[piece.slot][name] for piece, _ in rows])
+        cache = self.cache.extend([(piece.slot, len(piece.indices)) for piece in pieces])
+        hidden = self.model.hidden({name: part.to(self.device) for name, part in batch.items()}, cache)
+        wanted = [row for row, (piece, index) in enumerate(rows) if piece.job.wants_logits(index + 1)]
+        if wanted:
+            logits = self.model.head.logits(hidden[wanted])[:, 0].float().cpu()
+            for row, predicted in zip(wanted, logits, strict=True):
+                piece, index = rows[row]
+                yield piece.job, index + 1, predicted

@@ -1,0 +1,105 @@
+"""One sequence being generated: its tokens, its own sampler and seed, and why it ended."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raytrainer.generation.sampling import BrokenLogits, Sampler
+from raytrainer.tasks.prompts import Prompt, Token
+
+Finish = Literal["stop", "length", "cancelled", "failed"]
+Seed = int | tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class TokenScore:
+    """Log-probabilities as the model gives them, before temperature and the cuts."""
+
+    logprob: float
+    top: dict[int, float]
+
+
+class Job:
+    def __init__(
+        self,
+        prompt: Prompt,
+        sampler: Sampler,
+        seed: Seed = None,
+        *,
+        top_scores: int | None = None,
+        score_prompt: bool = False,
+    ) -> None:
+        """With `top_scores`, each new token is scored beside that many of the likeliest.
+
+        With `score_prompt`, so is each token of the prompt, which must then fit the context.
+        """
+        self.prompt, self.sampler = prompt, sampler
+        self.tokens: list[Token] = list(prompt.tokens)
+        self.start = 0
+        """Where in `tokens` the model's window begins."""
+        self.scores: dict[int, TokenScore] = {}
+        """By index in `tokens`."""
+        self.top_scores, self.score_prompt = top_scores, score_prompt
+        self.finish: Finish | None = None if prompt.max_tokens or score_prompt else "length"
+        self.error: Exception | None = None
+        self._random = np.random.default_rng(seed)
+
+    @property
+    def generated(self) -> list[Token]:
+        return self.tokens[len(self.prompt.tokens) :]
+
+    @property
+    def generated_count(self) -> int:
+        return len(self.tokens) - len(self.prompt.tokens)
+
+    def slide(self, context: int) -> bool:
+        """Move the window on if it has outgrown the context, and say whether it had."""
+        if len(self.tokens) - self.start <= context:
+            return False
+        self.start = self.prompt.window_start(self.tokens, context)
+        return True
+
+    def wants_logits(self, index: int) -> bool:
+        """Whether the model's prediction for `tokens[index]` is of any use."""
+        return index == len(self.tokens) or (self.score_prompt and index not in self.scores)
+
+    def take_logits(self, index: int, logits: Tensor) -> None:
+        """Score the token at `index`, having chosen it first if it is the next one."""
+        is_new = index == len(self.tokens)
+        if is_new and not self.prompt.max_tokens:
+            self.end("length")
+            return
+        token = self._choose(logits) if is_new else self.tokens[index]
+        if self.top_scores is not None:
+            self.scores[index] = _score(logits, token, self.top_scores)
+        if is_new:
+            self.append(token)
+            if isinstance(token, int) and token in self.prompt.ends:
+                self.end("stop")
+            elif self.generated_count >= self.prompt.max_tokens:
+                self.end("length")
+
+    def append(self, token: Token) -> None:
+        self.tokens.append(token)
+
+    def end(self, finish: Finish, error: Exception | None = None) -> None:
+        """The first reason stands."""
+        if self.finish is None:
+            self.finish, self.error = finish, error
+
+    def _choose(self, logits: Tensor) -> Token:
+        allowed = self.prompt.restrict(logits, len(self.tokens)).numpy()
+        if allowed.ndim == 1:
+            return self.sampler.choose(allowed, self.generated_count, self._random)
+        return [self.sampler.choose(row, self.generated_count, self._random) for row in allowed]
+
+
+def _score(logits: Tensor, token: int, count: int) -> TokenScore:
+    logprobs = torch.log_softmax(logits, dim=-1)
+    if not (logprob := logprobs[token]).isfinite():
+        raise BrokenLogits
+    values, ids = logprobs.topk(min(count, len(logprobs)))
+    return TokenScore(logprob.item(), dict(zip(ids.tolist(), values.tolist(), strict=True)))

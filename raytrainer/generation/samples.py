@@ -1,0 +1,27 @@
+"""The samples that a run shows as it trains."""
+
+from dataclasses import dataclass
+
+from raytrainer.data.corpus import Corpus
+from raytrainer.generation.engine import Engine
+from raytrainer.generation.jobs import Job
+from raytrainer.generation.sampling import Sampler
+from raytrainer.model.transformer import Transformer
+from raytrainer.tasks import Task
+
+
+@dataclass(frozen=True)
+class Sample:
+    name: str
+    text: str
+    """For text, the prompt and its continuation."""
+    files: dict[str, bytes]
+
+
+def make_samples(task: Task, model: Transformer, corpus: Corpus, seed: int) -> list[Sample]:
+    """Follows `task.config.sample`. Touches neither the model nor any global random generator."""
+    sampler = Sampler.from_config(task.config.sample)
+    prompts = task.sample_prompts(corpus, seed).items()
+    jobs = {name: Job(prompt, sampler, (seed, number)) for number, (name, prompt) in enumerate(prompts)}
+    Engine.for_jobs(model, list(jobs.values())).run()
+    return [Sample(name, *task.render(job.prompt, job.generated)) for name, job in jobs.items()]

@@ -1,0 +1,31 @@
+import pytest
+
+import raytrainer
+from raytrainer.cli import main
+from raytrainer.tokenizers.text import CharTokenizer
+from tests.generation.models import write_tiny
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("model"), tokenizer=CharTokenizer(map(chr, range(32, 500))))
+
+
+def test_prints_or_writes_the_prompt_and_its_continuation(model, capsys, tmp_path):
+    text = raytrainer.load(model).generate("To be", seed=4, max_tokens=30, top_k=5, top_k_start=50)
+    command = ["sample", model, "--prompt", "To be", "--seed", "4", "--max-tokens", "30"]
+    command += ["--top-k", "5", "--top-k-start", "50"]
+    assert main(command) == 0
+    assert capsys.readouterr().out == f"To be{text}\n"
+    assert main([*command, "--stop", text[9:12], "--out", str(tmp_path / "out.txt")]) == 0
+    assert (tmp_path / "out.txt").read_text(encoding="utf-8") == "To be" + text.split(text[9:12])[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--min-p", "2"], "min_p"), (["--prompt", "€"], "no id for '€'"), (["--out", "."], "cannot write")],
+)
+def test_a_mistake_gets_one_line(model, capsys, flags, message):
+    assert main(["sample", model, *flags]) == 2
+    out, err = capsys.readouterr()
+    assert not out and message in err and err.count("\n") == 1
