@@ -17,6 +17,7 @@ _HOMES = {
     "resume": "raytrainer.api.runs",
     "status": "raytrainer.training.status",
     "evaluate": "raytrainer.api.scoring",
+    "export": "raytrainer.api.export",
     "load": "raytrainer.generation.loaded",
 }
 

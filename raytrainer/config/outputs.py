@@ -1,6 +1,7 @@
 """The keys of what a run measures, keeps and shows."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from raytrainer.config.values import Count, Natural, NonNegative, Positive, Share, UpToOne
 
@@ -93,3 +94,17 @@ class WandbConfig:
     """The run's name in W&B. By default that of the run folder."""
     group: str | None = None
     """The W&B group."""
+
+
+@dataclass(frozen=True)
+class HubConfig:
+    """The Hugging Face Hub, with HF_TOKEN from the environment or .env. A failed upload never ends a run."""
+
+    repo: str | None = None
+    """Push an export to this repository, OWNER/NAME, at every milestone and at the end."""
+    format: Literal["raytrainer", "hf"] = "raytrainer"
+    """The export's format. transformers loads hf, which holds text models only."""
+    private: bool = True
+    """Whether the repository is private, if it has to be created."""
+    wait_minutes: NonNegative = 30.0
+    """How long the command waits for unfinished uploads once training has ended."""

@@ -36,6 +36,7 @@ class Config:
     log: outputs.LogConfig = field(default_factory=outputs.LogConfig)
     sample: outputs.SampleConfig = field(default_factory=outputs.SampleConfig)
     wandb: outputs.WandbConfig = field(default_factory=outputs.WandbConfig)
+    hub: outputs.HubConfig = field(default_factory=outputs.HubConfig)
 
     def __post_init__(self) -> None:
         kinds = key_types()

@@ -175,7 +175,7 @@ class InitConfig:
     """A warm start from another model's weights."""
 
     model: str | None = None
-    """A run, checkpoint, export or nanoGPT-style .pt file."""
+    """A run, checkpoint, export, Hugging Face name or nanoGPT-style .pt file."""
     strict: bool = True
     """Refuse a model whose weights do not all fit. Otherwise list what was left out."""
     embeddings: bool = True

@@ -4,10 +4,12 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from raytrainer.config import Config
 from raytrainer.errors import UserError, did_you_mean
 from raytrainer.model.exchange import hf_import
+from raytrainer.model.exchange.nanogpt import read_nanogpt
 from raytrainer.model.stored import StoredModel
 from raytrainer.storage import MANIFEST, Damaged, Folder
 from raytrainer.storage.checkpoints import best_first
@@ -20,13 +22,17 @@ log = logging.getLogger(__name__)
 def read_model(
     location: str | os.PathLike[str], optimizer: bool = False, hint: Config | None = None
 ) -> StoredModel:
-    """A run folder (its best checkpoint), a checkpoint, an export, or a Hugging Face name or folder.
+    """A run folder (its best checkpoint), a checkpoint, an export, a Hugging Face name or folder,
+    or a nanoGPT-style file.
 
     `hint` supplies what a file does not say about its own shape and tokenizer.
     """
     if repo := HubRepo.named_by(location):
         with _naming(repo):
             return _read_repo(repo, optimizer)
+    if is_torch_file(location):
+        with _naming(location):
+            return read_nanogpt(Path(location).expanduser().absolute(), optimizer, hint or Config())
     folder = Folder.at(location)
     if RUN.is_in(folder):
         return _read_run(folder, optimizer)
@@ -38,7 +44,14 @@ def read_model(
     if not folder.parent.has(folder.name):
         remedy = did_you_mean(folder.name, folder.parent.names()) or "; a Hugging Face name is OWNER/NAME"
         raise UserError(f"{location} does not exist{remedy}")
-    raise UserError(f"{location} is not a run folder, a checkpoint, an export or a Hugging Face model")
+    raise UserError(
+        f"{location} is not a run folder, a checkpoint, an export, a Hugging Face model or a .pt file"
+    )
+
+
+def is_torch_file(location: str | os.PathLike[str]) -> bool:
+    path = Path(location).expanduser()
+    return path.suffix in (".pt", ".pth", ".ckpt", ".bin") and path.is_file()
 
 
 @contextlib.contextmanager

@@ -1,14 +1,16 @@
-"""Repositories on the Hugging Face Hub: telling their names from paths, and fetching their files."""
+"""Repositories on the Hugging Face Hub: telling their names from paths, reading them and writing them."""
 
+import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from raytrainer.errors import UserError
 
+CARD = "README.md"
 _SCHEME = "hf://"
 _NAME = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?", re.ASCII)
 _FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".json", ".yaml", ".safetensors")
@@ -45,10 +47,15 @@ class HubRepo:
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(*args, **{**options, "delay": 2})
 
+        token = _token()
         try:
             return Path(
                 snapshot_download(
-                    self.name, revision=self.revision, allow_patterns=list(files), tqdm_class=SlowOnly
+                    self.name,
+                    revision=self.revision,
+                    allow_patterns=list(files),
+                    tqdm_class=SlowOnly,
+                    token=token,
                 )
             )
         except errors.GatedRepoError:
@@ -62,3 +69,65 @@ class HubRepo:
         except Exception as error:  # the Hub client has no common base for network and access errors
             reason = f"there is no such path, and Hugging Face did not deliver it ({type(error).__name__})"
         raise UserError(reason)
+
+
+class HubWriter:
+    """A repository that the user's token may write to. No error that it raises holds the token."""
+
+    def __init__(self, name: str, token: str) -> None:
+        from huggingface_hub import HfApi
+
+        self.name = name
+        self._api = HfApi(token=token)
+
+    @classmethod
+    def open(cls, name: str, private: bool) -> Self:
+        """Creates the repository if need be, since only that proves that the token can."""
+        if not (match := _NAME.fullmatch(name)) or match["revision"]:
+            raise UserError(f"a Hub repository is named OWNER/NAME, not {name!r}")
+        if (token := _token()) is None:
+            raise UserError(f"pushing to {name} needs a token; set HF_TOKEN in the environment or in .env")
+        writer = cls(name, token)
+        with writer._explained():
+            writer._api.whoami()
+            writer._api.create_repo(name, private=private, exist_ok=True)
+            writer._api.auth_check(name, write=True)
+        return writer
+
+    def files(self) -> list[str]:
+        with self._explained():
+            return self._api.list_repo_files(self.name)
+
+    def commit(self, files: Mapping[str, bytes], remove: Sequence[str], message: str) -> str:
+        """All of it or nothing. Returns the commit's hash."""
+        from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+
+        additions = [CommitOperationAdd(name, content) for name, content in files.items()]
+        operations: list[Any] = [*additions, *map(CommitOperationDelete, remove)]
+        with self._explained():
+            return self._api.create_commit(self.name, operations, commit_message=message).oid
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # only its kind and status are shown, as its text may quote a header
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            reasons = {
+                401: "the Hub does not accept the token; check HF_TOKEN",
+                403: "the token may not write there; use one with write access",
+            }
+            failure = f"HTTP {status}" if status else type(error).__name__
+            reason = reasons.get(status or 0, f"the request failed ({failure}); try again later")
+            raise UserError(f"cannot push to {self.name}: {reason}") from None
+
+
+def _token() -> str | None:
+    """From HF_TOKEN, else from `.env` in the current folder, else from `hf auth login`."""
+    from dotenv import dotenv_values
+    from huggingface_hub import get_token
+
+    token = os.environ.get("HF_TOKEN") or dotenv_values(".env").get("HF_TOKEN") or get_token()
+    if token and not re.fullmatch(r"[!-~]+", token := token.strip()):
+        raise UserError("HF_TOKEN holds spaces or other characters that no token has; copy it again")
+    return token or None

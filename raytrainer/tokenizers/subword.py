@@ -121,7 +121,7 @@ class SubwordTokenizer(TextTokenizer):
     def token_bytes(self) -> Sequence[bytes]:
         decoder = json.dumps(json.loads(self.backend.to_str())["decoder"])
         added = self.backend.get_added_tokens_decoder()
-        alphabet = _byte_level_alphabet()
+        alphabet = byte_level_alphabet()
         pieces = [b""] * self.vocab_size
         for spelling, token in self.backend.get_vocab().items():
             if token in added:
@@ -168,7 +168,7 @@ def _without_defaults(spec: Any) -> Any:
     }
 
 
-def _byte_level_alphabet() -> dict[str, bytes]:
+def byte_level_alphabet() -> dict[str, bytes]:
     """Byte-level BPE spells printable bytes as themselves, and the others from U+0100 up."""
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
     others = [value for value in range(256) if value not in printable]

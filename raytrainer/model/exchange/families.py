@@ -1,5 +1,6 @@
 """The architectures of transformers that equal one of ours, each as a two-way translation."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any
 
 from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
-from raytrainer.model.exchange.layout import Layout, Link
+from raytrainer.model.exchange.layout import Layout, Link, parameter_shapes
 
 Settings = Mapping[str, Any]
 """The content of a `config.json`."""
@@ -22,6 +23,7 @@ class Family(ABC):
     class_name: str
     prefix: str
     """What the names of the body's tensors start with. A file saved without a head lacks it."""
+    always_has_bias = False
 
     @abstractmethod
     def model_keys(self, settings: Settings) -> dict[str, Any]:
@@ -40,6 +42,7 @@ class Family(ABC):
 
 class GPT2(Family):
     model_type, class_name, prefix = "gpt2", "GPT2LMHeadModel", "transformer."
+    always_has_bias = True
 
     def model_keys(self, settings: Settings) -> dict[str, Any]:
         _require(
@@ -201,6 +204,35 @@ class LlamaStyle(Family):
         return _GATED_MLPS if self.gated else _PLAIN_MLPS
 
 
+class OwnCode(Family):
+    """Any model of ours, beside the code that transformers needs for it. We read it without that code."""
+
+    model_type, class_name, prefix = "raytrainer", "RaytrainerForCausalLM", ""
+    code = "modeling_raytrainer.py"
+
+    def model_keys(self, settings: Settings) -> dict[str, Any]:
+        keys = (field.name for field in dataclasses.fields(Architecture) if field.name != "vocab_size")
+        return {key: settings[key] for key in keys}
+
+    def fits(self, arch: Architecture) -> bool:
+        return True
+
+    def settings(self, arch: Architecture) -> dict[str, Any]:
+        module = self.code.removesuffix(".py")
+        return {
+            **dataclasses.asdict(arch),
+            "tie_word_embeddings": False,  # a tied model has no head for transformers to tie
+            "auto_map": {
+                "AutoConfig": f"{module}.RaytrainerConfig",
+                "AutoModelForCausalLM": f"{module}.{self.class_name}",
+            },
+        }
+
+    def layout(self, arch: Architecture) -> Layout:
+        modules = {name.rpartition(".")[0] for name in parameter_shapes(arch)}
+        return {module: Link((module,)) for module in modules} | {"head.out": Link(("lm_head",))}
+
+
 FAMILIES: tuple[Family, ...] = (
     GPT2(),
     LlamaStyle("llama", "LlamaForCausalLM"),
@@ -208,6 +240,7 @@ FAMILIES: tuple[Family, ...] = (
     LlamaStyle("qwen2", "Qwen2ForCausalLM", bias="qkv"),
     LlamaStyle("qwen3", "Qwen3ForCausalLM", qk_norm=True, bias="attention"),
     LlamaStyle("arcee", "ArceeForCausalLM", gated=False),
+    OwnCode(),
 )
 """An export takes the first that fits."""
 

@@ -1,5 +1,6 @@
 """Reads a folder that transformers wrote, without transformers, and without running any code in it."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -14,22 +15,19 @@ from raytrainer.config import Config, settle
 from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.exchange.families import Family, family_of
-from raytrainer.model.exchange.layout import (
-    VOCABULARY_TABLES,
-    gather,
-    parameter_shapes,
-    require_shapes,
-    their_names,
-)
+from raytrainer.model.exchange.layout import take_all
 from raytrainer.model.stored import StoredModel
+from raytrainer.storage import Folder
+from raytrainer.storage.formats import HF_EXPORT
+from raytrainer.tokenizers.portable import simplest
 from raytrainer.tokenizers.subword import FILES as TOKENIZER_FILES
 from raytrainer.tokenizers.subword import SubwordTokenizer
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-SMALL_FILES = (CONFIG, INDEX, *TOKENIZER_FILES)
+SMALL_FILES = (CONFIG, INDEX, HF_EXPORT.file, *TOKENIZER_FILES)
 
-_DERIVED = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)|lm_head\.weight")
-"""Masks and frequencies that old releases stored, and the copy of a tied head."""
+_DERIVED = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
+"""Masks and frequencies that old releases stored."""
 
 
 def read_hf(folder: Path, fetch: Callable[[Sequence[str]], object] | None = None) -> StoredModel:
@@ -44,7 +42,7 @@ def read_hf(folder: Path, fetch: Callable[[Sequence[str]], object] | None = None
         raise UserError(f"its {CONFIG} holds a value of the wrong kind ({error})") from None
     if not (folder / TOKENIZER_FILES[0]).is_file():
         raise UserError("it has no tokenizer.json; write one with the tokenizer's save_pretrained")
-    tokenizer = SubwordTokenizer.fetch(str(folder))
+    tokenizer = simplest(SubwordTokenizer.fetch(str(folder)))
     config = settle(Config().with_values({"model": keys}))
     arch = Architecture.from_config(config, tokenizer.vocab_size)
 
@@ -52,34 +50,34 @@ def read_hf(folder: Path, fetch: Callable[[Sequence[str]], object] | None = None
     if fetch:
         fetch(files)
     tensors = {name: tensor for file in files for name, tensor in _read_tensors(folder / file).items()}
-    return StoredModel(config, tokenizer, _translate(family, arch, tensors))
+    stored = StoredModel(config, tokenizer, _translate(family, arch, tensors))
+    return _restore(stored, HF_EXPORT.read(Folder(folder))) if (folder / HF_EXPORT.file).exists() else stored
 
 
 def _translate(family: Family, arch: Architecture, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     theirs = {
         name if name.startswith((family.prefix, "lm_head.")) else family.prefix + name: tensor
         for name, tensor in tensors.items()
+        if not _DERIVED.fullmatch(name)
     }
-    layout, shapes = family.layout(arch), parameter_shapes(arch)
-    used = {part for name in shapes for part in their_names(layout, name)}
-    if extra := sorted(name for name in theirs.keys() - used if not _DERIVED.fullmatch(name)):
-        raise UserError(f"it holds {extra[0]}, which a {family.class_name} of its config has no place for")
-    # Our one `bias` switch covers every linear layer, so one that they leave out is zero.
-    absent = {
-        name: torch.zeros(shape)
-        for name, shape in shapes.items()
-        if name.endswith(".bias") and theirs.keys().isdisjoint(their_names(layout, name))
-    }
-    try:
-        weights = gather(layout, [name for name in shapes if name not in absent], theirs) | absent
-    except KeyError as missing:
-        raise UserError(f"its weights lack {missing.args[0]}") from None
-    for name in weights.keys() & VOCABULARY_TABLES:
-        if len(weights[name]) < arch.vocab_size:
-            raise UserError(f"its tokenizer has {arch.vocab_size} tokens, its weights {len(weights[name])}")
-        weights[name] = weights[name][: arch.vocab_size]  # rows beyond the tokenizer are padding
-    require_shapes(weights, arch)
+    head = theirs.pop("lm_head.weight", None) if arch.tied else None
+    weights = take_all(family.layout(arch), arch, theirs)
+    if head is not None and not torch.equal(head[: arch.vocab_size].float(), weights["embed.tokens.weight"]):
+        raise UserError(f"its head differs from its embedding; set tie_word_embeddings false in its {CONFIG}")
     return weights
+
+
+def _restore(stored: StoredModel, record: Mapping[str, Any]) -> StoredModel:
+    """Adds what an export of ours noted because `config.json` has no place for it."""
+    recorded = Config().with_values(record.get("config", {}))
+    keys = stored.config.nested()["model"]
+    keys |= {key: getattr(recorded.model, key) for key in ("style", "start", "dropout")}
+    unbiased = {name: tensor for name, tensor in stored.weights.items() if not name.endswith(".bias")}
+    biases = (tensor for name, tensor in stored.weights.items() if name not in unbiased)
+    if recorded.model.bias is False and not any(bias.any() for bias in biases):
+        keys["bias"], stored = False, dataclasses.replace(stored, weights=unbiased)
+    config = settle(recorded.with_values({"model": keys}))
+    return dataclasses.replace(stored, config=config, step=record.get("step", 0))
 
 
 def _weight_files(folder: Path) -> list[str]:

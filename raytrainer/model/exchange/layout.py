@@ -1,6 +1,6 @@
 """How another library names, cuts and turns our parameters. One table serves both directions."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +10,7 @@ from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.transformer import Transformer
 
-VOCABULARY_TABLES = ("embed.tokens.weight", "head.out.weight")
+_VOCABULARY_TABLES = ("embed.tokens.weight", "head.out.weight")
 
 
 @dataclass(frozen=True)
@@ -32,21 +32,26 @@ def parameter_shapes(arch: Architecture) -> dict[str, tuple[int, ...]]:
     return {name: tuple(tensor.shape) for name, tensor in Transformer(arch).weights().items()}
 
 
-def gather(layout: Layout, names: Iterable[str], theirs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Our parameters `names` in float32, from their tensors. Raises KeyError with the name of one missing."""
-    ours = {}
-    for name in names:
-        link, parts = _resolve(layout, name)
-        pieces = [theirs[part].t() if link.transposed else theirs[part] for part in parts]
-        ours[name] = (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).float().contiguous()
-    return ours
+def their_names(layout: Layout, name: str) -> list[str]:
+    module, _, leaf = name.rpartition(".")
+    return [f"{part}.{leaf}" for part in layout[module].theirs]
 
 
-def scatter(layout: Layout, ours: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Their tensors, from our parameters."""
+def take_all(layout: Layout, arch: Architecture, theirs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Our parameters in float32. A tensor of theirs that is missing, spare or misshapen is refused."""
+    shapes = parameter_shapes(arch)
+    used = {part for name in shapes for part in their_names(layout, name)}
+    if spare := sorted(theirs.keys() - used):
+        raise UserError(f"it holds {spare[0]}, which has no place in a model of its kind and size")
+    return {name: _take(layout, name, shape, theirs) for name, shape in shapes.items()}
+
+
+def give_all(layout: Layout, arch: Architecture, ours: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Their tensors for a model of `arch`, which may add biases to `ours` and drop its padding."""
     theirs = {}
-    for name, tensor in ours.items():
-        link, parts = _resolve(layout, name)
+    for name, shape in parameter_shapes(arch).items():
+        tensor = ours.get(name, torch.zeros(shape)) if name.endswith(".bias") else ours[name][: shape[0]]
+        link, parts = _link(layout, name), their_names(layout, name)
         pieces = tensor.split(list(link.rows)) if link.rows else tensor.chunk(len(parts))
         for part, piece in zip(parts, pieces, strict=True):
             turned = piece.t() if link.transposed else piece
@@ -54,17 +59,26 @@ def scatter(layout: Layout, ours: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return theirs
 
 
-def their_names(layout: Layout, name: str) -> list[str]:
-    return _resolve(layout, name)[1]
+def _link(layout: Layout, name: str) -> Link:
+    return layout[name.rpartition(".")[0]]
 
 
-def require_shapes(weights: Mapping[str, Tensor], arch: Architecture) -> None:
-    for name, shape in parameter_shapes(arch).items():
-        if (found := tuple(weights[name].shape)) != shape:
-            raise UserError(f"its {name} has the shape {found}, where its config implies {shape}")
-
-
-def _resolve(layout: Layout, name: str) -> tuple[Link, list[str]]:
-    module, _, leaf = name.rpartition(".")
-    link = layout[module]
-    return link, [f"{part}.{leaf}" for part in link.theirs]
+def _take(layout: Layout, name: str, shape: tuple[int, ...], theirs: Mapping[str, Tensor]) -> Tensor:
+    link, parts = _link(layout, name), their_names(layout, name)
+    pieces = []
+    for part, rows in zip(parts, link.rows or [shape[0] // len(parts)] * len(parts), strict=True):
+        wanted = (rows, *shape[1:])
+        if part not in theirs and not name.endswith(".bias"):
+            raise UserError(f"its weights lack {part}")
+        # Our one `bias` switch covers every layer, so a bias that they leave out is zero.
+        piece = theirs[part] if part in theirs else torch.zeros(wanted)
+        if link.transposed and piece.ndim == 2:
+            piece = piece.t()
+        if name in _VOCABULARY_TABLES and piece.ndim == 2:
+            if len(piece) < rows:
+                raise UserError(f"its tokenizer has {rows} tokens, its weights {len(piece)}")
+            piece = piece[:rows]  # the rest is padding
+        if piece.shape != wanted:
+            raise UserError(f"its {part} has the shape {tuple(piece.shape)}, where {wanted} is needed")
+        pieces.append(piece)
+    return (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).float().contiguous()

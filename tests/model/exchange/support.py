@@ -47,7 +47,7 @@ def assert_close(logits, expected):
 def assert_same_model(stored, reference, prompt="It was the worst", new_tokens=8):
     """Equal logits, and equal greedy text from our plain loop and their cached `generate`."""
     model, tokenizer = build(stored), stored.tokenizer
-    ids = torch.tensor([[*tokenizer.start_of_text, *tokenizer.encode(prompt)]])
+    ids = torch.tensor([[*tokenizer.start_of_text, *tokenizer.encode(prompt)]]).long()
     assert_close(model.logits({"inputs": ids}), reference(ids).logits[..., : tokenizer.vocab_size])
     theirs = reference.generate(
         ids,
@@ -70,3 +70,9 @@ def cached_model(name):
     if not isinstance(path, str):
         pytest.skip(f"{name} is not in the Hugging Face cache")
     return path.removesuffix("/model.safetensors")
+
+
+def assert_same_weights(stored, expected):
+    assert stored.architecture == expected.architecture
+    assert stored.tokenizer.fingerprint() == expected.tokenizer.fingerprint()
+    torch.testing.assert_close(dict(stored.weights), dict(expected.weights), rtol=0, atol=0)

@@ -1,0 +1,49 @@
+"""Exports a model to a folder, to the Hugging Face Hub, or to both."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from raytrainer.config import Config
+from raytrainer.errors import UserError
+from raytrainer.model.exchange.exports import ExportFormat, open_repository, push_export, write_export
+from raytrainer.model.exchange.hf_export import require_text_task
+from raytrainer.model.sources import is_torch_file, read_model
+from raytrainer.storage import Folder
+
+
+def export(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    format: ExportFormat = "raytrainer",
+    *,
+    push: str | None = None,
+    private: bool = True,
+    values: Mapping[str, Any] | None = None,
+) -> str:
+    """Write `model` for inference only, and return where it loads from: its Hub name if pushed, else `out`.
+
+    `push` is a Hub repository, OWNER/NAME; `private` applies if it has to be created. `values`, such as
+    {"model.heads": 6}, say what a nanoGPT-style file does not say about itself.
+    """
+    if format not in get_args(ExportFormat):
+        raise UserError(f"the format is raytrainer or hf, not {format!r}")
+    if out is None and push is None:
+        raise UserError("say where the export goes: --out DIR, --push OWNER/NAME, or both")
+    if values and not is_torch_file(model):
+        raise UserError(f"{next(iter(values))} describes a .pt file, which {model} is not; leave it out")
+    if out is not None and Folder.at(out).names():
+        raise UserError(f"{out} is not empty; choose another --out, or remove it first")
+    stored = read_model(model, hint=Config().with_values(values or {}))
+    if format == "hf":
+        require_text_task(stored.config.task.name)
+    writer = open_repository(push, private) if push is not None else None
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Folder.at(scratch if out is None else out)
+        folder.require_writable("--out")
+        try:
+            write_export(stored, folder, format)
+        except OSError as error:
+            raise UserError(f"cannot write to {folder} ({error.strerror}); choose another --out") from None
+        return push_export(stored, folder, writer) if writer else str(folder)

@@ -1,0 +1,32 @@
+import argparse
+
+from raytrainer.cli.arguments import MODEL_HELP, Parser
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("--out", metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--format",
+        choices=("raytrainer", "hf"),
+        default="raytrainer",
+        help="raytrainer (the default) holds any model; hf holds a text model that transformers loads",
+    )
+    parser.add_argument("--push", metavar="OWNER/NAME", help="upload to this Hub repository, with HF_TOKEN")
+    parser.add_argument("--public", action="store_true", help="make a new repository public")
+    group = parser.add_argument_group("what a nanoGPT-style .pt file may not say about itself")
+    for key, metavar, text in (
+        ("model.heads", "N", "its attention heads"),
+        ("model.mlp", "KIND", "geglu or swiglu, if its MLP is gated"),
+        ("data.tokenizer", "NAME", "byte, char (with --data.path), or a Hugging Face name or file"),
+        ("data.path", "PATH", "the data that it was trained on, raw or prepared"),
+    ):
+        group.add_argument(f"--{key}", metavar=metavar, default=argparse.SUPPRESS, help=text)
+
+
+def run(args: argparse.Namespace) -> None:
+    from raytrainer.api.export import export
+
+    print(
+        export(args.model, args.out, args.format, push=args.push, private=not args.public, values=args.keys)
+    )

@@ -1,0 +1,129 @@
+"""Reads a `.pt` file of nanoGPT, or of one of the many scripts that descend from it."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raytrainer.config import Config, settle
+from raytrainer.config.sections import InitConfig, ModelConfig
+from raytrainer.errors import UserError
+from raytrainer.model.architecture import Architecture
+from raytrainer.model.exchange.families import GPT2
+from raytrainer.model.exchange.inert import read_torch_file
+from raytrainer.model.exchange.layout import Layout, Link, take_all
+from raytrainer.model.exchange.nanogpt_optimizer import adamw_state
+from raytrainer.model.exchange.nanogpt_vocabulary import find_vocabulary
+from raytrainer.model.stored import StoredModel
+
+_WRAPPERS = re.compile(r"^(?:_orig_mod\.|module\.)*(?:transformer\.)?")
+_MASK = re.compile(r".*\.attn\.(bias|masked_bias|mask|tril)")
+_SEPARATE_QKV = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("c_q", "c_k", "c_v"),
+    ("wq", "wk", "wv"),
+    ("q", "k", "v"),
+)
+_TOKENS, _HEAD, _FIRST = "transformer.wte.weight", "lm_head.weight", "transformer.h.0"
+
+
+def read_nanogpt(path: Path, optimizer: bool, hint: Config) -> StoredModel:
+    """What the file says of itself counts before `hint`."""
+    content = read_torch_file(path)
+    if not isinstance(content, dict):
+        raise UserError("it holds no state dict")
+    tensors = _tensors(content["model"] if isinstance(content.get("model"), dict) else content)
+    notes = _notes(content)
+    try:
+        tied = _HEAD not in tensors or torch.equal(tensors[_HEAD], tensors[_TOKENS])
+        if tied:
+            tensors.pop(_HEAD, None)
+        keys = {**_shape(tensors, hint), "tied": tied, "heads": _heads(notes, hint, path)}
+    except KeyError as missing:
+        raise UserError(f"it lacks {missing.args[0]}, so it is not a nanoGPT state dict") from None
+    vocabulary = find_vocabulary(path, len(tensors[_TOKENS]), notes, hint)
+    base = dataclasses.replace(hint, model=ModelConfig(), init=InitConfig())
+    config = settle(base.with_values({"model": keys}))
+    arch = Architecture.from_config(config, vocabulary.tokenizer.vocab_size)
+    layout = _layout(arch, tensors)
+
+    weights = take_all(layout, arch, vocabulary.fit(tensors))
+    saved = next((content[key] for key in ("optimizer", "optim") if isinstance(content.get(key), dict)), None)
+    state = adamw_state(saved, tensors, layout, arch, vocabulary) if optimizer and saved else {}
+    return StoredModel(config, vocabulary.tokenizer, weights, _step(content), state)
+
+
+def _tensors(state_dict: Mapping[Any, Any]) -> dict[str, Tensor]:
+    """Under GPT-2's names, in the file's order, without the causal masks."""
+    named = {
+        _plain_name(str(name)): tensor for name, tensor in state_dict.items() if isinstance(tensor, Tensor)
+    }
+    return {name: tensor for name, tensor in named.items() if not _MASK.fullmatch(name)}
+
+
+def _plain_name(name: str) -> str:
+    name = _WRAPPERS.sub("", name).replace("._orig_mod.", ".")
+    return name if name.startswith("lm_head.") else f"transformer.{name}"
+
+
+def _notes(content: Mapping[Any, Any]) -> dict[str, Any]:
+    """The settings that the training script left beside the weights."""
+    parts = (content.get(key) for key in ("args", "cfg", "config", "model_config", "model_args"))
+    return {name: value for part in parts if isinstance(part, dict) for name, value in part.items()}
+
+
+def _shape(tensors: Mapping[str, Tensor], hint: Config) -> dict[str, Any]:
+    if any(tensor.ndim not in (1, 2) or not tensor.numel() for tensor in tensors.values()):
+        raise UserError("it holds tensors that are neither vectors nor matrices, so it is not a nanoGPT")
+    width = tensors[_TOKENS].shape[-1]
+    hidden = tensors[f"{_FIRST}.mlp.c_proj.weight"].numel() // width
+    gated = tensors[f"{_FIRST}.mlp.c_fc.weight"].numel() == 2 * hidden * width
+    if gated and hint.model.mlp not in ("geglu", "swiglu"):
+        raise UserError("its MLP is gated; say how with --model.mlp geglu or swiglu")
+    return {
+        "style": "classic",
+        "layers": len({match[1] for name in tensors if (match := re.match(r"transformer\.h\.(\d+)", name))}),
+        "width": width,
+        "context": len(tensors["transformer.wpe.weight"]),
+        "bias": any(name.endswith(".bias") for name in tensors),
+        "mlp": hint.model.mlp if gated else "gelu",
+        "mlp_ratio": hidden / width,
+    }
+
+
+def _heads(notes: Mapping[str, Any], hint: Config, path: Path) -> int:
+    """No tensor's shape tells this, and a wrong guess would load without complaint."""
+    told = (notes.get(key) for key in ("n_head", "n_heads", "num_heads"))
+    if (heads := next(filter(None, told), hint.model.heads)) is None:
+        raise UserError(
+            "it does not say how many attention heads it has; give --model.heads N to train, "
+            f"or convert it with: raytrainer export {path} --out DIR --model.heads N"
+        )
+    return heads
+
+
+def _layout(arch: Architecture, tensors: Mapping[str, Tensor]) -> Layout:
+    layout = dict(GPT2().layout(arch))
+    fused = tensors.get(f"{_FIRST}.attn.c_attn.weight")
+    if fused is not None and fused.shape == (arch.width, 3 * arch.width):
+        return layout  # a state dict of transformers, whose matrices are turned
+    layout = {name: Link(link.theirs) for name, link in layout.items()}
+    for parts in _SEPARATE_QKV:
+        if f"{_FIRST}.attn.{parts[0]}.weight" in tensors:
+            for layer in range(arch.layers):
+                theirs = tuple(f"transformer.h.{layer}.attn.{part}" for part in parts)
+                layout[f"blocks.{layer}.attention.qkv"] = Link(theirs)
+    return layout
+
+
+def _step(content: Mapping[Any, Any]) -> int:
+    step = content.get("iter_num", content.get("step", 0))
+    try:
+        return max(0, int(step))
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        raise UserError("its iter_num or step is not a number") from None

@@ -1,0 +1,43 @@
+from pathlib import Path
+
+import pytest
+
+from raytrainer.errors import UserError
+from raytrainer.model.sources import read_model
+from raytrainer.storage.hub import HubRepo
+from tests.storage.hub_server import Repo, stand_in_hub
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with stand_in_hub(tmp_path) as hub:
+        yield hub
+
+
+@pytest.mark.parametrize(
+    "typo", ["runs/tiny", "models/tiny", "tiny", "./a/b", "a/b/c", "out/ckpt.pt", "~/tiny", Path("ada/tiny")]
+)
+def test_a_mistyped_path_asks_no_server(hub, typo):
+    Path("models").mkdir()
+    with pytest.raises(UserError, match="does not exist"):
+        read_model(typo)
+    assert hub.requests == []
+
+
+def test_a_scheme_reaches_a_name_that_a_folder_hides(hub):
+    Path("ada").mkdir()
+    assert HubRepo.named_by("ada/tiny") is None
+    assert HubRepo.named_by("hf://ada/tiny@v1.0") == HubRepo("ada/tiny", "v1.0")
+
+
+def test_an_unknown_name_is_explained(hub):
+    with pytest.raises(UserError, match=r"cannot load ada/tiny: .* no such Hugging Face repository"):
+        read_model("ada/tiny")
+
+
+def test_a_refused_model_costs_no_large_download(hub):
+    files = {"config.json": b'{"model_type": "bert"}', "model.safetensors": b"large"}
+    hub.repos["ada/bert"] = Repo(commits=[("Start", files)])
+    with pytest.raises(UserError, match="model_type is bert"):
+        read_model("ada/bert")
+    assert not any(path.endswith(".safetensors") for path in hub.requests)
