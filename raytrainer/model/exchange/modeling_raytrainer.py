@@ -72,6 +72,7 @@ class Embedding(nn.Module):
         self.ngrams = nn.ModuleList(
             nn.Embedding(config.ngram_rows, config.width) for _ in range(2 if config.ngram_rows else 0)
         )
+        self.ngram_rows = config.ngram_rows
 
     def forward(self, ids: Tensor, shared: Pass) -> Tensor:
         x = self.tokens(ids)
@@ -80,7 +81,7 @@ class Embedding(nn.Module):
             hashed = recent[:, 2:]
             for table, earlier in zip(self.ngrams, (recent[:, 1:-1], recent[:, :-2]), strict=True):
                 hashed = (hashed * _NGRAM_FACTOR + earlier) % _NGRAM_PRIME
-                x = x + table(hashed * 48_271 % _NGRAM_PRIME % table.num_embeddings)
+                x = x + table(hashed * 48_271 % _NGRAM_PRIME % self.ngram_rows)
         return x
 
 

@@ -23,7 +23,7 @@ def adamw_state(
 ) -> dict[str, Tensor]:
     """`NAME/exp_avg`, `NAME/exp_avg_sq` and `NAME/step`, under our names."""
     slots = _by_name(saved, parameters)
-    state = {}
+    state: dict[str, Tensor] = {}
     for moment in _MOMENTS:
         theirs = vocabulary.fit({name: slot[moment] for name, slot in slots.items()})
         for name, tensor in take_all(layout, arch, theirs).items():
