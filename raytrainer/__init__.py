@@ -12,6 +12,7 @@ _HOMES = {
     "load_config": "raytrainer.config",
     "RunFailed": "raytrainer.errors",
     "UserError": "raytrainer.errors",
+    "main": "raytrainer.cli",
     "prepare": "raytrainer.api.data",
     "train": "raytrainer.api.runs",
     "resume": "raytrainer.api.runs",

@@ -16,6 +16,10 @@ class RunFailed(Exception):
     exit_status = 1
 
 
+class Diverged(RunFailed):
+    """A run whose loss went wrong, and that no rollback healed."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """The end of a message that offers the known name nearest to `name`."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)

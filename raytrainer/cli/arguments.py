@@ -31,7 +31,7 @@ class Parser(argparse.ArgumentParser):
     def parse(self, words: Sequence[str]) -> argparse.Namespace:
         """The config keys that were given are gathered in the result's `keys`."""
         self.allow_abbrev = False
-        if not self.usage and any("." in flag for flag in self._option_string_actions):
+        if not self.usage and any("." in action.dest for action in self._actions):
             self.usage = self._short_usage()
         args, unknown = self.parse_known_args(words)
         for word in unknown:

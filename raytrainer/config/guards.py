@@ -86,5 +86,7 @@ class RollbackConfig:
     """The good steps that set the recent level."""
     lr_factor: UpToOne = 0.7
     """What each rollback multiplies the peak rate by."""
+    pass_over: Natural = 50
+    """Batches left out beyond those since the healthy checkpoint, in case the bad ones go on."""
     limit: Natural = 5
     """Rollbacks before the run stops as diverged. 0 stops it at once."""

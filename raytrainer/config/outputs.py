@@ -51,7 +51,7 @@ class LogConfig:
     layer_norms: bool = False
     """Also log each layer's gradient norm, as grad_norm/*."""
     watts: Positive = 550.0
-    """The power of a worker, for the energy estimate where NVML measures none."""
+    """The power that the run draws, for the energy estimate where NVML measures none."""
 
 
 @dataclass(frozen=True)

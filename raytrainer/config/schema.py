@@ -13,7 +13,6 @@ from raytrainer.config.values import convert
 from raytrainer.errors import UserError, did_you_mean
 
 LENGTH_KEYS = ("train.steps", "train.tokens", "train.epochs")
-_WARMUP_KEYS = ("schedule.warmup_steps", "schedule.warmup_share")
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,9 @@ class Config:
         # A new way to state a length replaces the old one.
         if any(changes.get(key) is not None for key in LENGTH_KEYS):
             merged |= dict.fromkeys(LENGTH_KEYS)
-        if any(key in changes for key in _WARMUP_KEYS):
+        # A warm-up that a shortened run cannot hold gives way to its share.
+        steps = convert("train.steps", changes.get("train.steps"), key_types()["train.steps"])
+        if "schedule.warmup_share" in changes or (steps and steps <= (self.schedule.warmup_steps or 0)):
             merged["schedule.warmup_steps"] = None
         nested = _nest(merged | changes)
         return type(self)(**{name: section(**nested[name]) for name, section in section_types().items()})
@@ -84,8 +85,9 @@ class Config:
             raise UserError("run.accelerator is a request to Ray; set run.workers to 1 or more")
         if run.device == "mps" and run.workers > 1:
             raise UserError("run.device mps cannot be shared; set run.workers to 0 or 1")
-        if run.device == "cpu" and train.precision == "float16":
-            raise UserError("train.precision float16 needs a GPU; use float32 or bfloat16 on a CPU")
+        warmup = self.schedule.warmup_steps
+        if warmup and train.steps and warmup >= train.steps:
+            raise UserError(f"schedule.warmup_steps ({warmup}) must be below train.steps ({train.steps})")
         if self.clip.min > self.clip.max:
             raise UserError(f"clip.min ({self.clip.min}) must not exceed clip.max ({self.clip.max})")
         if self.sample.top_k_start and not self.sample.top_k:

@@ -85,6 +85,7 @@ class Corpus:
         cls,
         folder: Folder,
         fingerprint: str,
+        recipe: str,
         tokenizer: Tokenizer,
         shards: Mapping[str, Sequence[Shard]],
         summary: Mapping[str, Any],
@@ -94,13 +95,19 @@ class Corpus:
         for name, content in files.items():
             folder.write(name, content)
         splits = {split: [dataclasses.asdict(shard) for shard in shards[split]] for split in SPLITS}
-        fields = {"fingerprint": fingerprint, "tokenizer": entry, "row_group": ROW_GROUP, "summary": summary}
+        fields = {
+            "fingerprint": fingerprint,
+            "recipe": recipe,
+            "tokenizer": entry,
+            "row_group": ROW_GROUP,
+            "summary": summary,
+        }
         DATA.write(folder, {**fields, "splits": splits})
         return cls.open(folder)
 
     @property
     def fingerprint(self) -> str:
-        """Equal for two corpora of the same content, tokenizer and split, wherever they lie."""
+        """Equal for two corpora of the same content and split, wherever they lie."""
         return self.manifest["fingerprint"]
 
     def tokenizer(self) -> Tokenizer:

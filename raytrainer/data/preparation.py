@@ -9,7 +9,7 @@ from typing import Any
 
 from raytrainer.data.corpus import Corpus
 from raytrainer.errors import UserError
-from raytrainer.storage import MANIFEST, Folder, cache_folder
+from raytrainer.storage import Folder, cache_folder
 from raytrainer.storage.formats import DATA
 from raytrainer.tokenizers.base import Tokenizer
 
@@ -23,7 +23,9 @@ class Preparation(ABC):
     """Raw data that has been found and checked. Making one raises whatever the user must mend."""
 
     fingerprint: str
-    """A hash of the content, the tokenizer and the split."""
+    """A hash of the content and the split."""
+    recipe: str
+    """The tokenizer's fingerprint, or, for one that is still to be fitted, a name for its settings."""
 
     @abstractmethod
     def tokenizer(self) -> Tokenizer:
@@ -38,15 +40,21 @@ class Preparation(ABC):
 
     @property
     def cache(self) -> Folder:
-        return cache_folder() / "data" / f"{self.fingerprint}-v{DATA.version}"
+        """Where this data lies, or will, when the user names no folder for it."""
+        root = cache_folder() / f"data-v{DATA.version}" / self.fingerprint
+        ready = (root / name for name in root.names() if DATA.is_in(root / name))
+        return next((folder for folder in ready if self._matches(DATA.read(folder))), root / self.recipe)
+
+    def _matches(self, manifest: Mapping[str, Any]) -> bool:
+        same_tokens = self.recipe in (manifest["recipe"], manifest["tokenizer"]["fingerprint"])
+        return same_tokens and manifest["fingerprint"] == self.fingerprint
 
     def existing(self, folder: Folder) -> Corpus | None:
         """The corpus in `folder` if it is this one; None if the folder is free for it."""
-        if folder.has(MANIFEST) and DATA.is_in(folder):
-            corpus = Corpus.open(folder)
-            if corpus.fingerprint != self.fingerprint:
+        if DATA.is_in(folder):
+            if not self._matches(DATA.read(folder)):
                 raise UserError(f"{folder} holds other prepared data; remove it, or choose another --out")
-            return corpus
+            return Corpus.open(folder)
         if folder.names() and not folder.has(_LOCK):
             raise UserError(f"{folder} holds other files; choose a new or empty folder for --out")
         return None

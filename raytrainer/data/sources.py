@@ -33,9 +33,9 @@ def open_data(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus 
         raise UserError(f"{folder} was not prepared to the end; repeat its raytrainer prepare command")
     else:
         plan = plan_preparation([config.path], config, tokenizer)
-    if corpus_or_none := plan.existing(plan.cache):
-        return corpus_or_none
-    plan.cache.parent.require_writable("RAYTRAINER_CACHE")
+    if cached := plan.existing(plan.cache):
+        return cached
+    plan.cache.require_writable("RAYTRAINER_CACHE")
     return plan
 
 

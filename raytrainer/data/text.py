@@ -42,11 +42,11 @@ class TextPreparation(Preparation):
         self._pieces = _split(self._documents, config.val_fraction)
         self._tokenizer = given or _ready_made(config.tokenizer or "byte")
         if self._tokenizer is not None:
-            identity = self._tokenizer.fingerprint()
+            self.recipe = self._tokenizer.fingerprint()
         else:
-            identity = "char" if config.tokenizer == "char" else f"bpe {config.vocab_size}"
+            self.recipe = "char" if config.tokenizer == "char" else f"bpe-{config.vocab_size}"
         digests = [document.digest for document in self._documents]
-        self.fingerprint = fingerprint_of("text", digests, identity, config.val_fraction)
+        self.fingerprint = fingerprint_of("text", digests, config.val_fraction)
 
     def most_training_tokens(self) -> int:
         return sum(piece.stop - piece.start + piece.closes for piece in self._pieces["train"])
@@ -78,7 +78,7 @@ class TextPreparation(Preparation):
         for plan, shard in zip(plans, mapper(partial(_tokenize, tokenizer, folder), plans), strict=True):
             shards[plan.split].append(shard)
         summary = {"documents": f"{len(self._documents):,}", **describe_skipped(self._skipped)}
-        return Corpus.commit(folder, self.fingerprint, tokenizer, shards, summary)
+        return Corpus.commit(folder, self.fingerprint, self.recipe, tokenizer, shards, summary)
 
 
 def _ready_made(name: str) -> Tokenizer | None:

@@ -19,11 +19,10 @@ def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     if not (torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)):
         return token_losses(hidden, weight, targets).sum()
     if liger := liger_for(hidden):
-        return liger_head_loss(liger, hidden, weight, targets)
+        return torch.compiler.disable(liger_head_loss)(liger, hidden, weight, targets)
     return _ChunkedHeadLoss.apply(hidden, weight, targets, _compute_dtype(hidden))
 
 
-@torch.compiler.disable
 def liger_head_loss(liger: ModuleType, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     # Liger keeps the gradient in the inputs' type before the loss is scaled, where float16 underflows.
     if (dtype := _compute_dtype(hidden)) == torch.float16:

@@ -56,10 +56,12 @@ class StoredModel:
 
         return cls(
             config=Config().with_values(manifest["config"]),
-            tokenizer=stored_tokenizers.unpack(
-                manifest["tokenizer"], lambda name: read_checked(folder, manifest, name)
-            ),
+            tokenizer=read_tokenizer(folder, manifest),
             weights=tensors(WEIGHTS),
             step=manifest["step"],
             optimizer=tensors(OPTIMIZER) if optimizer else {},
         )
+
+
+def read_tokenizer(folder: Folder, manifest: Mapping[str, Any]) -> Tokenizer:
+    return stored_tokenizers.unpack(manifest["tokenizer"], lambda name: read_checked(folder, manifest, name))

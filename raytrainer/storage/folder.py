@@ -80,6 +80,16 @@ class Folder:
         with (self.path / name).open("a", encoding="utf-8") as file:
             file.write(line + "\n")
 
+    def sync(self, name: str) -> None:
+        """Make the appended lines outlast a loss of power."""
+        with (self.path / name).open("ab") as file:
+            os.fsync(file.fileno())
+
+    def rename(self, name: str, new_name: str) -> None:
+        """Not atomic everywhere, so only for setting aside, never for committing."""
+        self.remove(new_name)
+        (self.path / name).replace(self.path / new_name)
+
     def truncate(self, name: str, size: int) -> None:
         os.truncate(self.path / name, size)
 
@@ -116,6 +126,14 @@ class Folder:
             return True
         except OSError:  # a read-only copy, which nobody can be writing
             return False
+
+
+def output_folder(location: str | os.PathLike[str]) -> Folder:
+    """Like `Folder.at`, but never inside the copy of a job's working directory, which Ray deletes."""
+    folder = Folder.at(location)
+    if "working_dir_files" in folder.path.parts and "runtime_resources" in folder.path.parts:
+        return Folder.at(Path("~/raytrainer") / folder.path.relative_to(Path.cwd()))
+    return folder
 
 
 def cache_folder() -> Folder:

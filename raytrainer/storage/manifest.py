@@ -16,6 +16,12 @@ class Damaged(UserError):
     """Stored files are not what their manifest describes."""
 
 
+def _unreadable(where: str, error: OSError) -> UserError:
+    """Only a missing file is damage. Other trouble may pass, and must not cost a checkpoint."""
+    kind = Damaged if isinstance(error, FileNotFoundError) else UserError
+    return kind(f"cannot read {where} ({error.strerror})")
+
+
 def checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
@@ -41,7 +47,7 @@ class Format:
             manifest = folder.read_json(self.file)
             name, version = manifest["format"], int(manifest["version"])
         except OSError as error:
-            raise Damaged(f"cannot read {where} ({error.strerror})") from None
+            raise _unreadable(where, error) from None
         except (ValueError, KeyError, TypeError):
             raise Damaged(f"{where} is damaged, or was not written by raytrainer") from None
         if name != self.name:
@@ -81,7 +87,7 @@ def read_checked(folder: Folder, manifest: Mapping[str, Any], name: str) -> byte
     try:
         content = folder.read(name)
     except OSError as error:
-        raise Damaged(f"cannot read {folder}/{name} ({error.strerror})") from None
+        raise _unreadable(f"{folder}/{name}", error) from None
     if checksum(content) != manifest["files"].get(name):
         raise Damaged(f"{folder}/{name} does not match its checksum")
     return content

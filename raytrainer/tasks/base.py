@@ -26,7 +26,8 @@ class Task(ABC):
         return Transformer(self.architecture)
 
     @abstractmethod
-    def windows(self, corpus: Corpus, split: str) -> Windows: ...
+    def windows(self, corpus: Corpus, split: str, training: bool) -> Windows:
+        """The examples of a split: those to train on, or those that score all of it once."""
 
     @abstractmethod
     def batch(self, rows: Rows, draws: Draws | None, warmup_done: float = 1.0) -> dict[str, Tensor]:

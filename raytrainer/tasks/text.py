@@ -29,8 +29,8 @@ class TextTask(Task):
             raise UserError(f"task.name is text, but the data holds {tokenizer.kind} tokens")
         super().__init__(config, tokenizer)
 
-    def windows(self, corpus: Corpus, split: str) -> Windows:
-        return TokenWindows(corpus.stream(split), self.architecture.context, ragged=split == "val")
+    def windows(self, corpus: Corpus, split: str, training: bool) -> Windows:
+        return TokenWindows(corpus.stream(split), self.architecture.context, ragged=not training)
 
     def batch(self, rows: Rows, draws: Draws | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
         tokens = torch.tensor(rows["tokens"], dtype=torch.int64)  # (B, T + 1), -1 past the end of the data

@@ -1,0 +1,40 @@
+"""Prepares data ahead of training."""
+
+import os
+from collections.abc import Sequence
+
+from raytrainer.config import Config
+from raytrainer.data.corpus import Corpus
+from raytrainer.data.sources import plan_preparation
+from raytrainer.storage import output_folder
+
+Location = str | os.PathLike[str]
+
+
+def prepare(
+    inputs: Location | Sequence[Location],
+    out: Location,
+    *,
+    tokenizer: str | None = None,
+    val_fraction: float = Config().data.val_fraction,
+    vocab_size: int = Config().data.vocab_size,
+    workers: int | None = None,
+) -> Corpus:
+    """Tokenize files and folders into the folder `out`.
+
+    Ray Data does it in up to `workers` tasks at once, by default one for each CPU; 0 does it in this process.
+    """
+    data = {"tokenizer": tokenizer, "val_fraction": val_fraction, "vocab_size": vocab_size}
+    config = Config().with_values({"data": data, "run.workers": min(workers or 0, 1)})
+    plan = plan_preparation([inputs] if isinstance(inputs, str | os.PathLike) else inputs, config.data)
+    folder = output_folder(out)
+    if corpus := plan.existing(folder):
+        return corpus
+    folder.require_writable("--out")
+    if workers == 0:
+        return plan.build(folder)
+    from raytrainer.cluster.connection import connect
+    from raytrainer.cluster.datasets import map_on_cluster
+
+    with connect():
+        return plan.build(folder, lambda function, items: map_on_cluster(function, items, workers))

@@ -1,0 +1,52 @@
+"""Where the work happens: in this process, or on Ray."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from raytrainer.config import Config
+from raytrainer.training.hardware import pick_device
+from raytrainer.training.job import Job
+from raytrainer.training.journal import Journal
+from raytrainer.training.messages import DirectLink, Ending, Listener
+from raytrainer.training.session import train_job
+from raytrainer.training.stopping import Stop
+from raytrainer.training.world import World
+
+
+class Runner(Protocol):
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]: ...
+
+    def train(self, job: Job, journal: Journal, stop: Stop) -> Ending: ...
+
+
+class LocalRunner:
+    def __init__(self, config: Config) -> None:
+        self._device = pick_device("cuda" if config.run.gpus_per_worker else config.run.device)
+        if config.run.gpus_per_worker == 0 and self._device.type == "cuda":
+            self._device = torch.device("cpu")
+
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]:
+        return map(function, items)
+
+    def train(self, job: Job, journal: Journal, stop: Stop) -> Ending:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(job.config.run.threads or threads)
+        try:
+            with stop.on_signals():
+                return train_job(job, World(self._device), DirectLink(journal.listener, stop.wanted))
+        finally:
+            torch.set_num_threads(threads)
+
+
+@contextlib.contextmanager
+def runner_for(config: Config, display: Listener) -> Iterator[Runner]:
+    if config.run.workers == 0:
+        yield LocalRunner(config)
+    else:
+        from raytrainer.cluster.runner import RayRunner
+
+        with contextlib.closing(RayRunner(config, display)) as runner:
+            yield runner

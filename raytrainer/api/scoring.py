@@ -1,0 +1,57 @@
+"""Scores a stored model."""
+
+import dataclasses
+import os
+
+import torch
+
+from raytrainer.data.corpus import SPLITS, Corpus
+from raytrainer.data.sources import open_data
+from raytrainer.errors import UserError
+from raytrainer.model.sources import read_model
+from raytrainer.storage import Folder
+from raytrainer.storage.formats import DATA
+from raytrainer.tasks import make_task
+from raytrainer.training import hardware
+from raytrainer.training.scoring import Scorer
+from raytrainer.training.world import World
+
+
+def evaluate(
+    model: str | os.PathLike[str],
+    data: str | os.PathLike[str] | None = None,
+    *,
+    windows: int | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+) -> dict[str, float]:
+    """The model's `val/*` metrics, under the keys of metrics.jsonl.
+
+    On its own data, or a prepared folder, the validation split is scored; other raw files are scored whole.
+    `windows` caps their number, 0 for no cap; on its own data the default is the run's `eval.windows`.
+    The precision bfloat16 converts the weights.
+    """
+    stored = read_model(model)
+    config = stored.config.with_values({"eval.windows": windows or None, "train.precision": precision})
+    world = World(hardware.pick_device(device))
+    dtype = hardware.pick_precision(precision, world.device)
+    if data is None and config.data.path is None and stored.step == 0:
+        raise UserError(f"{model} has no data of its own; name some with --data")
+    path = config.data.path if data is None else str(Folder.at(data))
+    own = path == config.data.path
+    whole = not own and not DATA.is_in(Folder.at(path or ""))
+    if own and windows is None:
+        config = dataclasses.replace(config, eval=stored.config.eval)
+
+    source = open_data(dataclasses.replace(config.data, path=path), stored.tokenizer)
+    corpus = source if isinstance(source, Corpus) else source.build(source.cache)
+    task = make_task(config, stored.tokenizer)
+    parts = [task.windows(corpus, split, training=False) for split in (SPLITS if whole else ["val"])]
+    if not any(map(len, parts)):
+        raise UserError(f"{path} is too short to score")
+    network = task.build_model()
+    network.load_weights(stored.weights)
+    if dtype == torch.bfloat16:
+        network, dtype = network.bfloat16(), torch.float32  # the weights set the arithmetic, so no autocast
+    scorer = Scorer(task, network.to(world.device), world, dtype)
+    return {"step": stored.step, **scorer.metrics("val", *parts, cap=config.eval.windows)}

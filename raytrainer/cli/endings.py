@@ -1,0 +1,50 @@
+"""What `train` and `resume` share: one flag, and their last words."""
+
+import shlex
+import signal
+from pathlib import Path
+
+from raytrainer.cli.arguments import Parser
+from raytrainer.training.status import RunStatus
+
+
+def add_allow_change(parser: Parser) -> None:
+    parser.add_argument(
+        "--allow-change",
+        metavar="KEY,...",
+        type=lambda text: text.split(","),
+        action="extend",
+        default=[],
+        help="keys or sections that may differ from the existing run's",
+    )
+
+
+def conclude(status: RunStatus) -> int:
+    """Say how the run ended and what to try next. Returns the exit status."""
+    folder = Path(status.dir)
+    run = shlex.quote(str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder))
+    if status.state == "stopped":
+        print(
+            f"Stopped by {status.reason}, saved at step {status.saved_step or 0} of {status.steps}. To go on:"
+        )
+        print(f"  raytrainer resume {run}")
+        number = getattr(signal, status.reason or "", None)
+        return 128 + number if number else 0
+
+    from raytrainer.training.listeners.display import printable
+
+    for sample in sorted((folder / "samples").glob(f"step-{status.step:08d}-*")):
+        print(
+            f"\n{printable(sample.read_text('utf-8'))}\n" if sample.suffix == ".txt" else f"sample: {sample}"
+        )
+    best = (
+        ""
+        if status.best_loss is None
+        else f" Best validation loss {status.best_loss:.4f}, at step {status.best_step}."
+    )
+    print(f"Finished {status.steps} steps in {run}.{best} Next:")
+    print(f"  raytrainer sample {run}")
+    print(f"  raytrainer eval {run}")
+    print(f"  raytrainer resume {run} --train.steps {2 * status.steps}")
+    print("  raytrainer train --data.path YOUR_FILES")
+    return 0

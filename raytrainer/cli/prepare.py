@@ -1,0 +1,45 @@
+import argparse
+
+from raytrainer.cli.arguments import Parser
+from raytrainer.config import Config
+
+
+def add_arguments(parser: Parser) -> None:
+    data = Config().data
+    parser.add_argument(
+        "inputs", nargs="+", metavar="INPUT", help="files and folders; each file is a document"
+    )
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--tokenizer", metavar="NAME", help="byte (default), char, bpe, or a Hugging Face name or file"
+    )
+    parser.add_argument(
+        "--vocab-size", default=data.vocab_size, metavar="N", help="of bpe (default %(default)s)"
+    )
+    parser.add_argument(
+        "--val-fraction",
+        default=data.val_fraction,
+        metavar="F",
+        help="the share held out (default %(default)s)",
+    )
+    parser.add_argument(
+        "--run.workers",
+        dest="workers",
+        type=int,
+        metavar="N",
+        help="Ray Data tasks at once, by default one for each CPU; 0 works in this process",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from raytrainer.api.data import prepare
+
+    corpus = prepare(
+        args.inputs,
+        args.out,
+        tokenizer=args.tokenizer,
+        val_fraction=args.val_fraction,
+        vocab_size=args.vocab_size,
+        workers=args.workers,
+    )
+    print(f"{corpus.describe()}\nNext:\n  raytrainer train --data.path {corpus.folder}")

@@ -1,0 +1,35 @@
+import argparse
+import dataclasses
+import json
+from datetime import timedelta
+
+from raytrainer.cli.arguments import Parser
+from raytrainer.training.status import status
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> None:
+    found = status(args.run)
+    if args.json:
+        print(json.dumps(dataclasses.asdict(found)))
+        return
+    saved = "nothing saved" if found.saved_step is None else f"saved at {found.saved_step:,}"
+    rows = {
+        "run": found.dir,
+        "state": f"{found.state} ({found.reason})" if found.reason else found.state,
+        "progress": f"step {found.step:,} of {found.steps:,} ({found.step / found.steps:.0%}), {saved}",
+        "tokens": f"{found.tokens:,}",
+        "best loss": "none yet"
+        if found.best_loss is None
+        else f"{found.best_loss:.4f} at step {found.best_step:,}",
+        "time": f"{timedelta(seconds=round(found.total_s))}, {timedelta(seconds=round(found.train_s))} of it training",
+        "energy": f"{found.kwh:.3g} kWh" + (" (estimated from log.watts)" if found.kwh_estimated else ""),
+        "restarts": found.restarts,
+        "rollbacks": found.rollbacks,
+    }
+    for name, value in rows.items():
+        print(f"{name:<11}{value}")

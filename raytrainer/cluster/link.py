@@ -1,0 +1,64 @@
+"""A worker's end of the link: a thread that trades messages for the stop flag, so steps never wait."""
+
+import os
+import queue
+import socket
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from raytrainer.cluster.supervisor import Pulse
+
+POLL_S = 0.25
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The leader has saved and let go of the run, or a worker met a failure that no retry can mend."""
+
+    result: str | Exception
+
+
+@dataclass(frozen=True)
+class Crashed:
+    """A worker raised something unforeseen."""
+
+    rank: int
+    summary: str
+    traceback: str
+
+
+class RayLink:
+    def __init__(self, supervisor: Any, rank: int) -> None:
+        self._supervisor = supervisor
+        self._identity = (rank, ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid())
+        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._beats, self._stop = 0, False
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._keep_posting, name="link", daemon=True)
+        self._thread.start()
+
+    def send(self, message: Any) -> None:
+        self._outbox.put(message)
+
+    def beat(self) -> None:
+        self._beats += 1
+
+    def stop_wanted(self) -> bool:
+        return self._stop
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        self._post()
+
+    def _keep_posting(self) -> None:
+        self._post()
+        while not self._closing.wait(POLL_S):
+            self._post()
+
+    def _post(self) -> None:
+        messages = [self._outbox.get() for _ in range(self._outbox.qsize())]
+        self._stop = ray.get(self._supervisor.post.remote(Pulse(*self._identity, self._beats), messages))

@@ -1,0 +1,170 @@
+"""The command's side of a run on Ray: start the workers, pass on what they say, and watch over them."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import ray
+import torch
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raytrainer.cluster.connection import connect, is_private, joins_cluster
+from raytrainer.cluster.link import POLL_S, Crashed, Ended
+from raytrainer.cluster.resources import Request, size_request
+from raytrainer.cluster.supervisor import News, Pulse, Supervisor
+from raytrainer.cluster.watchdog import Watchdog
+from raytrainer.config import Config
+from raytrainer.errors import RunFailed
+from raytrainer.training.job import Job
+from raytrainer.training.journal import LOG, Journal
+from raytrainer.training.messages import Ending, Event, Listener, Started, Stepped
+from raytrainer.training.stopping import Stop
+
+_SAY_WAITING_S = 30
+
+
+class RayRunner:
+    """Ray starts only once there is work for it."""
+
+    def __init__(self, config: Config, display: Listener) -> None:
+        self._config, self._display = config.run, display
+        self._held = contextlib.ExitStack()
+        self._supervisor: Any = None
+        if not joins_cluster():  # too few GPUs show without Ray; their type does not
+            machine = {"GPU": torch.cuda.device_count(), f"accelerator_type:{config.run.accelerator}": 1}
+            size_request(config.run, [machine], fixed=True)
+
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        self._start()
+        self._display(Event("prepare", "preparing the data"))
+        from raytrainer.cluster.datasets import map_on_cluster
+
+        return map_on_cluster(function, items)
+
+    def train(self, job: Job, journal: Journal, stop: Stop) -> Ending:
+        self._start()
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        request = size_request(self._config, nodes, fixed=is_private())
+        watch = _Watch(journal, request, Watchdog(self._config.hang_seconds))
+        self._held.callback(job.folder.remove, ".ray")
+        with stop.on_signals():
+            fitting = self._supervisor.fit.remote(job, request, is_private(), self._supervisor)
+            while True:
+                done, _ = ray.wait([fitting], timeout=POLL_S)
+                if ending := watch.follow(self._collect(stop)):
+                    return ending
+                if stop.wanted() and not watch.training:  # nothing has been learned that is not saved
+                    return "stopped"
+                if done:
+                    raise watch.failure(fitting)
+
+    def close(self) -> None:
+        if self._supervisor is not None:
+            ray.kill(self._supervisor)
+        self._held.close()
+
+    def _start(self) -> None:
+        if self._supervisor is not None:
+            return
+        if not ray.is_initialized():
+            self._display(Event("ray", "joining the Ray cluster" if joins_cluster() else "starting Ray"))
+        self._held.enter_context(connect(self._config.ray_logs))
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        options = {"num_cpus": 0, "max_concurrency": 4, "scheduling_strategy": here}
+        self._supervisor = ray.remote(Supervisor).options(**options).remote()
+        self._supervisor.warm_up.remote()
+
+    def _collect(self, stop: Stop) -> News:
+        try:
+            return ray.get(self._supervisor.collect.remote(stop.wanted()))
+        except ray.exceptions.RayError as error:
+            raise RunFailed(f"Ray was lost ({type(error).__name__}); repeat the command to go on") from None
+
+
+class _Watch:
+    def __init__(self, journal: Journal, request: Request, watchdog: Watchdog) -> None:
+        self._journal, self._request, self._watchdog = journal, request, watchdog
+        self._starts = 0
+        self._crash: Crashed | None = None
+        self._crashes_without_progress: set[tuple[int, str]] = set()
+        self._said_waiting_at = time.monotonic() - _SAY_WAITING_S
+        self._idle_since = time.monotonic()
+        self.training = False
+
+    def follow(self, news: News) -> Ending | None:
+        for message in news.messages:
+            match message:
+                case Ended(Exception() as error):
+                    raise error
+                case Ended(ending):
+                    return cast(Ending, ending)
+                case Crashed():
+                    self._note_crash(message)
+                case _:
+                    self._pass_on(message)
+        now = time.monotonic()
+        if self.training and (hung := self._watchdog.hung(news.pulses, now)):
+            self._restart(hung)
+        if any(age < _SAY_WAITING_S for _, age in news.pulses.values()):
+            self._idle_since = now
+        else:
+            self.training = False
+            self._say_if_waiting(now)
+        return None
+
+    def failure(self, fitting: Any) -> RunFailed:
+        try:
+            ray.get(fitting)
+        except ray.exceptions.RayError as error:
+            self._journal.folder.append(LOG, str(error))
+        cause = self._crash.summary if self._crash else "their processes died"
+        return RunFailed(f"the workers failed more often than run.max_restarts allows ({cause}); see {LOG}")
+
+    def _pass_on(self, message: Any) -> None:
+        if isinstance(message, Started):
+            if self._starts:
+                self._journal.event("restart", "the workers were replaced", message.step)
+            self._starts, self.training = self._starts + 1, True
+        elif isinstance(message, Stepped):
+            self._crashes_without_progress.clear()
+        self._journal.listener(message)
+
+    def _note_crash(self, crash: Crashed) -> None:
+        self._journal.folder.append(LOG, crash.traceback)
+        if (crash.rank, crash.summary) in self._crashes_without_progress:
+            where = f"{self._journal.folder}/{LOG}"
+            raise RunFailed(
+                f"worker {crash.rank} failed twice in the same way ({crash.summary}); see {where}"
+            )
+        self._crash = crash
+        self._crashes_without_progress.add((crash.rank, crash.summary))
+        self._journal.event("crash", f"worker {crash.rank} failed ({crash.summary}); restarting the workers")
+
+    def _restart(self, hung: Pulse) -> None:
+        self._journal.event(
+            "hang",
+            f"worker {hung.rank} (process {hung.pid} on {hung.host}) made no progress for "
+            f"{self._watchdog.patience_s:g} s (run.hang_seconds); restarting the workers",
+        )
+        there = NodeAffinitySchedulingStrategy(hung.node, soft=False)
+        ray.remote(_kill).options(num_cpus=0, scheduling_strategy=there).remote(hung.pid)
+
+    def _say_if_waiting(self, now: float) -> None:
+        if now - self._said_waiting_at < _SAY_WAITING_S or now - self._idle_since < 2:
+            return
+        groups = ray.util.placement_group_table().values()
+        free, request = ray.available_resources(), self._request
+        short = free.get("CPU", 0) < request.cpus * request.workers or request.gpus
+        if short and any(group["state"] == "PENDING" for group in groups):
+            self._said_waiting_at = now
+            has = f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs"
+            self._journal.event("waiting", f"waiting for workers: {request}; the cluster has {has} free")
+
+
+def _kill(pid: int) -> None:
+    """From outside, since a frozen process heeds no request."""
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)

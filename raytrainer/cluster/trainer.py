@@ -1,0 +1,109 @@
+"""The TorchTrainer, and the function that each of its workers runs."""
+
+import contextlib
+import traceback
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import ray.train
+import torch
+import torch.distributed as dist
+from ray.train.torch import TorchConfig, TorchTrainer
+
+from raytrainer.cluster.link import Crashed, Ended, RayLink
+from raytrainer.cluster.resources import Request
+from raytrainer.data.feed import Share
+from raytrainer.data.windows import Rows
+from raytrainer.errors import RunFailed, UserError
+from raytrainer.storage.formats import DATA, RUN
+from raytrainer.training.hardware import pick_device
+from raytrainer.training.job import Job
+from raytrainer.training.session import train_job
+from raytrainer.training.world import World
+
+RAY_FILES = ".ray"
+
+
+def fit(job: Job, request: Request, private: bool, supervisor: Any) -> None:
+    # NCCL refuses two workers on one GPU.
+    backend = "nccl" if request.gpus == 1 else "gloo"
+    scratch = job.folder / RAY_FILES
+    TorchTrainer(
+        lambda: _work(job, request, supervisor),
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=request.workers,
+            use_gpu=request.gpus > 0,
+            resources_per_worker={"CPU": request.cpus, **({"GPU": request.gpus} if request.gpus else {})},
+            accelerator_type=request.accelerator,
+        ),
+        torch_config=_FileRendezvous(backend, folder=str(scratch)) if private else TorchConfig(backend),
+        # Replaced workers go on from the run's own checkpoints; Ray is given none.
+        run_config=ray.train.RunConfig(
+            name=uuid.uuid4().hex[:8],
+            storage_path=str(scratch),
+            failure_config=ray.train.FailureConfig(max_failures=job.config.run.max_restarts),
+        ),
+    ).fit()
+
+
+def _work(job: Job, request: Request, supervisor: Any) -> None:
+    context = ray.train.get_context()
+    rank = context.get_world_rank()
+    with contextlib.closing(RayLink(supervisor, rank)) as link:
+        try:
+            world = World(_device(job, request), rank, context.get_world_size())
+            for folder, stored in ((job.folder, RUN), (job.corpus.folder, DATA)):
+                if not stored.is_in(folder):
+                    raise UserError(
+                        f"worker {rank} cannot see {folder}; put it on storage that all nodes share"
+                    )
+            torch.set_num_threads(request.threads)
+            ending = train_job(job, world, link, _read_segment)
+            if world.leads:
+                link.send(Ended(ending))
+        except (UserError, RunFailed) as error:  # raised, it would be retried
+            link.send(Ended(error))
+        except Exception as error:
+            link.send(
+                Crashed(rank, f"{type(error).__name__}: {error}".splitlines()[0], traceback.format_exc())
+            )
+            raise
+
+
+def _read_segment(share: Share, batches: range) -> Rows:
+    from raytrainer.cluster.datasets import read_segment  # slow to import, so the feed's thread does it
+
+    return read_segment(share, batches)
+
+
+def _device(job: Job, request: Request) -> torch.device:
+    if request.gpus:
+        pick_device("cuda")
+        return ray.train.torch.get_device()
+    name = job.config.run.device
+    use_mps = name == "mps" or (name == "auto" and request.workers == 1 and torch.mps.is_available())
+    return pick_device("mps" if use_mps else "cpu")
+
+
+@dataclass
+class _FileRendezvous(TorchConfig):
+    """Workers on one machine meet through a file: torch's TCP store listens on every interface."""
+
+    folder: str = ""
+
+    @property
+    def backend_cls(self) -> type:
+        return _FileBackend
+
+
+class _FileBackend(TorchConfig().backend_cls):  # type: ignore[misc]
+    def on_start(self, worker_group: Any, backend_config: _FileRendezvous) -> None:
+        size, backend = len(worker_group), backend_config.backend
+        file = f"{backend_config.folder}/rendezvous-{uuid.uuid4().hex}"
+
+        def join(rank: int) -> None:
+            dist.init_process_group(backend, store=dist.FileStore(file, size), rank=rank, world_size=size)
+
+        ray.get([worker_group.execute_single_async(rank, join, rank) for rank in range(size)])

@@ -1,0 +1,29 @@
+"""Finds the worker that holds up the others."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from raytrainer.cluster.supervisor import Pulse
+
+_SILENT_S = 5
+
+
+@dataclass
+class Watchdog:
+    patience_s: float
+    _progress: dict[int, tuple[int, int]] = field(default_factory=dict)
+    _changed_at: float = 0.0
+    _named: set[tuple[str, int]] = field(default_factory=set)
+
+    def hung(self, pulses: Mapping[int, tuple[Pulse, float]], now: float) -> Pulse | None:
+        """Once no worker has got further for too long: the one that is silent, or else furthest behind."""
+        progress = {rank: (pulse.pid, pulse.beats) for rank, (pulse, _) in pulses.items()}
+        replacing = any((pulse.node, pulse.pid) in self._named for pulse, _ in pulses.values())
+        if progress != self._progress or replacing or not pulses:
+            self._progress, self._changed_at = progress, now
+        if now - self._changed_at < self.patience_s:
+            return None
+        silent_after = min(_SILENT_S, self.patience_s / 2)
+        culprit, _ = min(pulses.values(), key=lambda last: (last[1] < silent_after, last[0].beats))
+        self._named.add((culprit.node, culprit.pid))
+        return culprit

@@ -1,0 +1,53 @@
+"""Which keys may change when a run goes on."""
+
+from collections.abc import Collection
+
+from raytrainer.config.schema import LENGTH_KEYS, Config, require_key, section_types
+from raytrainer.errors import UserError
+
+_FREE = ("run.", "log.", "sample.", "wandb.", "hub.", "train.micro_batch_size", "train.max_minutes")
+_FIXED = ("model.", "task.", "init.", "optim.name", "data.tokenizer", "data.vocab_size")
+_JUDGED_ELSEWHERE = ("data.path", "data.val_fraction", *LENGTH_KEYS)  # by the content, and by the steps
+
+
+def is_free(key: str) -> bool:
+    """Whether the key leaves the run the same function of its data."""
+    return key.startswith(_FREE) and key != "run.seed"
+
+
+def inherit(config: Config, stored: Config) -> Config:
+    """`config`, with the keys that it leaves to be settled as the stored run settled them."""
+    settled = ("model.", "optim.", "data.tokenizer", "schedule.warmup_steps")
+    was = stored.flat()
+    unset = [key for key, value in config.flat().items() if value is None and key.startswith(settled)]
+    return config.with_values({key: was[key] for key in unset})
+
+
+def allows(allowed: Collection[str], key: str) -> bool:
+    return key in allowed or key.split(".")[0] in allowed
+
+
+def refuse_changes(config: Config, stored: Config, allowed: Collection[str]) -> None:
+    """`allowed` holds keys or whole sections."""
+    for name in set(allowed) - set(section_types()):
+        require_key(name)
+    was, now = stored.flat(), config.flat()
+    changed = [
+        key for key in now if now[key] != was[key] and not is_free(key) and key not in _JUDGED_ELSEWHERE
+    ]
+
+    def listed(keys: list[str]) -> str:
+        return ", ".join(f"{key} (was {was[key]}, now {now[key]})" for key in keys)
+
+    if fixed := [key for key in changed if key.startswith(_FIXED) and key != "model.dropout"]:
+        raise UserError(
+            f"a run cannot change {listed(fixed)}; start a new one with --fresh or another run.dir"
+        )
+    if refused := [key for key in changed if not allows(allowed, key)]:
+        raise change_refused(listed(refused), ",".join(refused))
+
+
+def change_refused(what: str, keys: str) -> UserError:
+    return UserError(
+        f"this would change {what}; add --allow-change {keys} to do so, or train anew with --fresh"
+    )

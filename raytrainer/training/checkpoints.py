@@ -1,0 +1,125 @@
+"""Saves a run in the background, prunes what is no longer needed, and loads it again."""
+
+import dataclasses
+import itertools
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from raytrainer.model.stored import StoredModel
+from raytrainer.storage import MANIFEST, Damaged, Folder
+from raytrainer.storage.checkpoints import CHECKPOINTS, checkpoint_name, checkpoint_names, committed
+from raytrainer.storage.formats import MODEL
+from raytrainer.storage.manifest import read_checked
+from raytrainer.training.guards import GuardState
+from raytrainer.training.journal import METRICS, Journal
+from raytrainer.training.messages import Saved
+from raytrainer.training.progress import Progress, needed_checkpoints
+from raytrainer.training.run import Run
+
+GROKFAST = "/grokfast"
+
+
+class Checkpoints:
+    def __init__(self, run: Run) -> None:
+        self._run, self._folder = run, run.job.folder / CHECKPOINTS
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._writing: Future[None] | None = None
+        self._newest: str | None = None
+        self._saved_at = time.monotonic()
+
+    @property
+    def name_now(self) -> str:
+        return checkpoint_name(self._run.progress.step, self._run.progress.timeline)
+
+    @property
+    def overdue(self) -> bool:
+        return time.monotonic() - self._saved_at > 60 * self._run.config.checkpoint.minutes
+
+    def save(self, milestone: bool = False) -> None:
+        """Copy the state now, and write it while training goes on."""
+        run = self._run
+        if not run.world.leads or self._newest == self.name_now:
+            return
+        self.wait()
+        state = run.optimizer.state | {name + GROKFAST: mean for name, mean in run.grokfast_averages.items()}
+        weights, state = (
+            {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+            for tensors in (run.model.weights(), state)
+        )
+        stored = StoredModel(run.config, run.job.task.tokenizer, weights, run.progress.step, state)
+        fields = {
+            "progress": dataclasses.asdict(run.progress),
+            "guards": dataclasses.asdict(run.guards.state),
+        }
+        self._newest, self._saved_at = self.name_now, time.monotonic()
+        self._writing = self._thread.submit(self._write, stored, self._newest, fields, milestone)
+
+    def check(self) -> None:
+        """Raise what a finished write raised."""
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def load(self, name: str) -> tuple[Progress, GuardState]:
+        """Put a checkpoint's tensors into the run, and return the rest of it."""
+        run, folder = self._run, self._folder / name
+        stored, manifest = StoredModel.read(folder, optimizer=True), MODEL.read_committed(folder)
+        run.model.load_weights(stored.weights)
+        run.optimizer.load(stored.optimizer)
+        run.grokfast_averages = {
+            key.removesuffix(GROKFAST): mean.to(run.world.device, copy=True)
+            for key, mean in stored.optimizer.items()
+            if key.endswith(GROKFAST)
+        }
+        self._newest = name
+        return Progress(**manifest["progress"]), GuardState.from_json(manifest["guards"])
+
+    def _write(self, stored: StoredModel, name: str, fields: dict[str, Any], milestone: bool) -> None:
+        folder = self._run.job.folder
+        try:
+            folder.sync(METRICS)  # a checkpoint never gets ahead of its metrics
+            stored.write(self._folder / name, **fields)
+        except OSError:
+            self._folder.remove(name)
+            raise
+        prune(folder, stored.config.checkpoint.keep)
+        self._run.link.send(Saved(stored.step, self._folder / name, milestone))
+
+
+def prune(run: Folder, keep: int) -> None:
+    """Keep the newest few, and all that a resume from any of them would point to."""
+    needed: set[str] = set()
+    for folder, manifest in itertools.islice(committed(run), keep):
+        needed |= {folder.name, *needed_checkpoints(manifest["progress"])}
+    for name in set(checkpoint_names(run)) - needed:
+        (run / CHECKPOINTS / name).remove(MANIFEST)  # first, so that no half-removed one looks whole
+        (run / CHECKPOINTS).remove(name)
+
+
+def recover(journal: Journal) -> Folder | None:
+    """The newest whole checkpoint. Newer ones that are damaged or unfinished are moved out of its way."""
+    checkpoints = journal.folder / CHECKPOINTS
+    for name in checkpoint_names(journal.folder):
+        folder = checkpoints / name
+        if not folder.has(MANIFEST):
+            checkpoints.remove(name)
+            continue
+        try:
+            manifest = MODEL.read_committed(folder)
+            for file in manifest["files"]:
+                read_checked(folder, manifest, file)
+            return folder
+        except Damaged as damage:
+            checkpoints.rename(name, f"damaged-{name}")
+            journal.event(
+                "damaged", f"warning: {damage}; it is set aside, and the checkpoint before it is used"
+            )
+    return None

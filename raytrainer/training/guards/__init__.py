@@ -1,0 +1,5 @@
+"""The guards. They see only globally reduced values, so every worker decides alike."""
+
+from raytrainer.training.guards.judge import Guards, GuardState, Verdict
+
+__all__ = ["GuardState", "Guards", "Verdict"]

@@ -1,0 +1,116 @@
+"""Puts each step before all the guards, in order."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from raytrainer.config import Config
+from raytrainer.training.guards import clip, panic
+from raytrainer.training.guards.clip import History
+from raytrainer.training.guards.divergence import Divergence
+from raytrainer.training.guards.grokfast import Grokfast
+from raytrainer.training.guards.loss_scale import LossScale
+from raytrainer.training.guards.skip import reason_to_skip
+
+
+@dataclass
+class GuardState:
+    """All that the guards remember, but for Grokfast's tensors. A checkpoint holds it as JSON."""
+
+    lr_scale: float = 1.0
+    skips: int = 0
+    panics: int = 0
+    optimizer_resets: int = 0
+    rollbacks: int = 0
+    history: History = field(default_factory=History)
+    divergence: Divergence = field(default_factory=Divergence)
+    grokfast: Grokfast = field(default_factory=Grokfast)
+    loss_scale: LossScale = field(default_factory=LossScale)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        parts = {"history": History, "divergence": Divergence, "grokfast": Grokfast, "loss_scale": LossScale}
+        return cls(**{**stored, **{name: part(**stored[name]) for name, part in parts.items()}})
+
+    def with_windows_of(self, other: "GuardState") -> "GuardState":
+        """The counts and the lowered rate stay for good; what describes the recent steps is replaced."""
+        counts = (self.lr_scale, self.skips, self.panics, self.optimizer_resets, self.rollbacks)
+        return GuardState(*counts, other.history, other.divergence, other.grokfast, other.loss_scale)
+
+
+@dataclass
+class Verdict:
+    apply: bool
+    norm: float
+    """Of the gradient that is about to be clipped."""
+    clip: float | None = None
+    clear_optimizer: bool = False
+    diverged: str | None = None
+    actions: dict[str, str] = field(default_factory=dict)
+    """What was done, in plain words, by kind."""
+
+
+class Guards:
+    def __init__(self, config: Config, warmup: int, uniform_loss: float, scales_loss: bool = False) -> None:
+        self.config, self.warmup, self.uniform_loss, self.scales_loss = (
+            config,
+            warmup,
+            uniform_loss,
+            scales_loss,
+        )
+        self.state = GuardState()
+
+    def judge(self, step: int, loss: float, norm: float, amplify: Callable[[float], float]) -> Verdict:
+        """`amplify` applies Grokfast at a ramp, and returns the gradient's new norm."""
+        config, state = self.config, self.state
+        if self.scales_loss and math.isfinite(loss) and state.loss_scale.absorbs(not math.isfinite(norm)):
+            said = f"float16 overflowed, so the step was left out and the loss scale is {state.loss_scale.value:g}"
+            return Verdict(False, norm, actions={"overflow": said})
+        if math.isfinite(loss + norm) and config.grokfast.enabled and state.grokfast.since is not None:
+            norm = amplify(state.grokfast.ramp(config.grokfast, step))
+
+        skip = reason_to_skip(config.skip, state.history, loss, norm)
+        verdict = Verdict(apply=skip is None, norm=norm)
+        diverged = state.divergence.observe(config.rollback, loss, skip is not None, self.uniform_loss)
+        verdict.diverged = diverged if config.rollback.enabled else None
+        if skip:
+            state.skips += 1
+            verdict.actions["skip"] = f"skipped the step: {skip}"
+            return verdict
+        verdict.clip = clip.threshold(config.clip, state.history, step, self.warmup)
+        if config.panic.enabled and clip.adapts(config.clip, state.history, step, self.warmup):
+            self._watch_for_panic(verdict)
+        state.history.add(loss, norm, keep=max(config.clip.window, config.skip.window))
+        return verdict
+
+    def _watch_for_panic(self, verdict: Verdict) -> None:
+        config, state = self.config, self.state
+        if not panic.is_panic(config.panic, config.clip, state.history):
+            return
+        state.panics += 1
+        state.lr_scale *= panic.lr_factor(config.panic, config.clip)
+        verdict.actions["panic"] = (
+            f"panic: gradient norm and loss keep climbing, so the peak rate is now {state.lr_scale:.2%} of optim.lr"
+        )
+        if panic.clears_optimizer(config.panic, config.clip, state.panics):
+            state.optimizer_resets += 1
+            verdict.clear_optimizer = True
+            verdict.actions["optimizer_reset"] = f"cleared the optimizer's state after {state.panics} panics"
+
+    def starts_grokfast(self, step: int, val_loss: float) -> bool:
+        """Show the guards a validation."""
+        losses = self.state.history.losses
+        if not (self.config.grokfast.enabled and losses and losses[-1] > 0 and math.isfinite(val_loss)):
+            return False
+        return self.state.grokfast.observe(self.config.grokfast, step, self.warmup, val_loss / losses[-1])
+
+    def metrics(self, step: int) -> dict[str, float]:
+        state = self.state
+        names = ("lr_scale", "skips", "panics", "optimizer_resets", "rollbacks")
+        values = {name: getattr(state, name) for name in names}
+        if self.config.grokfast.enabled:
+            values["grokfast"] = state.grokfast.ramp(self.config.grokfast, step)
+        if self.scales_loss:
+            values["loss_scale"] = state.loss_scale.value
+        return {f"guard/{name}": value for name, value in values.items()}

@@ -1,0 +1,75 @@
+"""What a device does fast, and how fast."""
+
+import contextlib
+import time
+
+import torch
+
+from raytrainer.errors import UserError
+
+# Dense 16-bit TFLOP/s from NVIDIA's and AMD's data sheets. The first match in the device's name counts.
+_PEAK_TFLOPS = {
+    "B200": 2250,
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+    "A10G": 70,
+    "A10": 125,
+    "L40S": 362,
+    "L40": 181,
+    "L4": 121,
+    "V100": 125,
+    "T4": 65,
+    "4090": 165,
+    "3090": 71,
+    "MI300X": 1307,
+}
+
+
+def pick_device(name: str, mps_allowed: bool = True) -> torch.device:
+    present = {
+        "cuda": torch.cuda.is_available(),
+        "mps": mps_allowed and torch.mps.is_available(),
+        "cpu": True,
+    }
+    if name == "auto":
+        name = next(kind for kind, there in present.items() if there)
+    if not present[name]:
+        raise UserError(f"the {name} device was asked for, but torch finds none here; use the device cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else torch.device(name)
+
+
+def pick_precision(name: str, device: torch.device) -> torch.dtype:
+    on_cuda = device.type == "cuda"
+    has_bfloat16 = not on_cuda or torch.cuda.is_bf16_supported(including_emulation=False)
+    if name == "auto":
+        name = ("bfloat16" if has_bfloat16 else "float16") if on_cuda else "float32"
+    if name == "bfloat16" and not has_bfloat16:
+        raise UserError(f"{torch.cuda.get_device_name(device)} has no bfloat16; set the precision to float16")
+    if on_cuda:
+        torch.set_float32_matmul_precision("high")  # TF32
+    return getattr(torch, name)
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """From the table for a known GPU, else the best of a few matrix products."""
+    if device.type == "cuda" and dtype != torch.float32:
+        words = f" {torch.cuda.get_device_name(device).replace('-', ' ')} "
+        for model, tflops in _PEAK_TFLOPS.items():
+            if f" {model} " in words:
+                return tflops * 1e12
+    size = 512 if device.type == "cpu" else 4096
+    matrix = torch.rand(size, size, device=device, generator=torch.Generator(device)).to(dtype)
+    timings: list[float] = []
+    while len(timings) < 2 or (len(timings) < 10 and sum(timings) < 0.1):
+        began = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        timings.append(time.perf_counter() - began)
+    return 2 * size**3 / min(timings)

@@ -1,0 +1,49 @@
+"""All that a worker needs to know, checked and ready to travel."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from raytrainer.config import Config
+from raytrainer.data.corpus import Corpus
+from raytrainer.errors import UserError
+from raytrainer.storage import Folder
+from raytrainer.tasks import Task, make_task
+from raytrainer.training.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    folder: Folder
+    corpus: Corpus
+    task: Task
+    schedule: Schedule
+
+    @classmethod
+    def of(cls, config: Config, folder: Folder, corpus: Corpus) -> Self:
+        """`config` is settled."""
+        task = make_task(config, corpus.tokenizer())
+        windows = len(task.windows(corpus, "train", training=True))
+        if not windows:
+            raise too_short(config)
+        if not len(task.windows(corpus, "val", training=False)):
+            raise UserError("the validation data is too short to score; raise data.val_fraction or add data")
+        return cls(config, folder, corpus, task, Schedule.of(config.schedule, run_length(config, windows)))
+
+
+def run_length(config: Config, windows: int) -> int:
+    train = config.train
+    if train.epochs:
+        return math.ceil(round(train.epochs * windows / train.batch_size, 6))
+    if train.tokens:
+        return math.ceil(train.tokens / (train.batch_size * config.model.context))
+    assert train.steps
+    return train.steps
+
+
+def too_short(config: Config) -> UserError:
+    return UserError(
+        f"the training part of {config.data.path} is shorter than one window of {config.model.context} "
+        "tokens; add data or lower model.context"
+    )

@@ -1,0 +1,1 @@
+"""What the command's process does with a run's messages."""

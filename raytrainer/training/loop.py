@@ -1,0 +1,25 @@
+"""The training loop."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from raytrainer.training.guards import Verdict
+from raytrainer.training.run import Run
+
+
+@dataclass(frozen=True)
+class StepReport:
+    loss: float
+    lr: float
+    verdict: Verdict
+
+
+def train_steps(run: Run) -> Iterator[StepReport]:
+    for batch in run.batches():
+        loss, norm = run.backward(batch)
+        verdict = run.guards.judge(run.progress.step, loss, norm, run.amplify)
+        lr = run.learning_rate()
+        if verdict.apply:
+            run.update(lr, verdict)
+        run.advance()
+        yield StepReport(loss, lr, verdict)

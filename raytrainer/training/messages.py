@@ -1,0 +1,86 @@
+"""What the leading worker tells the command's process, and the link that carries it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from raytrainer.storage import Folder
+
+
+@dataclass(frozen=True)
+class Started:
+    step: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Stepped:
+    """Sent a few times a second at most."""
+
+    step: int
+    loss: float
+    tokens_per_s: float
+    mfu: float
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A line of metrics.jsonl."""
+
+    line: Mapping[str, float | None]
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that happened, in plain words."""
+
+    kind: str
+    text: str
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class Sampled:
+    step: int
+    name: str
+    text: str
+    files: Sequence[str] = field(default_factory=tuple)
+    """Names within the run's samples folder."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    step: int
+    checkpoint: Folder
+    milestone: bool
+
+
+Message = Started | Stepped | Measured | Event | Sampled | Saved
+Listener = Callable[[Message], None]
+Ending = Literal["finished", "stopped"]
+
+
+class Link(Protocol):
+    def send(self, message: Message) -> None: ...
+
+    def beat(self) -> None:
+        """Note that this worker has got further, for the watchdog."""
+
+    def stop_wanted(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class DirectLink:
+    """The link of a loop that runs in the command's own process."""
+
+    listener: Listener = lambda message: None
+    should_stop: Callable[[], bool] = lambda: False
+
+    def send(self, message: Message) -> None:
+        self.listener(message)
+
+    def beat(self) -> None:
+        pass
+
+    def stop_wanted(self) -> bool:
+        return self.should_stop()

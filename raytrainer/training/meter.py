@@ -1,0 +1,88 @@
+"""Turns steps into lines of metrics, and keeps the run's clocks."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+import torch
+
+from raytrainer.training import hardware
+from raytrainer.training.energy import EnergyMeter
+from raytrainer.training.loop import StepReport
+from raytrainer.training.messages import Stepped
+from raytrainer.training.run import Run
+
+_TICK_S = 0.25
+
+
+class Meter:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._energy = EnergyMeter(run.world, run.config.log.watts)
+        peak = sum(run.world.gather(hardware.peak_flops(run.world.device, run.dtype)))
+        self._mfu_per_speed = run.model.flops_per_token() / peak
+        self._line, self._tick = _Rate(), _Rate()
+
+    @contextlib.contextmanager
+    def clock(self, activity: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._run.progress.seconds[activity] += time.perf_counter() - began
+
+    def timed(self, steps: Iterator[StepReport]) -> Iterator[StepReport]:
+        """Counts the time inside `steps` as training, and none of the time between them."""
+        run, began = self._run, time.perf_counter()
+        for report in steps:
+            seconds = time.perf_counter() - began
+            run.progress.seconds["train"] += seconds
+            for rate in (self._line, self._tick):
+                rate.add(run.step_tokens, seconds)
+            if run.world.leads and self._tick.seconds >= _TICK_S:
+                speed = self._tick.take()
+                run.link.send(Stepped(run.progress.step, report.loss, speed, speed * self._mfu_per_speed))
+            yield report
+            began = time.perf_counter()
+
+    def line(self, report: StepReport | None) -> dict[str, float]:
+        """All workers must call it. There is no report before the first step."""
+        run, progress = self._run, self._run.progress
+        progress.kwh += self._energy.kwh_since_last()
+        line = {"step": progress.step, **(self._of_step(report) if report else {})}
+        line["data/epoch"] = progress.batch * run.order.batch_size / run.order.windows
+        line["data/tokens"] = progress.tokens
+        line |= {f"time/{activity}_s": round(seconds, 4) for activity, seconds in progress.seconds.items()}
+        line["energy/estimated_kwh" if self._energy.estimated else "energy/kwh"] = progress.kwh
+        return line
+
+    def _of_step(self, report: StepReport) -> dict[str, float]:
+        run, verdict, speed = self._run, report.verdict, self._line.take()
+        values = {"train/loss": report.loss, "optim/lr": report.lr, "optim/grad_norm": verdict.norm}
+        if verdict.clip is not None:
+            values["optim/clip"] = verdict.clip
+        values |= {"speed/tokens_per_s": round(speed, 1), "speed/mfu": round(speed * self._mfu_per_speed, 5)}
+        values |= run.guards.metrics(run.progress.step)
+        if run.config.log.layer_norms:
+            clipped_by = max(1.0, verdict.norm / verdict.clip) if verdict.clip else 1.0
+            values |= {f"grad_norm/{layer}": norm * clipped_by for layer, norm in self._layer_norms().items()}
+        return values
+
+    def _layer_norms(self) -> dict[str, float]:
+        layers: dict[str, list[torch.Tensor]] = {}
+        for name, parameter in self._run.optimizer.parameters.items():
+            if parameter.grad is not None:
+                layer = ".".join(name.split(".")[: 2 if name.startswith("blocks.") else 1])
+                layers.setdefault(layer, []).append(parameter.grad.norm())
+        return {layer: torch.stack(norms).norm().item() for layer, norms in layers.items()}
+
+
+class _Rate:
+    def __init__(self) -> None:
+        self.tokens, self.seconds = 0, 0.0
+
+    def add(self, tokens: int, seconds: float) -> None:
+        self.tokens, self.seconds = self.tokens + tokens, self.seconds + seconds
+
+    def take(self) -> float:
+        rate = self.tokens / self.seconds
+        self.tokens, self.seconds = 0, 0.0
+        return rate

@@ -1,0 +1,119 @@
+"""AdamW and Muon, with their state keyed by parameter name, as a checkpoint stores it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from raytrainer.config.sections import OptimConfig
+
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+
+
+@dataclass(frozen=True)
+class Group:
+    muon: bool
+    lr_scale: float
+    weight_decay: float
+
+
+class Optimizer:
+    def __init__(self, model: nn.Module, config: OptimConfig) -> None:
+        """`config` is settled."""
+        self.config = config
+        self.parameters = dict(model.named_parameters())
+        self.groups: dict[Group, list[str]] = {}
+        self.state: dict[str, Tensor] = {}
+        tables = {
+            f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Embedding)
+        }
+        for name, parameter in self.parameters.items():
+            group = _group_of(config, parameter.ndim == 2, name.startswith("blocks."), name in tables)
+            self.groups.setdefault(group, []).append(name)
+            for slot in ("momentum",) if group.muon else ("exp_avg", "exp_avg_sq"):
+                self.state[f"{name}/{slot}"] = torch.zeros_like(parameter)
+            if not group.muon:
+                self.state[f"{name}/step"] = torch.zeros((), device=parameter.device)
+
+    def gradients(self, names: Sequence[str] | None = None) -> list[Tensor]:
+        gradients = [self.parameters[name].grad for name in names or self.parameters]
+        return [gradient for gradient in gradients if gradient is not None]
+
+    @torch.no_grad()
+    def step(self, lr: float) -> None:
+        for group, names in self.groups.items():
+            if reached := [name for name in names if self.parameters[name].grad is not None]:
+                (self._muon if group.muon else self._adamw)(reached, lr * group.lr_scale, group.weight_decay)
+
+    def clear(self) -> None:
+        torch._foreach_zero_(list(self.state.values()))
+
+    def load(self, stored: Mapping[str, Tensor]) -> None:
+        """What `stored` lacks starts from zero."""
+        for key, tensor in self.state.items():
+            tensor.copy_(stored[key]) if key in stored else tensor.zero_()
+
+    def _slots(self, names: Sequence[str], slot: str) -> list[Tensor]:
+        return [self.state[f"{name}/{slot}"] for name in names]
+
+    def _adamw(self, names: Sequence[str], lr: float, weight_decay: float) -> None:
+        assert self.config.betas
+        adamw(
+            [self.parameters[name] for name in names],
+            self.gradients(names),
+            self._slots(names, "exp_avg"),
+            self._slots(names, "exp_avg_sq"),
+            [],
+            self._slots(names, "step"),
+            fused=True,
+            amsgrad=False,
+            beta1=self.config.betas[0],
+            beta2=self.config.betas[1],
+            lr=lr,
+            weight_decay=weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def _muon(self, names: Sequence[str], lr: float, weight_decay: float) -> None:
+        gradients, momenta = self.gradients(names), self._slots(names, "momentum")
+        torch._foreach_lerp_(momenta, gradients, 1 - self.config.momentum)
+        directions = torch._foreach_lerp(gradients, momenta, self.config.momentum)  # Nesterov
+        alike: dict[tuple[int, ...], list[tuple[Tensor, Tensor]]] = {}
+        for name, direction in zip(names, directions, strict=True):
+            alike.setdefault(tuple(sorted(direction.shape)), []).append((self.parameters[name], direction))
+        for pairs in alike.values():
+            updates = orthogonalize(torch.stack([_wide(direction) for _, direction in pairs]))
+            for (matrix, _), update in zip(pairs, updates, strict=True):
+                if weight_decay:
+                    matrix.mul_(1 - lr * weight_decay)
+                _wide(matrix).sub_(update, alpha=lr * max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5)
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Five Newton-Schulz steps bring the singular values of each (rows <= columns) matrix near 1."""
+    a, b, c = _NEWTON_SCHULZ
+    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        x = x.bfloat16()
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def _wide(matrix: Tensor) -> Tensor:
+    return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+
+
+def _group_of(config: OptimConfig, matrix: bool, in_block: bool, table: bool) -> Group:
+    assert config.embedding_lr_scale is not None and config.other_lr_scale is not None
+    block_matrix = matrix and in_block
+    decays = config.decay_on == "everything" or block_matrix or (matrix and config.name == "adamw")
+    return Group(
+        muon=block_matrix and config.name == "muon",
+        lr_scale=1.0 if block_matrix else config.embedding_lr_scale if table else config.other_lr_scale,
+        weight_decay=config.weight_decay if decays else 0.0,
+    )

@@ -1,0 +1,125 @@
+"""Everything that can be checked about a run before any worker starts."""
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from raytrainer.config import Config, settle
+from raytrainer.config.changes import allows, change_refused, inherit, refuse_changes
+from raytrainer.config.schema import LENGTH_KEYS
+from raytrainer.data.corpus import Corpus
+from raytrainer.data.preparation import Mapper, Preparation
+from raytrainer.data.sources import open_data
+from raytrainer.errors import UserError
+from raytrainer.model.stored import read_tokenizer
+from raytrainer.storage import Folder
+from raytrainer.storage.formats import DATA, MODEL
+from raytrainer.tasks import make_task
+from raytrainer.tokenizers.base import Tokenizer
+from raytrainer.training.job import Job, too_short
+from raytrainer.training.run_folder import RunState, read_config
+from raytrainer.training.schedule import Schedule
+from raytrainer.training.warm_start import fitting_weights, read_source
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    folder: Folder
+    data: Corpus | Preparation
+    allowed: Collection[str] = ()
+    earlier: RunState | None = None
+    """The state of the run that this one goes on with."""
+    step: int = 0
+    """Where training starts."""
+
+    def job(self, mapper: Mapper = map) -> Job:
+        """Prepares the data if it is raw."""
+        corpus = self.data if isinstance(self.data, Corpus) else self.data.build(self.data.cache, mapper)
+        job = Job.of(self.config, self.folder, corpus)
+        steps = job.schedule.steps
+        if self.earlier is None:
+            if self.step >= steps:
+                raise UserError(
+                    f"init.step starts at step {self.step}, so train.steps must be more than that"
+                )
+            return job
+        if steps == self.earlier.steps or self.step == 0:
+            return job
+        key = next(key for key in LENGTH_KEYS if self.config.flat()[key])
+        if steps < self.earlier.steps and not allows(self.allowed, key):
+            raise change_refused(f"the run's length from {self.earlier.steps} steps to {steps}", key)
+        if steps <= self.step:
+            raise UserError(f"the run is at step {self.step} already, so {key} cannot end it at step {steps}")
+        # A warm-up that is a share of the run must not come back when the run grows.
+        warmup = Schedule.of(self.config.schedule, self.earlier.steps).warmup
+        return Job.of(self.config.with_values({"schedule.warmup_steps": warmup}), self.folder, corpus)
+
+
+def plan_new(config: Config, folder: Folder) -> Plan:
+    config = _located(config, folder)
+    source = read_source(config) if config.init.model else None
+    tokenizer = source.tokenizer if source and config.init.embeddings else None
+    config = settle(config, source and source.architecture.model_keys())
+    data = _checked_data(config, tokenizer)
+    task = make_task(config, data.tokenizer())
+    if source:
+        with torch.device("meta"):
+            fitting_weights(config.init, source.weights, task.build_model().weights())
+    return Plan(config, folder, data, step=source.step if source and config.init.step else 0)
+
+
+def plan_resumed(
+    config: Config, folder: Folder, checkpoint: Folder, allowed: Collection[str], from_start: bool
+) -> Plan:
+    """`from_start` is for a run whose schedule is about to be reset."""
+    stored, state = read_config(folder), RunState.read(folder)
+    manifest = MODEL.read_committed(checkpoint)
+    tokenizer = read_tokenizer(checkpoint, manifest)
+    if stored.data.tokenizer is None and config.data.tokenizer == tokenizer.kind:
+        config = config.with_values({"data.tokenizer": None})  # it only spells out the default
+    config = inherit(_located(config, folder), stored)
+    if config.init.model and not Path(config.init.model).exists():
+        config = _with_vanished_source(config, stored)
+    refuse_changes(config, stored, allowed)
+    config = settle(config)
+
+    prepared, path = Folder.at(state.data_folder), config.data.path
+    if path and path == stored.data.path and not Path(path).exists() and DATA.is_in(prepared):
+        data: Corpus | Preparation = Corpus.open(prepared)  # the raw files are gone, but their tokens are not
+    else:
+        data = _checked_data(config, tokenizer)
+    if data.fingerprint != state.data_fingerprint:
+        key = "data.path" if config.data.val_fraction == stored.data.val_fraction else "data.val_fraction"
+        if not allows(allowed, key):
+            raise change_refused(f"the run's data ({key} now gives other content)", key)
+    if from_start:
+        return Plan(config, folder, data, earlier=state)
+    return Plan(config, folder, data, allowed, state, manifest["step"])
+
+
+def _located(config: Config, folder: Folder) -> Config:
+    """With absolute paths, which mean the same to a worker and to a later command."""
+    paths = {"run.dir": str(folder)}
+    if config.data.path:
+        paths["data.path"] = str(Folder.at(config.data.path))
+    if config.init.model and Path(config.init.model).expanduser().exists():
+        paths["init.model"] = str(Folder.at(config.init.model))
+    return config.with_values(paths)
+
+
+def _with_vanished_source(config: Config, stored: Config) -> Config:
+    """A run outlives the model that it was started from."""
+    if str(Folder.at(config.init.model or "")) != stored.init.model:
+        return config
+    return dataclasses.replace(config, init=dataclasses.replace(config.init, model=stored.init.model))
+
+
+def _checked_data(config: Config, tokenizer: Tokenizer | None) -> Corpus | Preparation:
+    data = open_data(config.data, tokenizer)
+    if isinstance(data, Preparation) and data.most_training_tokens() <= config.model.context:
+        raise too_short(config)
+    return data

@@ -1,0 +1,39 @@
+"""Where a run stands. With the weights, the optimizer and the guards, it is all that a resume needs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+
+class Mark(TypedDict):
+    checkpoint: str
+    step: int
+    loss: float
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    batch: int = 0
+    """The next batch. It runs ahead of the step once a rollback has passed over batches."""
+    tokens: int = 0
+    timeline: int = 0
+    best: Mark | None = None
+    best_train: Mark | None = None
+    anchor: str | None = None
+    """The checkpoint that a rollback returns to."""
+    next_anchor: str | None = None
+    """One that becomes the anchor when the steps after it have gone well."""
+    kept: list[str] = field(default_factory=list)
+    """Checkpoints that are never pruned."""
+    seconds: dict[str, float] = field(
+        default_factory=lambda: dict.fromkeys(("train", "data_wait", "eval", "sample", "save"), 0.0)
+    )
+    kwh: float = 0.0
+
+
+def needed_checkpoints(progress: Mapping[str, Any]) -> set[str]:
+    """The checkpoints that a stored Progress points to."""
+    marks = (progress["best"], progress["best_train"])
+    names = {progress["anchor"], progress["next_anchor"], *(mark and mark["checkpoint"] for mark in marks)}
+    return (names | set(progress["kept"])) - {None}

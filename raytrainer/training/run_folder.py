@@ -1,0 +1,107 @@
+"""A run folder's config.yaml, state.json and locks. Imports no torch, so that `status` is quick."""
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import json
+import re
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from raytrainer.config import Config
+from raytrainer.config.changes import is_free
+from raytrainer.config.loading import parse_yaml
+from raytrainer.errors import UserError
+from raytrainer.storage import Folder, output_folder
+from raytrainer.storage.formats import RUN
+
+CONFIG = "config.yaml"
+_COMMAND_LOCK, _WRITER_LOCK = ".command.lock", ".writer.lock"
+
+
+@dataclass
+class RunState:
+    """state.json. Only the command's process writes it."""
+
+    data_folder: str
+    data_fingerprint: str
+    steps: int
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    state: str = "running"
+    reason: str | None = None
+    starts: int = 0
+
+    @classmethod
+    def read(cls, folder: Folder) -> Self:
+        if not folder.has(RUN.file):
+            raise UserError(f"{folder} is not a run folder: it has no {RUN.file}")
+        stored = RUN.read(folder)
+        return cls(**{item.name: stored[item.name] for item in dataclasses.fields(cls)})
+
+    def write(self, folder: Folder) -> None:
+        RUN.write(folder, dataclasses.asdict(self))
+
+
+def read_config(folder: Folder) -> Config:
+    if not folder.has(CONFIG):
+        raise UserError(f"{folder}/{CONFIG} is missing; a checkpoint's manifest.json holds a copy of it")
+    return Config().with_values(parse_yaml(folder.read(CONFIG), f"{folder}/{CONFIG}"))
+
+
+def choose_folder(config: Config, fresh: bool) -> Folder:
+    folder = output_folder(config.run.dir or f"runs/{default_name(config)}")
+    if fresh:
+        beside = (folder.parent / f"{folder.name}-{number}" for number in itertools.count(2))
+        folder = next(candidate for candidate in itertools.chain([folder], beside) if not candidate.names())
+    return folder
+
+
+def default_name(config: Config) -> str:
+    """Hashes only the keys that differ from their defaults, so a key added later changes no name."""
+    defaults = Config().flat()
+    chosen = {
+        key: value for key, value in config.flat().items() if value != defaults[key] and not is_free(key)
+    }
+    label = re.sub(r"[^\w-]+", "-", Folder.at(config.data.path).path.stem) if config.data.path else "stdlib"
+    if config.data.path:
+        chosen["data.path"] = str(Path(config.data.path))
+    return f"{label}-{hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]}"
+
+
+@contextlib.contextmanager
+def commanding(folder: Folder) -> Iterator[None]:
+    """Held by the command for its whole life."""
+    if folder.names() and not (folder.has(RUN.file) or folder.has(_COMMAND_LOCK)):
+        raise UserError(f"{folder} holds other files; choose a new or empty run.dir")
+    folder.require_writable("run.dir")
+    try:
+        with _locked(folder, _COMMAND_LOCK, wait_s=1):
+            yield
+    finally:
+        if folder.names() == [_COMMAND_LOCK] and not is_running(folder):  # a refused command leaves nothing
+            folder.parent.remove(folder.name)
+
+
+def writing(folder: Folder) -> contextlib.AbstractContextManager[None]:
+    """Held by whoever writes checkpoints. A killed command's worker lives on briefly, so this waits."""
+    return _locked(folder, _WRITER_LOCK, wait_s=120)
+
+
+def is_running(folder: Folder) -> bool:
+    return folder.is_locked(_COMMAND_LOCK)
+
+
+@contextlib.contextmanager
+def _locked(folder: Folder, name: str, wait_s: float) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(folder.lock(name, wait_s))
+        except TimeoutError:
+            raise UserError(
+                f"another process is training {folder}; stop it, or choose another run.dir"
+            ) from None
+        yield

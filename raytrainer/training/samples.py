@@ -1,0 +1,25 @@
+"""Samples from the model in training, written to the run folder."""
+
+from raytrainer.generation.samples import make_samples
+from raytrainer.training.journal import Journal
+from raytrainer.training.messages import Sampled
+from raytrainer.training.run import Run
+from raytrainer.training.scoring import evaluating
+
+SAMPLES = "samples"
+
+
+def write_samples(run: Run, journal: Journal) -> None:
+    step, folder = run.progress.step, run.job.folder / SAMPLES
+    try:
+        with evaluating(run.model):
+            samples = make_samples(run.job.task, run.model, run.job.corpus, run.config.run.seed)
+    except Exception as error:  # a sample is never worth the run
+        journal.event("sample_failed", f"warning: sampling failed ({error}); the run goes on", step)
+        return
+    for sample in samples:
+        files = sample.files or {f"{sample.name}.txt": sample.text.encode()}
+        named = {f"step-{step:08d}-{name}": content for name, content in files.items()}
+        for name, content in named.items():
+            folder.write(name, content)
+        journal.listener(Sampled(step, sample.name, sample.text, list(named)))

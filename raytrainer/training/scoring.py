@@ -1,0 +1,78 @@
+"""Scores a model on fixed windows, each counted once however many workers share them."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from raytrainer.config import Config
+from raytrainer.data.windows import Windows
+from raytrainer.model.ends import Batch
+from raytrainer.model.transformer import Transformer
+from raytrainer.tasks import Task
+from raytrainer.training import hardware
+from raytrainer.training.world import World
+
+_MICRO_BATCH_TOKENS = 2**14
+_CPU_SCORING_TOKENS = 2**12  # larger batches fall out of the processor's cache
+_BATCHES_A_READ = 64
+
+
+def micro_batch_size(config: Config) -> int:
+    return config.train.micro_batch_size or max(1, _MICRO_BATCH_TOKENS // config.model.context)
+
+
+def to_device(batch: Mapping[str, Tensor], device: torch.device) -> Batch:
+    if device.type == "cuda":
+        return {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in batch.items()}
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)
+
+
+@dataclass(frozen=True)
+class Scorer:
+    task: Task
+    model: Transformer
+    world: World
+    dtype: torch.dtype = torch.float32
+    beat: Callable[[], object] = lambda: None
+
+    def metrics(self, prefix: str, *parts: Windows, cap: int | None = None) -> dict[str, float]:
+        """Over all windows of `parts`, or `cap` of each, spread evenly."""
+        mine: Counter[str] = Counter()
+        with evaluating(self.model), hardware.autocast(self.world.device, self.dtype):
+            for windows in parts:
+                for batch in self._batches(windows, min(cap or len(windows), len(windows))):
+                    mine.update(
+                        {name: value.item() for name, value in self.task.measure(self.model, batch).items()}
+                    )
+                    self.beat()
+        totals: Counter[str] = Counter()
+        for theirs in self.world.gather(mine):
+            totals.update(theirs)
+        return {f"{prefix}/{name}": value for name, value in self.task.metrics(totals).items()}
+
+    def _batches(self, windows: Windows, count: int) -> Iterator[Batch]:
+        size, mine = micro_batch_size(self.task.config), self.world.share(count)
+        if self.world.device.type == "cpu":
+            size = min(size, max(1, _CPU_SCORING_TOKENS // self.task.config.model.context))
+        for first in range(0, len(mine), size * _BATCHES_A_READ):
+            chosen = np.array(mine[first : first + size * _BATCHES_A_READ]) * len(windows) // count
+            rows = windows.read(chosen)
+            for at in range(0, len(chosen), size):
+                batch = self.task.batch({name: array[at : at + size] for name, array in rows.items()}, None)
+                yield to_device(batch, self.world.device)

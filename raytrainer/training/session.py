@@ -1,0 +1,179 @@
+"""Takes a run from its newest checkpoint to its end, or to a stop: all that happens between steps."""
+
+import contextlib
+import errno
+import math
+from collections.abc import Iterator
+
+import torch
+
+from raytrainer.data.feed import SegmentReader, Share
+from raytrainer.errors import Diverged, RunFailed
+from raytrainer.training import keeping
+from raytrainer.training.checkpoints import Checkpoints, recover
+from raytrainer.training.job import Job
+from raytrainer.training.journal import Journal
+from raytrainer.training.loop import StepReport, train_steps
+from raytrainer.training.messages import Ending, Link, Started
+from raytrainer.training.meter import Meter
+from raytrainer.training.run import Run
+from raytrainer.training.run_folder import writing
+from raytrainer.training.samples import write_samples
+from raytrainer.training.scoring import Scorer
+from raytrainer.training.warm_start import start_weights
+from raytrainer.training.world import World
+
+
+def train_job(job: Job, world: World, link: Link, reader: SegmentReader = Share.read) -> Ending:
+    """What every worker runs."""
+    with writing(job.folder) if world.leads else contextlib.nullcontext(), _in_plain_words(job):
+        return Session(Run(job, world, link, reader)).train()
+
+
+@contextlib.contextmanager
+def _in_plain_words(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise RunFailed(
+            "the device ran out of memory; lower train.micro_batch_size or model.context"
+        ) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+            raise
+        raise RunFailed(
+            f"cannot write to {job.folder} ({error.strerror}); the earlier checkpoints are whole, "
+            "so make room and repeat the command"
+        ) from None
+
+
+class Session:
+    def __init__(self, run: Run) -> None:
+        self.run, self.config, self.job = run, run.config, run.job
+        self.journal = Journal(run.job.folder, run.link.send) if run.world.leads else None
+        self.meter = Meter(run)
+        self.checkpoints = Checkpoints(run)
+        self.scorer = Scorer(run.job.task, run.model, run.world, run.dtype, run.link.beat)
+
+    def train(self) -> Ending:
+        run = self.run
+        with contextlib.closing(run.feed), contextlib.closing(self.checkpoints):
+            self._begin()
+            for report in self.meter.timed(train_steps(run)):
+                for kind, text in report.verdict.actions.items():
+                    self._say(kind, text)
+                if trouble := report.verdict.diverged or self._close_step(report):
+                    self._roll_back(trouble)
+                if run.stopping:
+                    break
+            self.checkpoints.save()
+            self.checkpoints.wait()
+        return "finished" if run.progress.step >= self.job.schedule.steps else "stopped"
+
+    def _begin(self) -> None:
+        run = self.run
+        newest = run.world.gather(recover(self.journal) if self.journal else None)[0]
+        if newest:
+            run.progress, run.guards.state = self.checkpoints.load(newest.name)
+        elif left_out := start_weights(run):
+            self._say("warm_start", f"not taken from init.model: {', '.join(left_out)}")
+        run.feed.expect(run.progress.batch, run.batch_limit)
+        if self.journal:
+            self.journal.cut_back(run.progress.step if newest else -1)
+            self._say(
+                "resume" if newest else "start", self._describe("going on with" if newest else "training")
+            )
+            run.link.send(Started(run.progress.step, self.job.schedule.steps))
+        if not newest:
+            run.progress.anchor = self.checkpoints.name_now
+            self._close_step(None)
+            self.checkpoints.save()
+
+    def _close_step(self, report: StepReport | None) -> str | None:
+        """Validate, log, sample and save, as far as each is due. Returns why the run ended badly, if it did."""
+        run, config = self.run, self.config
+        scores = self._validate() if report is None or keeping.validates(run) else {}
+        val_loss = scores.get("val/loss")
+        if val_loss is not None and (trouble := self._ends_badly(val_loss)):
+            return trouble
+        if scores or (report and report.verdict.actions) or run.progress.step % config.log.every == 0:
+            line = self.meter.line(report) | scores
+            if self.journal:
+                self.journal.metrics(line)
+        if self.journal and keeping.samples(run):
+            with self.meter.clock("sample"):
+                write_samples(run, self.journal)
+        with self.meter.clock("save"):
+            self.checkpoints.check()
+            needed = keeping.mark(run, self.checkpoints.name_now, report and report.loss, val_loss)
+            if needed or self.checkpoints.overdue:
+                self.checkpoints.save(milestone=keeping.is_milestone(run))
+        return None
+
+    def _validate(self) -> dict[str, float]:
+        job, config = self.job, self.config.eval
+        with self.meter.clock("eval"):
+            held_out = job.task.windows(job.corpus, "val", training=False)
+            scores = self.scorer.metrics("val", held_out, cap=config.windows)
+            if config.train_windows:
+                seen = job.task.windows(job.corpus, "train", training=False)
+                scores |= self.scorer.metrics("train_eval", seen, cap=config.train_windows)
+        if self.run.guards.starts_grokfast(self.run.progress.step, scores["val/loss"]):
+            self._say("grokfast", "validation loss stays above training loss, so Grokfast starts")
+        return scores
+
+    def _ends_badly(self, val_loss: float) -> str | None:
+        """The last steps leave the guards no time to run out of patience, so the last validation decides."""
+        divergence = self.run.guards.state.divergence
+        if self.run.progress.step < self.job.schedule.steps:
+            return None
+        if not math.isfinite(val_loss):
+            return "the last validation loss is not finite"
+        return (
+            divergence.above_untrained(val_loss)
+            if divergence.strikes and self.config.rollback.enabled
+            else None
+        )
+
+    def _roll_back(self, trouble: str) -> None:
+        run, config = self.run, self.config.rollback
+        progress, guards, failed_at = run.progress, run.guards.state, run.progress.step
+        self.checkpoints.wait()
+        if not config.enabled or guards.rollbacks >= config.limit:
+            tried = f", and {guards.rollbacks} rollbacks did not heal it" if guards.rollbacks else ""
+            raise Diverged(
+                f"the run diverged at step {failed_at}: {trouble}{tried}; lower optim.lr or check the data"
+            )
+        assert progress.anchor
+        run.world.gather(None)  # the anchor is written before anyone reads it
+        then, guards_then = self.checkpoints.load(progress.anchor)
+        run.guards.state = guards = guards.with_windows_of(guards_then)
+        guards.rollbacks += 1
+        guards.lr_scale *= config.lr_factor
+        progress.step, progress.tokens, progress.next_anchor = then.step, then.tokens, None
+        progress.batch += config.pass_over
+        progress.timeline += 1
+        self._say(
+            "rollback",
+            f"rolled back from step {failed_at}: {trouble}. Batches {then.batch} to {progress.batch - 1} are "
+            f"passed over, and the peak rate is now {guards.lr_scale:.0%} of optim.lr",
+        )
+        with self.meter.clock("save"):
+            self.checkpoints.save()
+            self.checkpoints.wait()  # the metrics may be cut only once no resume can land beyond the cut
+        if self.journal:
+            self.journal.cut_back(progress.step)
+
+    def _say(self, kind: str, text: str) -> None:
+        if self.journal:
+            self.journal.event(kind, text, self.run.progress.step)
+
+    def _describe(self, doing: str) -> str:
+        run = self.run
+        parameters = sum(parameter.numel() for parameter in run.model.parameters())
+        extras = [name for name, on in (("compiled", run.compiled), ("Liger", run.liger)) if on]
+        how = ", ".join([str(run.dtype).removeprefix("torch."), *extras])
+        return (
+            f"{doing} {parameters:,} parameters for {self.job.schedule.steps:,} steps of {run.step_tokens:,} "
+            f"tokens on {run.world.size} x {run.world.device.type} ({how})"
+        )

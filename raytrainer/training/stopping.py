@@ -1,0 +1,44 @@
+"""The reasons to save and stop early: a signal, or a time limit."""
+
+import contextlib
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+
+TIME_LIMIT = "train.max_minutes"
+
+
+class Stop:
+    def __init__(self, max_minutes: float | None) -> None:
+        self._deadline = time.monotonic() + 60 * (max_minutes or math.inf)
+        self.reason: str | None = None
+        """A signal's name, or TIME_LIMIT."""
+
+    def wanted(self) -> bool:
+        if self.reason is None and time.monotonic() >= self._deadline:
+            self.reason = TIME_LIMIT
+        return self.reason is not None
+
+    @contextlib.contextmanager
+    def on_signals(self) -> Iterator[None]:
+        """Inside, SIGINT and SIGTERM ask for a stop, and a second Ctrl-C raises KeyboardInterrupt."""
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        handled = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+        before = {number: signal.signal(number, self._handle) for number in handled}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self.reason is None:
+            self.reason = signal.Signals(number).name
+            # Not print: the interrupted code may be inside it.
+            os.write(2, b"\nfinishing the step and saving; Ctrl-C again quits at once\n")
+        elif number == signal.SIGINT:
+            raise KeyboardInterrupt
