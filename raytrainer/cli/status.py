@@ -18,6 +18,7 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(dataclasses.asdict(found)))
         return
     saved = "nothing saved" if found.saved_step is None else f"saved at {found.saved_step:,}"
+    total, training = (timedelta(seconds=round(seconds)) for seconds in (found.total_s, found.train_s))
     rows = {
         "run": found.dir,
         "state": f"{found.state} ({found.reason})" if found.reason else found.state,
@@ -26,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
         "best loss": "none yet"
         if found.best_loss is None
         else f"{found.best_loss:.4f} at step {found.best_step:,}",
-        "time": f"{timedelta(seconds=round(found.total_s))}, {timedelta(seconds=round(found.train_s))} of it training",
+        "time": f"{total}, {training} of it training",
         "energy": f"{found.kwh:.3g} kWh" + (" (estimated from log.watts)" if found.kwh_estimated else ""),
         "restarts": found.restarts,
         "rollbacks": found.rollbacks,

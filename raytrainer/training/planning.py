@@ -63,7 +63,7 @@ def plan_new(config: Config, folder: Folder) -> Plan:
     config = _located(config, folder)
     source = read_source(config) if config.init.model else None
     tokenizer = source.tokenizer if source and config.init.embeddings else None
-    config = settle(config, source and source.architecture.model_keys())
+    config = settle(config, source.architecture.model_keys() if source else None)
     data = _checked_data(config, tokenizer)
     task = make_task(config, data.tokenizer())
     if source:

@@ -90,7 +90,7 @@ class Session:
             self.checkpoints.save()
 
     def _close_step(self, report: StepReport | None) -> str | None:
-        """Validate, log, sample and save, as far as each is due. Returns why the run ended badly, if it did."""
+        """Validate, log, sample and save, if due. Returns why the run ended badly, if it did."""
         run, config = self.run, self.config
         scores = self._validate() if report is None or keeping.validates(run) else {}
         val_loss = scores.get("val/loss")
@@ -105,7 +105,7 @@ class Session:
                 write_samples(run, self.journal)
         with self.meter.clock("save"):
             self.checkpoints.check()
-            needed = keeping.mark(run, self.checkpoints.name_now, report and report.loss, val_loss)
+            needed = keeping.mark(run, self.checkpoints.name_now, report.loss if report else None, val_loss)
             if needed or self.checkpoints.overdue:
                 self.checkpoints.save(milestone=keeping.is_milestone(run))
         return None

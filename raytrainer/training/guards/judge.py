@@ -65,7 +65,7 @@ class Guards:
         """`amplify` applies Grokfast at a ramp, and returns the gradient's new norm."""
         config, state = self.config, self.state
         if self.scales_loss and math.isfinite(loss) and state.loss_scale.absorbs(not math.isfinite(norm)):
-            said = f"float16 overflowed, so the step was left out and the loss scale is {state.loss_scale.value:g}"
+            said = f"skipped the step: float16 overflowed. The loss scale is now {state.loss_scale.value:g}"
             return Verdict(False, norm, actions={"overflow": said})
         if math.isfinite(loss + norm) and config.grokfast.enabled and state.grokfast.since is not None:
             norm = amplify(state.grokfast.ramp(config.grokfast, step))
@@ -91,7 +91,7 @@ class Guards:
         state.panics += 1
         state.lr_scale *= panic.lr_factor(config.panic, config.clip)
         verdict.actions["panic"] = (
-            f"panic: gradient norm and loss keep climbing, so the peak rate is now {state.lr_scale:.2%} of optim.lr"
+            f"panic: gradient norm and loss keep climbing. The peak rate is {state.lr_scale:.2%} of optim.lr"
         )
         if panic.clears_optimizer(config.panic, config.clip, state.panics):
             state.optimizer_resets += 1

@@ -19,7 +19,7 @@ def attending(job: Job, state: RunState, display: Listener) -> Iterator[Listener
     folder.write(CONFIG, job.config.to_yaml().encode())
     state.write(folder)
     wandb = WandbLog(job.config, folder, state.id) if job.config.wandb.enabled else None
-    listeners = [display, *([wandb] if wandb else [])]
+    listeners: list[Listener] = [display, *([wandb] if wandb else [])]
 
     def listen(message: Message) -> None:
         if isinstance(message, Started):
