@@ -4,8 +4,13 @@ The names in `__all__` are the public API. Each is imported when first used, so 
 package costs nothing.
 """
 
+import os
 from importlib import import_module
 from typing import Any
+
+# By default OpenMP's threads spin for milliseconds while they wait for each other. With one other busy
+# process on the machine, that makes small steps many times slower. It counts only if set before torch loads.
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 _HOMES = {
     "Config": "raytrainer.config",

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from raytrainer.config import Config
-from raytrainer.training.hardware import pick_device
+from raytrainer.generation.devices import choose_device
 from raytrainer.training.job import Job
 from raytrainer.training.journal import Journal
 from raytrainer.training.messages import DirectLink, Ending, Listener
@@ -24,7 +24,7 @@ class Runner(Protocol):
 
 class LocalRunner:
     def __init__(self, config: Config) -> None:
-        self._device = pick_device("cuda" if config.run.gpus_per_worker else config.run.device)
+        self._device = choose_device("cuda" if config.run.gpus_per_worker else config.run.device)
         if config.run.gpus_per_worker == 0 and self._device.type == "cuda":
             self._device = torch.device("cpu")
 

@@ -8,6 +8,7 @@ import torch
 from raytrainer.data.corpus import SPLITS, Corpus
 from raytrainer.data.sources import open_data
 from raytrainer.errors import UserError
+from raytrainer.generation.devices import choose_device
 from raytrainer.model.sources import read_model
 from raytrainer.storage import Folder
 from raytrainer.storage.formats import DATA
@@ -33,7 +34,7 @@ def evaluate(
     """
     stored = read_model(model)
     config = stored.config.with_values({"eval.windows": windows or None, "train.precision": precision})
-    world = World(hardware.pick_device(device))
+    world = World(choose_device(device))
     dtype = hardware.pick_precision(precision, world.device)
     if data is None and config.data.path is None and stored.step == 0:
         raise UserError(f"{model} has no data of its own; name some with --data")

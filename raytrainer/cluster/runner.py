@@ -74,6 +74,8 @@ class RayRunner:
         self._held.enter_context(connect(self._config.ray_logs))
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         options = {"num_cpus": 0, "max_concurrency": 4, "scheduling_strategy": here}
+        # Ray's workers load torch before raytrainer, and inherit their environment from this actor.
+        options["runtime_env"] = {"env_vars": {"GOMP_SPINCOUNT": os.environ["GOMP_SPINCOUNT"]}}
         self._supervisor = ray.remote(Supervisor).options(**options).remote()
         self._supervisor.warm_up.remote()
 

@@ -17,8 +17,8 @@ from raytrainer.cluster.resources import Request
 from raytrainer.data.feed import Share
 from raytrainer.data.windows import Rows
 from raytrainer.errors import RunFailed, UserError
+from raytrainer.generation.devices import choose_device
 from raytrainer.storage.formats import DATA, RUN
-from raytrainer.training.hardware import pick_device
 from raytrainer.training.job import Job
 from raytrainer.training.session import train_job
 from raytrainer.training.world import World
@@ -80,11 +80,11 @@ def _read_segment(share: Share, batches: range) -> Rows:
 
 def _device(job: Job, request: Request) -> torch.device:
     if request.gpus:
-        pick_device("cuda")
+        choose_device("cuda")
         return ray.train.torch.get_device()
     name = job.config.run.device
     use_mps = name == "mps" or (name == "auto" and request.workers == 1 and torch.mps.is_available())
-    return pick_device("mps" if use_mps else "cpu")
+    return choose_device("mps" if use_mps else "cpu")
 
 
 @dataclass

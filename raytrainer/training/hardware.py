@@ -29,19 +29,6 @@ _PEAK_TFLOPS = {
 }
 
 
-def pick_device(name: str, mps_allowed: bool = True) -> torch.device:
-    present = {
-        "cuda": torch.cuda.is_available(),
-        "mps": mps_allowed and torch.mps.is_available(),
-        "cpu": True,
-    }
-    if name == "auto":
-        name = next(kind for kind, there in present.items() if there)
-    if not present[name]:
-        raise UserError(f"the {name} device was asked for, but torch finds none here; use the device cpu")
-    return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else torch.device(name)
-
-
 def pick_precision(name: str, device: torch.device) -> torch.dtype:
     on_cuda = device.type == "cuda"
     has_bfloat16 = not on_cuda or torch.cuda.is_bf16_supported(including_emulation=False)

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: quickstart test lint install install-dev
+
+quickstart: install
+	$(BIN)/raytrainer train
+
+test: install-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: install-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/.installed
+install-dev: .venv/.installed-dev
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# torch comes first and by its exact version, so that no other package chooses a build of it.
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) $(shell grep '^torch==' constraints.txt)
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(INSTALL) --editable '.[dev]'
+	touch $@

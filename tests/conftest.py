@@ -1,0 +1,68 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+_CACHE = tempfile.TemporaryDirectory(prefix="raytrainer-cache-")
+
+# Set before torch or Ray loads, and inherited by every process that a test starts.
+os.environ.update(
+    OMP_NUM_THREADS="1",
+    RAYTRAINER_CACHE=_CACHE.name,
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    PYTHONPATH=os.pathsep.join([str(ROOT), str(ROOT / "tests" / "plugins")]),
+)
+os.environ.pop("RAY_ADDRESS", None)
+
+
+def pytest_configure(config):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+    settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "ray_cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.ray)
+    # The shared cluster starts last, so that it does not slow the other tests or get in their way.
+    items.sort(key=lambda item: "ray_cluster" in item.fixturenames)
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    """One private cluster for all tests. Its value is the environment in which a command joins it."""
+    import ray
+
+    from raytrainer.cluster.connection import connect
+
+    with connect(cpus=2):
+        environment = {**os.environ, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+        del environment["RAYTRAINER_PRIVATE_RAY"]
+        yield environment
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    from tests.support import made_up_text
+
+    path = tmp_path_factory.mktemp("text") / "story.txt"
+    path.write_text(made_up_text(40_000))
+    return path
+
+
+@pytest.fixture
+def tiny(text_file, tmp_path):
+    """Makes the config of a run that takes a fraction of a second, with some values on top."""
+    from raytrainer import load_config
+    from tests.support import TINY
+
+    def make(values=None, name="run"):
+        located = {"data.path": str(text_file), "run.dir": str(tmp_path / name)}
+        return load_config(None, TINY | located).with_values(values or {})
+
+    return make
