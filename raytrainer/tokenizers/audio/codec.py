@@ -1,0 +1,96 @@
+"""What a codec must offer, and what it gets in return: recordings of any length, in bounded memory."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Self
+
+import numpy as np
+
+from raytrainer.tokenizers.audio.layout import Layout
+from raytrainer.tokenizers.base import Tokenizer
+
+_FADE_SAMPLES = 256
+
+
+class Codec(Tokenizer):
+    """Turns sound into codes of shape (groups, codes a group), and back.
+
+    A subclass sets the first three attributes, and writes `encode_piece`, `decode_piece`, `files` and
+    `from_files`. Its package declares it under its `kind`, in the entry point group `raytrainer.tokenizers`.
+    """
+
+    sample_rate: int
+    group_samples: int
+    layout: Layout
+
+    context_groups: int = 4
+    """How far, on each side, a group's codes and sound depend on their neighbours."""
+    piece_groups: int = 256
+    """How many groups are worked on at once, beside their context."""
+
+    @abstractmethod
+    def encode_piece(self, sound: np.ndarray) -> np.ndarray:
+        """The codes of a whole number of groups."""
+
+    @abstractmethod
+    def decode_piece(self, codes: np.ndarray, seed: int, lead: np.ndarray) -> np.ndarray:
+        """At least `group_samples` for each group.
+
+        `lead` is how this piece starts, as already decoded. Only a codec that invents its phase needs it.
+        """
+
+    def to(self, device: str) -> Self:
+        """Compute on a torch device from now on, if this codec gains from one."""
+        return self
+
+    @property
+    def vocab_size(self) -> int:
+        return self.layout.vocab_size
+
+    @property
+    def groups_per_second(self) -> float:
+        return self.sample_rate / self.group_samples
+
+    def groups_in(self, samples: int) -> int:
+        return -(-samples // self.group_samples)
+
+    def encode(self, sound: np.ndarray | Iterable[np.ndarray]) -> np.ndarray:
+        """The codes of a recording, given whole or in pieces of any size. Silence fills its last group."""
+        codes = [np.empty((0, self.layout.group_tokens), np.int32)]
+        for stretch, kept in self._stretches([sound] if isinstance(sound, np.ndarray) else sound):
+            codes.append(self.encode_piece(stretch)[kept])
+        return np.concatenate(codes, dtype=np.int32)
+
+    def decode(self, codes: np.ndarray, *, samples: int | None = None, seed: int = 0) -> np.ndarray:
+        """The sound of `codes`, cut to `samples` if the original length is known."""
+        return np.concatenate([np.empty(0, np.float32), *self.decode_stream(codes, seed=seed)])[:samples]
+
+    def decode_stream(self, codes: np.ndarray, *, seed: int = 0) -> Iterator[np.ndarray]:
+        """Consecutive pieces of sound, each faded in from where the one before was heading."""
+        self.layout.check_codes(codes)
+        size, context = self.group_samples, self.context_groups
+        fade = min(_FADE_SAMPLES, context * size)
+        lead = np.empty(0, np.float32)
+        for start in range(0, len(codes), self.piece_groups):
+            first, stop = max(start - context, 0), min(start + self.piece_groups, len(codes))
+            piece_seed = int(np.random.SeedSequence([seed % 2**64, start]).generate_state(1)[0])
+            sound = self.decode_piece(codes[first : stop + context], piece_seed, lead).astype(np.float32)
+            begin, end = (start - first) * size, (stop - first) * size
+            if overlap := len(lead[begin:]):
+                join = slice(begin, begin + overlap)
+                sound[join] += np.linspace(1, 0, overlap) * (lead[join] - sound[join])
+            lead = sound[max(end - context * size, 0) : end + min(fade, size)].copy()
+            yield sound[begin:end]
+
+    def _stretches(self, pieces: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, slice]]:
+        """Overlapping stretches, with the groups to keep of each. The same however `pieces` was cut."""
+        size, context = self.group_samples, self.context_groups
+        held, before = np.empty(0, np.float32), 0
+        for piece in pieces:
+            held = np.concatenate([held, piece], dtype=np.float32)
+            while len(held) >= ((stop := before + self.piece_groups) + context) * size:
+                yield held[: (stop + context) * size], slice(before, stop)
+                before = min(context, stop)
+                held = held[(stop - before) * size :]
+        if len(held) > before * size:
+            yield np.pad(held, (0, -len(held) % size)), slice(before, self.groups_in(len(held)))
