@@ -13,6 +13,8 @@ _BUILT_IN = {
     "byte": "raytrainer.tokenizers.text:ByteTokenizer",
     "char": "raytrainer.tokenizers.text:CharTokenizer",
     "subword": "raytrainer.tokenizers.subword:SubwordTokenizer",
+    "mel": "raytrainer.tokenizers.audio.mel:MelCodec",
+    "snac": "raytrainer.tokenizers.audio.snac:SnacCodec",
 }
 
 
