@@ -17,6 +17,7 @@ from raytrainer.training.job import Job
 from raytrainer.training.journal import Journal
 from raytrainer.training.listeners.audience import attending
 from raytrainer.training.listeners.display import Display
+from raytrainer.training.listeners.hub_push import checked_repository
 from raytrainer.training.messages import Event
 from raytrainer.training.planning import Plan, plan_new, plan_resumed
 from raytrainer.training.run_folder import RunState, choose_folder, commanding, read_config, writing
@@ -78,6 +79,7 @@ def _command(config: Config, folder: Folder, allowed: Collection[str], reset: li
             plan = plan_resumed(config, folder, checkpoint, allowed, from_start="schedule" in reset)
         else:
             plan = plan_new(config, folder)
+        repository = checked_repository(plan.config)
         with runner_for(plan.config, display) as runner:
             job = plan.job(runner.map)
             state = _state_of(plan, job)
@@ -89,7 +91,7 @@ def _command(config: Config, folder: Folder, allowed: Collection[str], reset: li
                 return read_status(folder, running=False)
             if checkpoint and reset:
                 resets.reset(checkpoint, reset, journal)
-            with attending(job, state, display) as listener:
+            with attending(job, state, display, repository) as listener:
                 state.state = runner.train(job, Journal(folder, listener), stop)
                 state.reason = stop.reason if state.state == "stopped" else None
         return read_status(folder, running=False)

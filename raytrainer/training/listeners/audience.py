@@ -4,22 +4,27 @@ import contextlib
 from collections.abc import Iterator
 
 from raytrainer.errors import Diverged
+from raytrainer.storage.hub import HubWriter
 from raytrainer.training.job import Job
 from raytrainer.training.journal import Journal
+from raytrainer.training.listeners.hub_push import HubPush
 from raytrainer.training.listeners.wandb_log import WandbLog
 from raytrainer.training.messages import Listener, Message, Started
 from raytrainer.training.run_folder import CONFIG, RunState
 
 
 @contextlib.contextmanager
-def attending(job: Job, state: RunState, display: Listener) -> Iterator[Listener]:
+def attending(
+    job: Job, state: RunState, display: Listener, repository: HubWriter | None = None
+) -> Iterator[Listener]:
     """Yields the listener for the run's messages. The caller sets `state.state` when the run ends well."""
     folder = job.folder
     state.state, state.reason = "running", None
     folder.write(CONFIG, job.config.to_yaml().encode())
     state.write(folder)
     wandb = WandbLog(job.config, folder, state.id) if job.config.wandb.enabled else None
-    listeners: list[Listener] = [display, *([wandb] if wandb else [])]
+    hub = HubPush(job.config.hub, repository, Journal(folder, display)) if repository else None
+    listeners: list[Listener] = [display, *([wandb] if wandb else []), *([hub] if hub else [])]
 
     def listen(message: Message) -> None:
         if isinstance(message, Started):
@@ -32,7 +37,7 @@ def attending(job: Job, state: RunState, display: Listener) -> Iterator[Listener
         yield listen
     except KeyboardInterrupt:
         state.state, state.reason = "stopped", "quit without saving"
-        wandb = None  # at once means without waiting for an upload
+        wandb = hub = None  # at once means without waiting for an upload
         raise
     except Exception as error:
         state.state, state.reason = "diverged" if isinstance(error, Diverged) else "failed", str(error)
@@ -44,3 +49,5 @@ def attending(job: Job, state: RunState, display: Listener) -> Iterator[Listener
             Journal(folder, lambda message: None).event(state.state, said)
         if wandb:
             wandb.close(failure=state.reason if state.state in ("diverged", "failed") else None)
+        if hub:
+            hub.close(finished=state.state == "finished")
