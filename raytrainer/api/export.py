@@ -10,7 +10,7 @@ from raytrainer.errors import UserError
 from raytrainer.model.exchange.exports import ExportFormat, open_repository, push_export, write_export
 from raytrainer.model.exchange.hf_export import require_text_task
 from raytrainer.model.sources import is_torch_file, read_model
-from raytrainer.storage import Folder
+from raytrainer.storage import Folder, output_folder
 
 
 def export(
@@ -33,14 +33,14 @@ def export(
         raise UserError("say where the export goes: --out DIR, --push OWNER/NAME, or both")
     if values and not is_torch_file(model):
         raise UserError(f"{next(iter(values))} describes a .pt file, which {model} is not; leave it out")
-    if out is not None and Folder.at(out).names():
+    if out is not None and output_folder(out).names():
         raise UserError(f"{out} is not empty; choose another --out, or remove it first")
     stored = read_model(model, hint=Config().with_values(values or {}))
     if format == "hf":
         require_text_task(stored.config.task.name)
     writer = open_repository(push, private) if push is not None else None
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Folder.at(scratch if out is None else out)
+        folder = Folder.at(scratch) if out is None else output_folder(out)
         folder.require_writable("--out")
         try:
             write_export(stored, folder, format)

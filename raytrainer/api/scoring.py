@@ -36,7 +36,7 @@ def evaluate(
     config = stored.config.with_values({"eval.windows": windows or None, "train.precision": precision})
     world = World(choose_device(device))
     dtype = hardware.pick_precision(precision, world.device)
-    if data is None and config.data.path is None and stored.step == 0:
+    if data is None and config.data.path is None and config.run.dir is None:
         raise UserError(f"{model} has no data of its own; name some with --data")
     path = config.data.path if data is None else str(Folder.at(data))
     own = path == config.data.path

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from raytrainer.config import Config
 from raytrainer.config.sections import InitConfig
 from raytrainer.errors import UserError
+from raytrainer.model.exchange.layout import VOCABULARY_TABLES
 from raytrainer.model.sources import read_model
 from raytrainer.model.stored import StoredModel
 from raytrainer.training.run import Run
@@ -52,6 +54,8 @@ def fitting_weights(
         offered[_POSITIONS] = offered[_POSITIONS][
             : len(own[_POSITIONS])
         ]  # a shorter context needs fewer rows
+    for name in offered.keys() & own.keys() & set(VOCABULARY_TABLES):
+        offered[name] = _repadded(offered[name], len(own[name]))
     names = sorted({*own, *offered})
     wanted = [name for name in names if _is_wanted(config, name)]
     taken = {name: offered[name] for name in wanted if _shape(offered, name) == _shape(own, name)}
@@ -62,6 +66,13 @@ def fitting_weights(
             f"here{more}; drop the model keys that differ, or set init.strict false"
         )
     return taken, [name for name in names if name not in taken]
+
+
+def _repadded(table: Tensor, rows: int) -> Tensor:
+    """Where only `model.pad_vocab` differs. Padding is the mean row: zeros could outscore every token."""
+    if len(table) == rows or (len(table) - 1) // 64 != (rows - 1) // 64:
+        return table
+    return torch.cat([table, table.mean(0).expand(63, -1)])[:rows]
 
 
 def _is_wanted(config: InitConfig, name: str) -> bool:

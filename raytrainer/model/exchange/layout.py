@@ -10,7 +10,7 @@ from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.transformer import Transformer
 
-_VOCABULARY_TABLES = ("embed.tokens.weight", "head.out.weight")
+VOCABULARY_TABLES = ("embed.tokens.weight", "head.out.weight")
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _take(layout: Layout, name: str, shape: tuple[int, ...], theirs: Mapping[str
         piece = theirs[part] if part in theirs else torch.zeros(wanted)
         if link.transposed and piece.ndim == 2:
             piece = piece.t()
-        if name in _VOCABULARY_TABLES and piece.ndim == 2:
+        if name in VOCABULARY_TABLES and piece.ndim == 2:
             if len(piece) < rows:
                 raise UserError(f"its tokenizer has {rows} tokens, its weights {len(piece)}")
             piece = piece[:rows]  # the rest is padding
