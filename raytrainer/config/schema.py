@@ -10,6 +10,7 @@ import yaml
 
 from raytrainer.config import guards, outputs, sections
 from raytrainer.config.values import convert
+from raytrainer.config.wave import WaveConfig
 from raytrainer.errors import UserError, did_you_mean
 
 LENGTH_KEYS = ("train.steps", "train.tokens", "train.epochs")
@@ -20,6 +21,7 @@ class Config:
     run: sections.RunConfig = field(default_factory=sections.RunConfig)
     data: sections.DataConfig = field(default_factory=sections.DataConfig)
     task: sections.TaskConfig = field(default_factory=sections.TaskConfig)
+    wave: WaveConfig = field(default_factory=WaveConfig)
     model: sections.ModelConfig = field(default_factory=sections.ModelConfig)
     init: sections.InitConfig = field(default_factory=sections.InitConfig)
     train: sections.TrainConfig = field(default_factory=sections.TrainConfig)

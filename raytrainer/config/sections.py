@@ -53,7 +53,7 @@ class TaskConfig:
     """What the model learns to do."""
 
     name: str = "text"
-    """The task: text predicts the next token."""
+    """text predicts the next token; wave does so with a summary of the block before the window."""
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,7 @@ class Engine:
             if job.slide(self.context):
                 self.cache.clear(slot)
             if not self.cache.filled[slot]:
-                self._extras[slot] = job.prompt.extra_inputs(job.tokens, job.start)
+                self._extras[slot] = self._window_inputs(job)
             unread = range(job.start + self.cache.filled[slot], len(job.tokens))
             pieces.append(_Piece(slot, job, unread[: self.piece_tokens]))
         planned = []
@@ -124,6 +124,11 @@ class Engine:
                 planned.append(piece)
                 budget -= len(piece.indices) if len(piece.indices) > 1 else 0
         return sorted(planned, key=lambda piece: piece.slot)
+
+    def _window_inputs(self, job: Job) -> Mapping[str, Tensor]:
+        extras = job.prompt.extra_inputs(job.tokens, job.start)
+        ready = self.model.condition({name: part[None].to(self.device) for name, part in extras.items()})
+        return {name: part[0] for name, part in ready.items()}
 
     def _predict(self, pieces: Sequence[_Piece]) -> Iterator[tuple[Job, int, Tensor]]:
         """Read the pieces, and give each prediction that a job wants, with the index it is for."""

@@ -39,6 +39,10 @@ class Transformer(nn.Module):
 
     def hidden(self, batch: Batch, cache: Cache | None = None) -> Tensor:
         """(B, T, C): what the head sees."""
+        return self.norm(self.residual(batch, cache))
+
+    def residual(self, batch: Batch, cache: Cache | None = None) -> Tensor:
+        """(B, T, C): the residual stream after the last block."""
         inputs, noise = batch["inputs"], batch.get("noise")
         positions = (
             torch.arange(inputs.shape[1], device=inputs.device)[None] if cache is None else cache.positions
@@ -50,7 +54,15 @@ class Transformer(nn.Module):
         rotation = None if self.rotary is None else self.rotary(positions)
         for block in self.blocks:
             x = block(x, rotation, noise, cache)
-        return self.norm(x)
+        return x
+
+    def condition(self, extras: Batch) -> Batch:
+        """A window's extra inputs as the model uses them. Generation asks once a window, not once a token."""
+        return extras
+
+    def gauges(self) -> dict[str, float]:
+        """Values of the model's own, for every line of metrics."""
+        return {}
 
     @torch.no_grad()
     def initialize(self, seed: int) -> None:

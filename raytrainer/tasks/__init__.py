@@ -12,6 +12,7 @@ __all__ = ["Task", "make_task", "task_class"]
 
 _BUILT_IN = {
     "text": "raytrainer.tasks.text:TextTask",
+    "wave": "raytrainer.tasks.wave:WaveTask",
 }
 
 

@@ -48,6 +48,7 @@ class Meter:
         run, progress = self._run, self._run.progress
         progress.kwh += self._energy.kwh_since_last()
         line = {"step": progress.step, **(self._of_step(report) if report else {})}
+        line |= run.model.gauges()
         line["data/epoch"] = progress.batch * run.order.batch_size / run.order.windows
         line["data/tokens"] = progress.tokens
         line |= {f"time/{activity}_s": round(seconds, 4) for activity, seconds in progress.seconds.items()}
