@@ -24,6 +24,8 @@ _HOMES = {
     "status": "raytrainer.training.status",
     "evaluate": "raytrainer.api.scoring",
     "export": "raytrainer.api.export",
+    "Task": "raytrainer.tasks",
+    "register_task": "raytrainer.tasks",
     "load": "raytrainer.generation.loaded",
 }
 

@@ -1,7 +1,7 @@
 """The keys of what is trained, on what, and where. A key's docstring is its help."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from raytrainer.config.values import BelowOne, Count, Natural, NonNegative, Positive, Range, Share, UpToOne
 
@@ -54,6 +54,8 @@ class TaskConfig:
 
     name: str = "text"
     """text predicts the next token; wave does so with a summary of the block before the window."""
+    options: dict[str, Any] | None = None
+    """Settings for a task from outside the package, such as {distance: 3}."""
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,8 @@ class Job:
         if self.top_scores is not None:
             self.scores[index] = _score(logits, token, self.top_scores)
         if is_new:
-            self.append(token)
+            for following in self.prompt.follow(self.tokens, token):
+                self.append(following)
             if isinstance(token, int) and token in self.prompt.ends:
                 self.end("stop")
             elif self.generated_count >= self.prompt.max_tokens:

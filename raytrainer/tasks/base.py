@@ -22,6 +22,11 @@ class Task(ABC):
         self.config, self.tokenizer = config, tokenizer
         self.architecture = Architecture.from_config(config, tokenizer.vocab_size)
 
+    @classmethod
+    def complete(cls, config: Config, tokenizer: Tokenizer) -> Config:
+        """`config` with the keys that follow from the task and its data. A run is planned with the result."""
+        return config
+
     def build_model(self) -> Transformer:
         return Transformer(self.architecture)
 

@@ -24,6 +24,10 @@ class Prompt:
         """`logits` (V,) or (codebooks, V), with -inf for what may not stand at `index` of the sequence."""
         return logits
 
+    def follow(self, tokens: Sequence[Token], drawn: Token) -> Sequence[Token]:
+        """What is appended to `tokens` once `drawn` is sampled. A task may mend it, or add given tokens."""
+        return [drawn]
+
     def window_start(self, tokens: Sequence[Token], context: int) -> int:
         """Where the model starts reading again once `tokens` have outgrown its context."""
         return len(tokens) - 1 - context // 2

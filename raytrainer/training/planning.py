@@ -17,7 +17,7 @@ from raytrainer.errors import UserError
 from raytrainer.model.stored import read_tokenizer
 from raytrainer.storage import Folder
 from raytrainer.storage.formats import DATA, MODEL
-from raytrainer.tasks import make_task
+from raytrainer.tasks import make_task, task_class
 from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.training.job import Job, too_short
 from raytrainer.training.run_folder import RunState, read_config
@@ -65,6 +65,7 @@ def plan_new(config: Config, folder: Folder) -> Plan:
     tokenizer = source.tokenizer if source and config.init.embeddings else None
     config = settle(config, source.architecture.model_keys() if source else None)
     data = _checked_data(config, tokenizer)
+    config = task_class(config.task.name).complete(config, data.tokenizer())
     task = make_task(config, data.tokenizer())
     if source:
         with torch.device("meta"):
@@ -84,6 +85,7 @@ def plan_resumed(
     config = inherit(_located(config, folder), stored)
     if config.init.model and not Path(config.init.model).exists():
         config = _with_vanished_source(config, stored)
+    config = task_class(stored.task.name).complete(config, tokenizer)
     refuse_changes(config, stored, allowed)
     config = settle(config)
 
