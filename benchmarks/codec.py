@@ -16,8 +16,9 @@ import numpy as np
 from raytrainer.tokenizers.audio.excerpts import excerpts
 from raytrainer.tokenizers.audio.mel import MelCodec, MelSettings
 from raytrainer.tokenizers.audio.picture import spectrogram_png
-from raytrainer.tokenizers.audio.reading import SUFFIXES, read_audio, stream_audio
+from raytrainer.tokenizers.audio.reading import read_audio, stream_audio
 from raytrainer.tokenizers.audio.spectrum import log_mel_error
+from raytrainer.tokenizers.audio.suffixes import SUFFIXES
 from raytrainer.tokenizers.audio.writing import write_audio
 
 VARIANTS = {

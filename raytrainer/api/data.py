@@ -33,6 +33,7 @@ def prepare(
     folder.require_writable("--out")
     if workers == 0:
         return plan.build(folder)
+    plan.tokenizer()  # a failure to fit it should not wait for Ray
     from raytrainer.cluster.connection import connect
     from raytrainer.cluster.datasets import map_on_cluster
 

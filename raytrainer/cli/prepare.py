@@ -7,11 +7,14 @@ from raytrainer.config import Config
 def add_arguments(parser: Parser) -> None:
     data = Config().data
     parser.add_argument(
-        "inputs", nargs="+", metavar="INPUT", help="files and folders; each file is a document"
+        "inputs", nargs="+", metavar="INPUT", help="files and folders of text, audio, or .npy token shards"
     )
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
-        "--tokenizer", metavar="NAME", help="byte (default), char, bpe, or a Hugging Face name or file"
+        "--tokenizer",
+        metavar="NAME",
+        help="for text: byte (default), char, bpe, or a Hugging Face name or file; "
+        "for audio: mel (default), snac_24khz, snac_32khz, snac_44khz, or a SNAC folder",
     )
     parser.add_argument(
         "--vocab-size", default=data.vocab_size, metavar="N", help="of bpe (default %(default)s)"
@@ -42,4 +45,5 @@ def run(args: argparse.Namespace) -> None:
         vocab_size=args.vocab_size,
         workers=args.workers,
     )
-    print(f"{corpus.describe()}\nNext:\n  raytrainer train --data.path {corpus.folder}")
+    preset = corpus.tokenizer_class().preset
+    print(f"{corpus.describe()}\nNext:\n  raytrainer train {preset} --data.path {corpus.folder}")

@@ -1,7 +1,7 @@
 """The Ray Data pipelines: one that prepares shards, and one that reads a worker's batches."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import ray.data
 from ray import cloudpickle
 
 from raytrainer.data.feed import Share
+from raytrainer.data.preparation import PrefersGpu
 from raytrainer.data.windows import Rows
 from raytrainer.errors import UserError
 
@@ -17,10 +18,14 @@ _BLOCKS_A_SEGMENT = 2
 
 def map_on_cluster(
     function: Callable[[Any], Any], items: Sequence[Any], workers: int | None = None
-) -> list[Any]:
-    """`map`, a task for each item. A user's mistake inside a task is raised here as it is."""
+) -> Iterator[Any]:
+    """`map`, a task for each item, with results as they come. A user's mistake is raised here as it is."""
     _configure()
-    return _map(function, items, compute=ray.data.TaskPoolStrategy(size=workers))
+    on_gpu = isinstance(function, PrefersGpu) and ray.cluster_resources().get("GPU", 0) >= 1
+    resources = {"num_gpus": 1} if on_gpu else {}
+    dataset = _mapped(function, items, compute=ray.data.TaskPoolStrategy(size=workers), **resources)
+    batches = dataset.iter_batches(batch_size=None, prefetch_batches=0)
+    return (_result(packed) for batch in batches for packed in batch["result"])
 
 
 def read_segment(share: Share, batches: range) -> Rows:
@@ -29,11 +34,12 @@ def read_segment(share: Share, batches: range) -> Rows:
     size = -(-len(batches) // _BLOCKS_A_SEGMENT)
     parts = [batches[at : at + size] for at in range(0, len(batches), size)]
     # Reading reserves no CPU, so workers that hold all of them cannot starve it.
-    blocks = _map(share.read, parts, num_cpus=0)
+    rows = _mapped(share.read, parts, num_cpus=0).materialize().take_all()
+    blocks = [_result(row["result"]) for row in rows]
     return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
 
 
-def _map(function: Callable[[Any], Any], items: Sequence[Any], **options: Any) -> list[Any]:
+def _mapped(function: Callable[[Any], Any], items: Sequence[Any], **options: Any) -> ray.data.Dataset:
     def call(row: dict[str, bytes]) -> dict[str, bytes]:
         try:
             result = function(cloudpickle.loads(row["item"]))
@@ -42,12 +48,13 @@ def _map(function: Callable[[Any], Any], items: Sequence[Any], **options: Any) -
         return {"result": cloudpickle.dumps(result)}
 
     rows = [{"item": cloudpickle.dumps(item)} for item in items]
-    dataset = ray.data.from_items(rows, override_num_blocks=len(rows)).map(call, **options).materialize()
-    results = [cloudpickle.loads(row["result"]) for row in dataset.take_all()]
-    for result in results:
-        if isinstance(result, Exception):
-            raise result
-    return results
+    return ray.data.from_items(rows, override_num_blocks=len(rows)).map(call, **options)
+
+
+def _result(packed: bytes) -> Any:
+    if isinstance(result := cloudpickle.loads(packed), Exception):
+        raise result
+    return result
 
 
 def _configure() -> None:

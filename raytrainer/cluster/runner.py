@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import ray
@@ -37,7 +37,7 @@ class RayRunner:
             machine = {"GPU": torch.cuda.device_count(), f"accelerator_type:{config.run.accelerator}": 1}
             size_request(config.run, [machine], fixed=True)
 
-    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
         self._start()
         self._display(Event("prepare", "preparing the data"))
         from raytrainer.cluster.datasets import map_on_cluster

@@ -113,6 +113,9 @@ class Corpus:
     def tokenizer(self) -> Tokenizer:
         return stored_tokenizers.unpack(self.manifest["tokenizer"], self.folder.read)
 
+    def tokenizer_class(self) -> type[Tokenizer]:
+        return stored_tokenizers.tokenizer_class(self.manifest["tokenizer"]["kind"])
+
     def shards(self, split: str) -> tuple[Shard, ...]:
         return tuple(Shard(**entry) for entry in self.manifest["splits"][split])
 

@@ -2,10 +2,14 @@
 
 import hashlib
 import json
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from tqdm import tqdm
 
 from raytrainer.data.corpus import Corpus
 from raytrainer.errors import UserError
@@ -17,6 +21,17 @@ Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 """`map`, or something that spreads the calls over a cluster. Results keep their order."""
 
 _LOCK = ".preparing"
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class PrefersGpu:
+    """A function that a mapper should give a GPU, if it has any."""
+
+    function: Callable[[Any], Any]
+
+    def __call__(self, item: Any) -> Any:
+        return self.function(item)
 
 
 class Preparation(ABC):
@@ -30,6 +45,10 @@ class Preparation(ABC):
     @abstractmethod
     def tokenizer(self) -> Tokenizer:
         """Fitted to the data, if it is of a kind that learns."""
+
+    def tokenizer_class(self) -> type[Tokenizer]:
+        """Override this where fitting takes long, so that data of the wrong kind is refused first."""
+        return type(self.tokenizer())
 
     @abstractmethod
     def most_training_tokens(self) -> int:
@@ -79,8 +98,21 @@ def held_out(digests: Iterable[str], fraction: float) -> set[str]:
 
 
 def describe_skipped(skipped: Mapping[str, Sequence[Path]]) -> dict[str, str]:
-    return {
-        f"skipped as {reason}": ", ".join(path.name for path in paths[:5])
-        + (f" and {len(paths) - 5:,} more" if len(paths) > 5 else "")
-        for reason, paths in skipped.items()
-    }
+    return {f"skipped as {reason}": name_some(paths) for reason, paths in skipped.items()}
+
+
+def name_some(paths: Sequence[Path]) -> str:
+    more = f" and {len(paths) - 5:,} more" if len(paths) > 5 else ""
+    return ", ".join(path.name for path in paths[:5]) + more
+
+
+def with_progress(results: Iterable[_Result], sizes: Sequence[int], what: str) -> Iterator[_Result]:
+    """Counts a mapper's results on standard error: as a bar on a terminal, else a line for every fifth."""
+    total, done = sum(sizes), 0
+    with tqdm(total=total, desc=what, unit="", leave=False, disable=None) as bar:
+        for result, size in zip(results, sizes, strict=True):
+            bar.update(size)
+            if bar.disable and (done + size) * 5 // total > done * 5 // total:
+                print(f"{done + size:,} of {total:,} {what}", file=sys.stderr)
+            done += size
+            yield result

@@ -1,23 +1,41 @@
 """What a `data.path` stands for: a corpus that is ready, or raw files and the plan to prepare them."""
 
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from raytrainer.config.sections import DataConfig
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.files import find_files, standard_library
+from raytrainer.data.files import Found, find_files, standard_library
 from raytrainer.data.preparation import Preparation
 from raytrainer.data.text import TextPreparation
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.storage.formats import DATA
+from raytrainer.tokenizers.audio.suffixes import SUFFIXES
 from raytrainer.tokenizers.base import Tokenizer
+from raytrainer.tokenizers.text import TextTokenizer
+
+_TEXT_KINDS = ("byte", "char", "subword")
 
 
 def plan_preparation(
     inputs: Sequence[str | os.PathLike[str]], config: DataConfig, tokenizer: Tokenizer | None = None
 ) -> Preparation:
-    return TextPreparation(find_files(inputs), ", ".join(map(str, inputs)), config, tokenizer)
+    files, where = find_files(inputs), ", ".join(map(str, inputs))
+    # Imported only when needed, so that text never waits for an audio library.
+    match _content(files, config.tokenizer, tokenizer):
+        case "audio":
+            from raytrainer.data.audio import AudioPreparation
+
+            return AudioPreparation(files, where, config, tokenizer)
+        case "tokens":
+            from raytrainer.data.token_files import TokenFilePreparation
+
+            return TokenFilePreparation(files, where, config, tokenizer)
+    return TextPreparation(files, where, config, tokenizer)
 
 
 def open_data(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus | Preparation:
@@ -39,6 +57,30 @@ def open_data(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus 
     return plan
 
 
+def _content(files: Sequence[Found], named: str | None, given: Tokenizer | None) -> str:
+    """Text, audio or tokens: whichever has the most bytes, unless the tokenizer can only mean one side."""
+    kinds = dict.fromkeys(SUFFIXES, "audio") | {".npy": "tokens"}
+    if not any(path.suffix.lower() in kinds for path, _ in files):
+        return "audio" if named == "mel" else "text"
+    sizes: Counter[str] = Counter()
+    for path, _ in files:
+        if kind := kinds.get(path.suffix.lower()) or ("text" if _seems_text(path) else None):
+            sizes[kind] += path.stat().st_size
+    if sizes["text"] and (isinstance(given, TextTokenizer) or named in ("byte", "char", "bpe")):
+        return "text"
+    if given is not None or named == "mel":
+        del sizes["text"]
+    return sizes.most_common(1)[0][0]
+
+
+def _seems_text(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return b"\0" not in file.read(4096)
+    except OSError:
+        return False
+
+
 def _check_tokenizer(corpus: Corpus, named: str | None, required: Tokenizer | None) -> None:
     entry = corpus.manifest["tokenizer"]
     if required is not None:
@@ -47,8 +89,22 @@ def _check_tokenizer(corpus: Corpus, named: str | None, required: Tokenizer | No
                 f"{corpus.folder} was prepared with another tokenizer than the model's; "
                 "give the raw files instead"
             )
-    elif named is not None and entry["kind"] != (named if named in ("byte", "char") else "subword"):
+    elif named is not None and not _is_named(entry, named):
         raise UserError(
             f"{corpus.folder} was prepared with a {entry['kind']} tokenizer, but data.tokenizer is {named}; "
             "set it to null, or give the raw files"
         )
+
+
+def _is_named(entry: Mapping[str, Any], named: str) -> bool:
+    """Whether a user's name could stand for the stored tokenizer."""
+    if entry["kind"] in _TEXT_KINDS:
+        return entry["kind"] == (named if named in ("byte", "char") else "subword") and named != "mel"
+    if entry["kind"] == named:
+        return True
+    from raytrainer.tokenizers.audio.choice import choose_codec
+
+    codec = choose_codec(named)
+    if not isinstance(codec, Tokenizer):
+        return False
+    return (codec.with_weights() if entry["kind"] == "snac" else codec).fingerprint() == entry["fingerprint"]

@@ -9,6 +9,8 @@ from typing import ClassVar, Self
 class Tokenizer(ABC):
     kind: ClassVar[str]
     """The name under which it is stored and found again."""
+    preset: ClassVar[str] = "quickstart"
+    """The preset to suggest for data of this kind."""
 
     @property
     @abstractmethod

@@ -15,7 +15,12 @@ _BUILT_IN = {
     "subword": "raytrainer.tokenizers.subword:SubwordTokenizer",
     "mel": "raytrainer.tokenizers.audio.mel:MelCodec",
     "snac": "raytrainer.tokenizers.audio.snac:SnacCodec",
+    "snac-hub": "raytrainer.tokenizers.audio.published:PublishedSnac",
 }
+
+
+def tokenizer_kinds() -> set[str]:
+    return {*_BUILT_IN, *entry_points(group="raytrainer.tokenizers").names}
 
 
 def tokenizer_class(kind: str) -> type[Tokenizer]:

@@ -1,8 +1,8 @@
 """What a codec must offer, and what it gets in return: recordings of any length, in bounded memory."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -18,6 +18,10 @@ class Codec(Tokenizer):
     A subclass sets the first three attributes, and writes `encode_piece`, `decode_piece`, `files` and
     `from_files`. Its package declares it under its `kind`, in the entry point group `raytrainer.tokenizers`.
     """
+
+    preset = "music-tiny"
+    gains_from_gpu: ClassVar[bool] = False
+    """Whether `prepare` should ask Ray for a GPU, where there is one, and call `to`."""
 
     sample_rate: int
     group_samples: int
@@ -39,9 +43,22 @@ class Codec(Tokenizer):
         `lead` is how this piece starts, as already decoded. Only a codec that invents its phase needs it.
         """
 
+    @classmethod
+    def for_recordings(cls, clips: Callable[[int], Iterable[np.ndarray]]) -> Self:
+        """The codec for some data. One that learns calls `clips(sample_rate)` for training excerpts."""
+        return cls()
+
+    def with_weights(self) -> "Codec":
+        """This codec, whole. One that is stored by name fetches its weights, and may fail."""
+        return self
+
     def to(self, device: str) -> Self:
         """Compute on a torch device from now on, if this codec gains from one."""
         return self
+
+    def describe(self) -> str:
+        rate = self.groups_per_second * self.layout.group_tokens
+        return f"{self.kind}, mono at {self.sample_rate:,} Hz, {rate:.0f} tokens a second"
 
     @property
     def vocab_size(self) -> int:

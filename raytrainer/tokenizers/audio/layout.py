@@ -5,6 +5,7 @@ and so on. A chunk is a separator and then a fixed number of groups. Each level 
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -45,7 +46,7 @@ class Layout:
     def vocab_size(self) -> int:
         return max(self.offsets[-1] + self.codebook_size, self.separator + 1)
 
-    @property
+    @cached_property
     def column_levels(self) -> np.ndarray:
         """The level of each code in a group."""
         return np.repeat(np.arange(self.levels), self.level_codes)
@@ -55,6 +56,9 @@ class Layout:
         within = np.asarray(positions) % self.chunk_tokens
         return np.where(within == 0, SEPARATOR_LEVEL, self.column_levels[(within - 1) % self.group_tokens])
 
+    def level_at(self, position: int) -> int:
+        return int(self.levels_at(np.array(position)))
+
     def ids_of(self, level: int) -> range:
         if level == SEPARATOR_LEVEL:
             return range(self.separator, self.separator + 1)
@@ -62,6 +66,10 @@ class Layout:
 
     def token_count(self, groups: int) -> int:
         return groups * self.group_tokens + -(-groups // self.chunk_groups)
+
+    def group_count(self, tokens: np.ndarray) -> np.ndarray:
+        """The whole groups in streams of these lengths."""
+        return (tokens + -tokens // self.chunk_tokens) // self.group_tokens
 
     def flatten(self, codes: np.ndarray) -> np.ndarray:
         """The last chunk may be short: it is never filled with silence."""
@@ -76,8 +84,11 @@ class Layout:
         groups = body[: len(body) - len(body) % self.group_tokens].reshape(-1, self.group_tokens)
         return (groups - np.repeat(self.offsets, self.level_codes)).astype(np.int32)
 
-    def check_tokens(self, tokens: np.ndarray, name: str = "the token stream") -> None:
-        """Every token, counted from a separator, must be of the level that its position fixes."""
+    def check_tokens(self, tokens: np.ndarray, name: str = "the token stream", offset: int = 0) -> None:
+        """Every token, counted from a separator, must be of the level that its position fixes.
+
+        `offset` is where `tokens` start in what `name` names.
+        """
         if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
             raise UserError(
                 f"{name} is {tokens.dtype} of shape {tokens.shape}; give a flat array of integers"
@@ -91,7 +102,7 @@ class Layout:
                 at = int(wrong.argmax())
                 wanted = f"{first[at]} to {stop[at] - 1}" if at else f"the separator {self.separator}"
                 raise UserError(
-                    f"{name} has {chunk[at]} at position {start + at}, where {wanted} belongs; "
+                    f"{name} has {chunk[at]} at position {offset + start + at}, where {wanted} belongs; "
                     "name the codec that made it"
                 )
 

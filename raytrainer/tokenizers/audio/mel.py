@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from itertools import cycle, islice
 from typing import Self
@@ -107,6 +107,10 @@ class MelCodec(Codec):
         )
         runs = frames.split(512 * settings.strides[0])[::8]
         return cls(settings, quantizer, _fit_smoother(runs, quantizer, settings.sweeps))
+
+    @classmethod
+    def for_recordings(cls, clips: Callable[[int], Iterable[np.ndarray]]) -> Self:
+        return cls.fit(clips(MelSettings.sample_rate))
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> Self:

@@ -13,8 +13,6 @@ from av.container import InputContainer
 
 from raytrainer.errors import UserError
 
-SUFFIXES = frozenset({".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a"})
-
 # FFmpeg goes by content, and some formats (HLS, concat) only name other files or URLs to open.
 _SELF_CONTAINED = {"format_whitelist": "wav,flac,mp3,ogg,mov,aac,matroska", "protocol_whitelist": "none"}
 _PIECE_SAMPLES = 1 << 16

@@ -17,19 +17,13 @@ from raytrainer.errors import UserError
 from raytrainer.tokenizers.audio.codec import Codec
 from raytrainer.tokenizers.audio.layout import Layout
 
-PUBLISHED = {
-    "hubertsiuzdak/snac_24khz": Layout((1, 2, 4), 4096),
-    "hubertsiuzdak/snac_32khz": Layout((1, 2, 4, 8), 4096),
-    "hubertsiuzdak/snac_44khz": Layout((1, 2, 4, 8), 4096),
-}
-"""Their layouts, so that token shards can be checked with no download."""
-
 _CONFIG, _WEIGHTS, _TORCH_WEIGHTS = "config.json", "model.safetensors", "pytorch_model.bin"
 _GLOBAL_GENERATOR = threading.Lock()
 
 
 class SnacCodec(Codec):
     kind = "snac"
+    gains_from_gpu = True
 
     def __init__(self, config: Mapping[str, Any], weights: Mapping[str, torch.Tensor]) -> None:
         self.config = dict(config)

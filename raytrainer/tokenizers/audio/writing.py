@@ -58,7 +58,10 @@ def audio_bytes(sound: np.ndarray, sample_rate: int, name: str | Path = "sound.w
 
 
 def write_audio(path: Path, sound: np.ndarray, sample_rate: int) -> None:
-    content = audio_bytes(sound, sample_rate, path)
+    write_file(path, audio_bytes(sound, sample_rate, path))
+
+
+def write_file(path: Path, content: bytes) -> None:
     try:
         Folder.at(path.parent).write(path.name, content)
     except OSError as error:

@@ -7,7 +7,8 @@ import torch
 from snac import SNAC
 
 from raytrainer.errors import UserError
-from raytrainer.tokenizers.audio.snac import PUBLISHED, SnacCodec
+from raytrainer.tokenizers.audio.published import PUBLISHED
+from raytrainer.tokenizers.audio.snac import SnacCodec
 from raytrainer.tokenizers.stored import pack, unpack
 
 # The published rates, strides and attention, in narrower layers.
@@ -34,7 +35,7 @@ def saved(folder, name, **changes):
 )
 def test_rates_layout_and_length(tmp_path, melody, name, group, per_s):
     codec = SnacCodec.fetch(saved(tmp_path, name))
-    assert codec.layout == PUBLISHED[f"hubertsiuzdak/snac_{name}"]
+    assert (codec.sample_rate, codec.group_samples, codec.layout) == PUBLISHED[f"hubertsiuzdak/snac_{name}"]
     assert (codec.group_samples, round(codec.groups_per_second * codec.layout.group_tokens)) == (group, per_s)
     codes = codec.encode(melody(1)[: 2 * group + 1])
     assert len(codes) == 3

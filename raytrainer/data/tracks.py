@@ -1,0 +1,129 @@
+"""Audio files as tracks: found, checked, counted once, and dealt to the splits."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from raytrainer.data.files import Found
+from raytrainer.data.preparation import describe_skipped
+from raytrainer.errors import UserError
+from raytrainer.tokenizers.audio.reading import probe, stream_audio
+from raytrainer.tokenizers.audio.suffixes import SUFFIXES
+
+MIN_SECONDS = 2
+DAMAGED, TOO_SHORT = "damaged", f"too short (under {MIN_SECONDS} s)"
+
+_GUESSED_BYTES_A_SECOND = 16_000
+_MEASURING_RATE = 8000
+
+Skipped = dict[str, list[Path]]
+"""Files by the reason for which they are left out."""
+
+
+class Unusable(Exception):
+    """Its message is the reason."""
+
+
+@dataclass(frozen=True)
+class Track:
+    path: Path
+    digest: str
+    channels: int
+    seconds: float
+    """Of the whole file, and only an estimate."""
+    start_s: float = 0
+    stop_s: float = math.inf
+
+    def sound(self, sample_rate: int) -> Iterator[np.ndarray]:
+        """Consecutive pieces of mono sound. Raises `Unusable`, which may show only at the end."""
+        start, stop, read = round(self.start_s * sample_rate), self.stop_s * sample_rate, 0
+        try:
+            for piece in stream_audio(self.path, sample_rate):
+                if len(kept := piece[max(start - read, 0) : round(min(stop - read, len(piece)))]):
+                    yield kept
+                read += len(piece)
+                if read >= stop:
+                    return
+        except UserError:
+            raise Unusable(DAMAGED) from None
+        if read < MIN_SECONDS * sample_rate:
+            raise Unusable(TOO_SHORT)
+
+
+class Library:
+    """The tracks among some files. Only their headers are decoded until `split` is asked for."""
+
+    def __init__(self, files: Sequence[Found], where: str) -> None:
+        self.skipped: Skipped = {}
+        self._where = where
+        self._tracks: dict[str, Track] = {}
+        for path, _ in files:
+            try:
+                track = _inspect(path)
+                if self._tracks.setdefault(track.digest, track) is not track:
+                    raise Unusable("a copy of another file")
+            except Unusable as reason:
+                self.skip(path, str(reason))
+        self.digests = sorted(self._tracks)
+        """Of every file that seems usable. They do not depend on names, and so neither does the split."""
+        self._require_tracks()
+
+    def skip(self, path: Path, reason: str) -> None:
+        self.skipped.setdefault(reason, []).append(path)
+
+    def split(self, fraction: float) -> dict[str, list[Track]]:
+        """Whole tracks by split. The first of each is read to its end, so that neither can turn out empty."""
+        while len(self._tracks) > 1:
+            # By length and not by lot: among a few tracks, chance may hold out thrice the share.
+            ranked = [track for _, track in sorted(self._tracks.items())]
+            ends = np.cumsum([track.seconds for track in ranked])
+            count = 1 + int(np.abs(ends[:-1] - fraction * ends[-1]).argmin())
+            sides = {"train": ranked[count:], "val": ranked[:count]}
+            if all(self._measure(tracks[0]) for tracks in sides.values()):
+                return sides
+        (only,) = self._tracks.values()
+        seconds = self._measure(only)
+        margin = MIN_SECONDS / 4
+        cut = min(max(seconds * (1 - fraction), margin), seconds - margin)
+        only = dataclasses.replace(only, seconds=seconds)
+        return {
+            "train": [dataclasses.replace(only, stop_s=cut)],
+            "val": [dataclasses.replace(only, start_s=cut)],
+        }
+
+    def _measure(self, track: Track) -> float:
+        """The track's true length in seconds, or 0 once it has been dropped as unusable."""
+        try:
+            return sum(map(len, track.sound(_MEASURING_RATE))) / _MEASURING_RATE
+        except Unusable as reason:
+            self.skip(self._tracks.pop(track.digest).path, str(reason))
+            self._require_tracks()
+            return 0
+
+    def _require_tracks(self) -> None:
+        if not self._tracks:
+            reasons = "".join(f"; {name}: {files}" for name, files in describe_skipped(self.skipped).items())
+            raise UserError(
+                f"{self._where} holds no usable audio{reasons}; give WAV, FLAC, MP3, Ogg, Opus or M4A files"
+            )
+
+
+def _inspect(path: Path) -> Track:
+    if path.suffix.lower() not in SUFFIXES:
+        raise Unusable("not audio")
+    try:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        info = probe(path)
+    except OSError as error:
+        raise Unusable(f"unreadable ({error.strerror})") from None
+    except UserError:
+        raise Unusable(DAMAGED) from None
+    if info.seconds is not None and info.seconds < MIN_SECONDS:
+        raise Unusable(TOO_SHORT)
+    return Track(path, digest, info.channels, info.seconds or path.stat().st_size / _GUESSED_BYTES_A_SECOND)
