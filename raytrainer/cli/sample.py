@@ -1,10 +1,15 @@
-"""`raytrainer sample`: the prompt and its continuation, printed as they are written."""
+"""`raytrainer sample`: the prompt and its continuation, as text or as sound."""
 
 import argparse
+import itertools
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from raytrainer.cli.arguments import MODEL_HELP, Parser
 from raytrainer.errors import UserError
+
+if TYPE_CHECKING:
+    from raytrainer.generation.loaded import Model
 
 _SAMPLE_KEYS = {
     "max_tokens": (int, "N", "the most tokens to generate"),
@@ -20,9 +25,15 @@ _SAMPLE_KEYS = {
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--prompt", metavar="TEXT", default="", help="the text to continue")
+    parser.add_argument(
+        "--prompt-audio", metavar="FILE", type=Path, help="the audio, or the .npy of codes, to go on from"
+    )
+    parser.add_argument("--seconds", metavar="S", type=float, help="how much new sound to generate")
     parser.add_argument("--stop", metavar="TEXT", action="append", help="end before this; may be repeated")
-    parser.add_argument("--seed", metavar="S", type=int, help="makes the text repeatable")
-    parser.add_argument("--out", metavar="FILE", type=Path, help="write to this file instead")
+    parser.add_argument("--seed", metavar="S", type=int, help="makes the result repeatable")
+    parser.add_argument(
+        "--out", metavar="FILE", type=Path, help="write to this file; for sound, its ending picks the format"
+    )
     parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
     sampler = parser.add_argument_group("sampler", "The defaults are the model's own sample keys.")
     for key, (kind, metavar, text) in _SAMPLE_KEYS.items():
@@ -32,8 +43,42 @@ def add_arguments(parser: Parser) -> None:
 def run(args: argparse.Namespace) -> None:
     from raytrainer.generation.loaded import load
 
-    options = {key: getattr(args, key) for key in (*_SAMPLE_KEYS, "seed", "stop")}
-    pieces = load(args.model, args.device).stream(args.prompt, **options)
+    model = load(args.model, args.device)
+    options = {key: getattr(args, key) for key in (*_SAMPLE_KEYS, "seed")}
+    (_write_sound if model.makes_sound else _write_text)(model, args, options)
+
+
+def _write_sound(model: "Model", args: argparse.Namespace, options: dict[str, Any]) -> None:
+    from tqdm import tqdm
+
+    from raytrainer.storage import output_folder
+    from raytrainer.tokenizers.audio.sound import require_format
+
+    if args.prompt or args.stop:
+        raise UserError("this model makes sound, so it takes no --prompt or --stop; use --prompt-audio")
+    codec = model.sound_task.output_codec
+    numbered = (Path(f"sample-{n}{'.wav' if codec else '.npy'}") for n in itertools.count(1))
+    out = args.out or next(path for path in numbered if not path.exists())
+    require_format(out, codec)
+    if args.prompt_audio and out.resolve() == args.prompt_audio.resolve():
+        raise UserError(f"--out would overwrite the prompt {out}; choose another name")
+    folder = output_folder(out.parent)
+    folder.require_writable("--out")
+    with tqdm(unit=" tokens", leave=False, disable=None) as bar:
+
+        def show(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        sound = model.generate_sound(args.prompt_audio, seconds=args.seconds, on_progress=show, **options)
+    sound.save(folder.path / out.name)
+    print(folder.path / out.name)
+
+
+def _write_text(model: "Model", args: argparse.Namespace, options: dict[str, Any]) -> None:
+    if args.prompt_audio or args.seconds is not None:
+        raise UserError("this model writes text, so use --prompt and --max-tokens, not the audio options")
+    pieces = model.stream(args.prompt, stop=args.stop, **options)
     if args.out is None:
         print(args.prompt, end="", flush=True)
         for piece in pieces:

@@ -6,7 +6,16 @@ from raytrainer.config.schema import LENGTH_KEYS, Config, require_key, section_t
 from raytrainer.errors import UserError
 
 _FREE = ("run.", "log.", "sample.", "wandb.", "hub.", "train.micro_batch_size", "train.max_minutes")
-_FIXED = ("model.", "task.", "wave.fan_in", "init.", "optim.name", "data.tokenizer", "data.vocab_size")
+_FIXED = (
+    "model.",
+    "task.",
+    "music.softmax",
+    "wave.fan_in",
+    "init.",
+    "optim.name",
+    "data.tokenizer",
+    "data.vocab_size",
+)
 _JUDGED_ELSEWHERE = ("data.path", "data.val_fraction", *LENGTH_KEYS)  # by the content, and by the steps
 
 

@@ -65,7 +65,9 @@ class SampleConfig:
     prompt: str = ""
     """The text that samples continue."""
     max_tokens: Count = 256
-    """The length of a sample."""
+    """The length of a sample of text."""
+    seconds: Positive = 10.0
+    """The length of the new sound in a sample of music."""
     temperature: NonNegative = 0.8
     """Below 1 favours likely tokens; 0 is greedy."""
     top_k: Natural = 0

@@ -41,7 +41,8 @@ class DataConfig:
     path: str | None = None
     """A prepared folder, or a raw file or folder. By default the source of Python's standard library."""
     tokenizer: str | None = None
-    """byte, char, bpe, or a Hugging Face name or file. By default that of the data or init.model, or byte."""
+    """byte, char, bpe, a Hugging Face name or file, or an audio codec: mel, snac_44khz and the like.
+    By default that of the data or init.model, else byte or mel."""
     vocab_size: Annotated[int, Range(257)] = 4096
     """The size of the vocabulary that bpe learns."""
     val_fraction: Annotated[float, Range(0, 1, open_low=True, open_high=True)] = 0.1
@@ -53,7 +54,7 @@ class TaskConfig:
     """What the model learns to do."""
 
     name: str = "text"
-    """text predicts the next token; wave does so with a summary of the block before the window."""
+    """text predicts the next token, wave also sees the block before its window, and music is for audio."""
     options: dict[str, Any] | None = None
     """Settings for a task from outside the package, such as {distance: 3}."""
 

@@ -1,18 +1,26 @@
 """A stored model, ready to generate: what `raytrainer.load` returns."""
 
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from raytrainer.config.outputs import SampleConfig
 from raytrainer.errors import UserError
 from raytrainer.generation.devices import choose_device
 from raytrainer.generation.engine import Engine
+from raytrainer.generation.jobs import Job
 from raytrainer.generation.sampling import Sampler
 from raytrainer.generation.text import TextJob
 from raytrainer.model.sources import read_model
 from raytrainer.model.stored import StoredModel
 from raytrainer.tasks import make_task
+from raytrainer.tasks.sound import SoundRequest, SoundTask
 from raytrainer.tasks.text import TextTask
+
+if TYPE_CHECKING:
+    from raytrainer.tokenizers.audio.reading import Source
+    from raytrainer.tokenizers.audio.sound import Sound
 
 
 class Model:
@@ -28,6 +36,16 @@ class Model:
     def text_task(self) -> TextTask:
         if not isinstance(self.task, TextTask):
             raise UserError(f"this model's task is {self.config.task.name}, so it does not write text")
+        return self.task
+
+    @property
+    def makes_sound(self) -> bool:
+        return isinstance(self.task, SoundTask)
+
+    @property
+    def sound_task(self) -> SoundTask:
+        if not isinstance(self.task, SoundTask):
+            raise UserError(f"this model's task is {self.config.task.name}, so it does not make sound")
         return self.task
 
     def generate(self, prompt: str = "", **options: Any) -> str:
@@ -50,18 +68,55 @@ class Model:
         Engine.for_jobs(self.transformer, jobs).run()
         return [job.text for job in jobs]
 
-    def _text_job(
-        self, prompt: str, seed: int | None = None, stop: str | Sequence[str] | None = None, **keys: Any
-    ) -> TextJob:
+    def generate_sound(
+        self,
+        prompt_audio: str | os.PathLike[str] | None = None,
+        *,
+        on_progress: Callable[[int, int], object] | None = None,
+        **options: Any,
+    ) -> "Sound":
+        """Sound from nothing, or from an audio file or a `.npy` file of codes.
+
+        The options are `seconds`, `seed`, and the `sample` keys that `generate` takes.
+        `on_progress` is told how many tokens are done, and of how many.
+        """
+        job = self.sound_job(None if prompt_audio is None else Path(prompt_audio).expanduser(), **options)
+        for _ in Engine.for_jobs(self.transformer, [job]).steps():
+            if on_progress:
+                on_progress(job.generated_count, job.prompt.max_tokens)
+        return self.sound_task.sound(job.prompt, job.generated)
+
+    def sound_job(
+        self,
+        source: "Source | None",
+        seed: int | None = None,
+        max_source_seconds: float | None = None,
+        **keys: Any,
+    ) -> Job:
+        task, sample = self.sound_task, self._sample_keys(seed, keys)
+        seconds, max_tokens = (
+            None if keys.get(key) is None else getattr(sample, key) for key in ("seconds", "max_tokens")
+        )
+        if seconds and max_tokens:
+            raise UserError("seconds and max_tokens both set the length; give only one")
+        prompt = task.sound_prompt(SoundRequest(source, seconds, max_tokens, max_source_seconds))
+        return Job(prompt, Sampler.from_config(sample), seed)
+
+    def _sample_keys(self, seed: int | None, keys: Mapping[str, Any]) -> SampleConfig:
         given = {key: value for key, value in keys.items() if value is not None}
         if "top_k" in given:
             given.setdefault("top_k_start", None)  # a stored schedule would override the user's top-k
-        sample = self.config.with_values({"sample": given}).sample
+        if seed is not None and seed < 0:
+            raise UserError(f"the seed must be 0 or more, not {seed}")
+        return self.config.with_values({"sample": given}).sample
+
+    def _text_job(
+        self, prompt: str, seed: int | None = None, stop: str | Sequence[str] | None = None, **keys: Any
+    ) -> TextJob:
+        sample = self._sample_keys(seed, keys)
         stops = [stop] if isinstance(stop, str) else list(stop or ())
         if "" in stops:
             raise UserError("a stop string cannot be empty; leave it out")
-        if seed is not None and seed < 0:
-            raise UserError(f"the seed must be 0 or more, not {seed}")
         task = self.text_task
         try:
             ids = task.tokenizer.encode(prompt.encode().decode()).tolist()

@@ -16,6 +16,7 @@ class Sample:
     text: str
     """For text, the prompt and its continuation."""
     files: dict[str, bytes]
+    """By ending, such as .wav."""
 
 
 def make_samples(task: Task, model: Transformer, corpus: Corpus, seed: int) -> list[Sample]:

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from raytrainer.config import Config
 from raytrainer.data.corpus import Corpus
 from raytrainer.data.randomness import Draws
 from raytrainer.data.windows import Rows, Windows
+from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.ends import Batch
 from raytrainer.model.transformer import Transformer
@@ -18,14 +20,30 @@ from raytrainer.tokenizers.base import Tokenizer
 
 
 class Task(ABC):
+    reads: ClassVar[type] = Tokenizer
+    """The kind of tokenizer that its data must have."""
+
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
+        self.require_readable(config, type(tokenizer))
         self.config, self.tokenizer = config, tokenizer
         self.architecture = Architecture.from_config(config, tokenizer.vocab_size)
+
+    @classmethod
+    def require_readable(cls, config: Config, tokenizer: type[Tokenizer]) -> None:
+        if not issubclass(tokenizer, cls.reads):
+            raise UserError(
+                f"task.name is {config.task.name}, but the data holds {tokenizer.kind} tokens; "
+                f"give other data as data.path, or use a preset such as {tokenizer.preset}"
+            )
 
     @classmethod
     def complete(cls, config: Config, tokenizer: Tokenizer) -> Config:
         """`config` with the keys that follow from the task and its data. A run is planned with the result."""
         return config
+
+    def describe(self) -> str:
+        """What a user should be told as a run starts, if anything."""
+        return ""
 
     def build_model(self) -> Transformer:
         return Transformer(self.architecture)
@@ -56,5 +74,5 @@ class Task(ABC):
         return {}
 
     def render(self, prompt: Prompt, generated: Sequence[Token]) -> tuple[str, dict[str, bytes]]:
-        """A sample as the user gets it: a text, and any files by name."""
+        """A sample as the user gets it: a text, and any files by the ending of their name."""
         return " ".join(map(str, [*prompt.tokens, *generated])), {}

@@ -7,27 +7,20 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from raytrainer.config import Config
 from raytrainer.data.corpus import Corpus
 from raytrainer.data.randomness import Draws
 from raytrainer.data.windows import Rows, TokenWindows, Windows
-from raytrainer.errors import UserError
 from raytrainer.model.ends import Batch
 from raytrainer.model.losses import IGNORE
 from raytrainer.model.transformer import Transformer
 from raytrainer.tasks.base import Task
 from raytrainer.tasks.prompts import Prompt, Token
-from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.tokenizers.text import TextTokenizer
 
 
 class TextTask(Task):
+    reads = TextTokenizer
     tokenizer: TextTokenizer
-
-    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
-        if not isinstance(tokenizer, TextTokenizer):
-            raise UserError(f"task.name is text, but the data holds {tokenizer.kind} tokens")
-        super().__init__(config, tokenizer)
 
     def windows(self, corpus: Corpus, split: str, training: bool) -> Windows:
         return TokenWindows(corpus.stream(split), self.architecture.context, ragged=not training)

@@ -17,7 +17,7 @@ from raytrainer.errors import UserError
 from raytrainer.model.stored import read_tokenizer
 from raytrainer.storage import Folder
 from raytrainer.storage.formats import DATA, MODEL
-from raytrainer.tasks import make_task, task_class
+from raytrainer.tasks import task_class
 from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.training.job import Job, too_short
 from raytrainer.training.run_folder import RunState, read_config
@@ -65,8 +65,11 @@ def plan_new(config: Config, folder: Folder) -> Plan:
     tokenizer = source.tokenizer if source and config.init.embeddings else None
     config = settle(config, source.architecture.model_keys() if source else None)
     data = _checked_data(config, tokenizer)
-    config = task_class(config.task.name).complete(config, data.tokenizer())
-    task = make_task(config, data.tokenizer())
+    kind = task_class(config.task.name)
+    kind.require_readable(config, data.tokenizer_class())
+    tokenizer = data.tokenizer()
+    config = kind.complete(config, tokenizer)
+    task = kind(config, tokenizer)
     if source:
         with torch.device("meta"):
             fitting_weights(config.init, source.weights, task.build_model().weights())

@@ -18,8 +18,8 @@ def write_samples(run: Run, journal: Journal) -> None:
         journal.event("sample_failed", f"warning: sampling failed ({error}); the run goes on", step)
         return
     for sample in samples:
-        files = sample.files or {f"{sample.name}.txt": sample.text.encode()}
-        named = {f"step-{step:08d}-{name}": content for name, content in files.items()}
+        files = sample.files or {".txt": sample.text.encode()}
+        named = {f"step-{step:08d}-{sample.name}{ending}": content for ending, content in files.items()}
         for name, content in named.items():
             folder.write(name, content)
         journal.listener(Sampled(step, sample.name, sample.text, list(named)))

@@ -173,7 +173,8 @@ class Session:
         parameters = sum(parameter.numel() for parameter in run.model.parameters())
         extras = [name for name, on in (("compiled", run.compiled), ("Liger", run.liger)) if on]
         how = ", ".join([str(run.dtype).removeprefix("torch."), *extras])
-        return (
+        size = (
             f"{doing} {parameters:,} parameters for {self.job.schedule.steps:,} steps of {run.step_tokens:,} "
             f"tokens on {run.world.size} x {run.world.device.type} ({how})"
         )
+        return "; ".join(filter(None, [size, self.job.task.describe()]))

@@ -1,0 +1,47 @@
+"""What `sample`, the Python API and the server ask of a task whose output is sound."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from raytrainer.tasks.base import Task
+from raytrainer.tasks.prompts import Prompt, Token
+
+if TYPE_CHECKING:  # so that text never waits for an audio library
+    from raytrainer.tokenizers.audio.codec import Codec
+    from raytrainer.tokenizers.audio.reading import Source
+    from raytrainer.tokenizers.audio.sound import Sound
+
+
+@dataclass(frozen=True)
+class SoundRequest:
+    source: "Source | None" = None
+    """An audio file, or a `.npy` file of codes."""
+    seconds: float | None = None
+    """How much to generate. With neither this nor `max_tokens`, the task decides."""
+    max_tokens: int | None = None
+    max_source_seconds: float | None = None
+    """A longer source must be refused, without being read to its end."""
+
+
+class SoundTask(Task):
+    @property
+    @abstractmethod
+    def output_codec(self) -> "Codec | None":
+        """What turns the generated codes into sound, if that is known."""
+
+    @abstractmethod
+    def sound_prompt(self, request: SoundRequest) -> Prompt:
+        """Raises `UserError` for a request that this model cannot meet."""
+
+    @abstractmethod
+    def sound(self, prompt: Prompt, generated: Sequence[Token]) -> "Sound":
+        """All that the user gets for a prompt of `sound_prompt` or `sample_prompts`."""
+
+    def render(self, prompt: Prompt, generated: Sequence[Token]) -> tuple[str, dict[str, bytes]]:
+        sound = self.sound(prompt, generated)
+        if sound.codec is None:
+            return f"{len(sound.codes):,} frames of codes", {".npy": sound.file("codes.npy")}
+        files = {".wav": sound.file("sound.wav"), ".png": sound.spectrogram()}
+        return f"{len(sound.samples) / sound.sample_rate:.1f} seconds of sound", files

@@ -1,0 +1,83 @@
+"""Codes that a model made or takes: as an array, a `.npy` file, or sound."""
+
+import io
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from raytrainer.errors import UserError
+from raytrainer.tokenizers.audio.codec import Codec
+from raytrainer.tokenizers.audio.picture import spectrogram_png
+from raytrainer.tokenizers.audio.reading import Source, Upload
+from raytrainer.tokenizers.audio.writing import audio_bytes, audio_format, write_file
+
+CODES_SUFFIX = ".npy"
+
+
+@dataclass(frozen=True, eq=False)
+class Sound:
+    codes: np.ndarray
+    """(groups, codes a group)"""
+    codec: Codec | None
+    """None where the codes are all that is known."""
+    length: int | None = None
+    """In samples, if it ends within the last group."""
+    seed: int = 0
+
+    @cached_property
+    def samples(self) -> np.ndarray:
+        """Mono float32, at `sample_rate`."""
+        return _known(self.codec).decode(self.codes, samples=self.length, seed=self.seed)
+
+    @property
+    def sample_rate(self) -> int:
+        return _known(self.codec).sample_rate
+
+    def file(self, name: str | os.PathLike[str]) -> bytes:
+        """The content of a file called `name`: the codes if that ends in .npy, else audio."""
+        if not _names_codes(name):
+            return audio_bytes(self.samples, self.sample_rate, Path(name))
+        content = io.BytesIO()
+        np.save(content, self.codes)
+        return content.getvalue()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_file(Path(path), self.file(path))
+
+    def spectrogram(self) -> bytes:
+        """As a PNG."""
+        return spectrogram_png(self.samples, self.sample_rate)
+
+
+def require_format(name: str | os.PathLike[str], codec: Codec | None) -> None:
+    """Ask before generating, so that a file that cannot be made costs nothing."""
+    if not _names_codes(name):
+        audio_format(Path(name))
+        _known(codec).with_weights()
+
+
+def read_codes(source: Source) -> np.ndarray | None:
+    """The array in a `.npy` file, which is known by its content; None for any other file."""
+    try:
+        with io.BytesIO(source.content) if isinstance(source, Upload) else source.open("rb") as file:
+            if file.read(len(np.lib.format.MAGIC_PREFIX)) != np.lib.format.MAGIC_PREFIX:
+                return None
+            file.seek(0)
+            return np.load(file, allow_pickle=False)
+    except OSError as error:
+        raise UserError(f"cannot read {source} ({error.strerror}); check the path") from None
+    except (ValueError, EOFError, MemoryError):
+        raise UserError(f"{source} is damaged, or is not an array of numbers; save it again") from None
+
+
+def _names_codes(name: str | os.PathLike[str]) -> bool:
+    return Path(name).suffix.lower() == CODES_SUFFIX
+
+
+def _known(codec: Codec | None) -> Codec:
+    if codec is None:
+        raise UserError(f"this model's codec is not known, so it gives only codes; ask for {CODES_SUFFIX}")
+    return codec

@@ -1,0 +1,65 @@
+import wave
+
+import numpy as np
+import pytest
+
+from raytrainer import UserError, load, main
+from raytrainer.tokenizers.audio.reading import read_audio
+from tests.generation.models import write_tiny
+from tests.music import music_run, write_song
+
+
+def sample(*words):
+    return main(["sample", str(music_run()), *map(str, words)])
+
+
+def test_sound_has_the_length_asked_for_and_follows_the_seed(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert [sample("--seconds", 0.25, "--seed", seed) for seed in (1, 1, 2)] == [0, 0, 0]
+    files = [tmp_path / f"sample-{number}.wav" for number in (1, 2, 3)]
+    assert capsys.readouterr().out.splitlines()[-3:] == list(map(str, files))
+    assert files[0].read_bytes() == files[1].read_bytes() != files[2].read_bytes()
+    with wave.open(str(files[0])) as file:
+        assert file.getparams()[:4] == (1, 2, 24_000, 6000)
+
+
+def test_a_prompt_comes_before_its_continuation(tmp_path):
+    prompt = write_song(tmp_path / "prompt.flac", 1.5, rate=44_100)
+    for name in ("out.flac", "out.npy"):
+        assert sample("--prompt-audio", prompt, "--seconds", 0.5, "--seed", 0, "--out", tmp_path / name) == 0
+    assert (tmp_path / "out.flac").read_bytes().startswith(b"fLaC")
+    assert len(read_audio(tmp_path / "out.flac", 24_000)) == 48_000
+
+    model, codes = load(music_run()), np.load(tmp_path / "out.npy")
+    assert codes[:16].tolist() == model.tokenizer.encode(read_audio(prompt, 24_000))[:16].tolist()
+    assert model.generate_sound(prompt, seconds=0.5, seed=0).codes.tolist() == codes.tolist()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--out", "song.txt"], "cannot tell an audio format"),
+        (["--seconds", "0"], "sample.seconds takes a number above 0"),
+        (["--seconds", "1", "--max-tokens", "5"], "give only one"),
+        (["--prompt", "la la"], "use --prompt-audio"),
+        (["--prompt-audio", "missing.wav"], "cannot read missing.wav"),
+        (["--prompt-audio", "a.wav", "--out", "a.wav"], "would overwrite the prompt"),
+        (["--prompt-audio", "wide.npy"], "give integers of shape (frames, 7)"),
+    ],
+)
+def test_mistakes_get_one_line(tmp_path, monkeypatch, capsys, words, message):
+    music_run()
+    capsys.readouterr()
+    monkeypatch.chdir(tmp_path)
+    np.save("wide.npy", np.zeros((3, 15), int))
+    assert sample(*words) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_text_and_sound_are_not_mixed_up(tmp_path, capsys):
+    write_tiny(tmp_path / "text")
+    assert main(["sample", str(tmp_path / "text"), "--seconds", "1"]) == 2
+    assert "this model writes text" in capsys.readouterr().err
+    with pytest.raises(UserError, match="does not write text"):
+        load(music_run()).generate()
