@@ -53,6 +53,7 @@ def read_nanogpt(path: Path, optimizer: bool, hint: Config) -> StoredModel:
     layout = _layout(arch, tensors)
 
     weights = take_all(layout, arch, vocabulary.fit(tensors))
+    vocabulary.make_new_ids_rare(arch, weights)
     saved = next((content[key] for key in ("optimizer", "optim") if isinstance(content.get(key), dict)), None)
     state = adamw_state(saved, tensors, layout, arch, vocabulary) if optimizer and saved else {}
     return StoredModel(config, vocabulary.tokenizer, weights, _step(content), state)

@@ -12,7 +12,10 @@ from torch import Tensor
 from raytrainer.config import Config
 from raytrainer.data.sources import open_data
 from raytrainer.errors import UserError
+from raytrainer.model.architecture import Architecture
 from raytrainer.model.exchange.inert import read_pickle
+from raytrainer.model.exchange.layout import VOCABULARY_TABLES
+from raytrainer.model.transformer import Transformer
 from raytrainer.storage import Folder
 from raytrainer.storage.formats import DATA
 from raytrainer.tokenizers.base import Tokenizer
@@ -30,13 +33,26 @@ class Vocabulary:
     """The file's row for each id in turn. Ids beyond these, such as our end of text, have none."""
 
     def fit(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """`tensors` with one row an id. A new id gets the mean row, which makes it no likelier than most."""
+        """`tensors` with one row an id. A new id gets the mean row."""
         fitted = dict(tensors)
         for name in tensors.keys() & _TABLES:
             table = tensors[name].float()
             new = table.mean(0, keepdim=True).expand(self.tokenizer.vocab_size - len(self.rows), -1)
             fitted[name] = torch.cat([table[list(self.rows)], new])
         return fitted
+
+    @torch.no_grad()
+    def make_new_ids_rare(self, arch: Architecture, weights: Mapping[str, Tensor]) -> None:
+        """Give them the row of the least likely token, or an end of text would cut samples short."""
+        known = len(self.rows)
+        if known in (0, arch.vocab_size):
+            return
+        model = Transformer(arch)
+        model.load_weights(weights)
+        probe = torch.linspace(0, known - 1, min(arch.context, 64)).long()[None]
+        rarest = model.logits({"inputs": probe})[0, :, :known].softmax(-1).mean(0).argmin()
+        for name in weights.keys() & VOCABULARY_TABLES:
+            weights[name][known:] = weights[name][rarest]
 
 
 def find_vocabulary(path: Path, rows: int, notes: Mapping[str, Any], hint: Config) -> Vocabulary:

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from raytrainer.errors import UserError
+from raytrainer.model.architecture import Architecture
 from raytrainer.model.exchange.hf_export import write_hf
 from raytrainer.model.sources import read_model
 from raytrainer.storage import Folder
@@ -111,6 +112,13 @@ def test_we_never_run_the_code_in_a_folder(tmp_path):
     write_hf(stored, Folder(tmp_path))
     (tmp_path / "modeling_raytrainer.py").write_text("raise SystemExit('the code ran')")
     assert_same_weights(read_model(tmp_path), stored)
+
+
+def test_every_model_key_is_known_to_the_exporter():
+    """A new key needs a decision in each family's `fits`, in modeling_raytrainer.py, and a case above."""
+    size = "vocab_size layers width heads kv_heads head_size context mlp_ratio ngram_rows pad_vocab"
+    parts = "dropout positions rope_base norm norm_eps qk_norm bias mlp tied start token_shift"
+    assert {field.name for field in dataclasses.fields(Architecture)} == {*size.split(), *parts.split()}
 
 
 def test_only_text_models_have_this_format(tmp_path):

@@ -132,6 +132,13 @@ def test_only_whole_safetensors_inside_the_folder_are_read(tmp_path):
         read_model(tmp_path)
 
 
+def test_a_tied_head_that_differs_is_refused(tmp_path):
+    save(tmp_path, "llama")
+    edit_config(tmp_path, tie_word_embeddings=True)
+    with pytest.raises(UserError, match="its head differs from its embedding"):
+        read_model(tmp_path)
+
+
 def test_a_tokenizer_larger_than_the_model_is_refused(tmp_path):
     save(tmp_path, "gpt2", extra_rows=-3)
     with pytest.raises(UserError, match="its tokenizer has 280 tokens, its weights 277"):

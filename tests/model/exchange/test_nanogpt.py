@@ -47,6 +47,12 @@ def test_every_form_computes_the_same(path, prefix, wrap, step, variant):
     assert (stored.step, stored.architecture.tied) == (step, variant.get("tied", True))
 
 
+def test_the_added_end_of_text_is_far_rarer_than_an_average_token(path):
+    torch.save(TheirGPT().state_dict(), path)
+    read = logits(read_model(path, hint=BYTES))
+    assert read[..., 256].mean() < read.mean() - read.mean(1).std()
+
+
 def test_a_state_dict_of_transformers_is_turned(path):
     config = transformers.GPT2Config(vocab_size=256, n_layer=1, n_embd=WIDTH, n_head=HEADS, n_positions=12)
     theirs = scramble(transformers.GPT2LMHeadModel(config))
