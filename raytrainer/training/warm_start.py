@@ -61,9 +61,12 @@ def fitting_weights(
     taken = {name: offered[name] for name in wanted if _shape(offered, name) == _shape(own, name)}
     if config.strict and (misfits := [name for name in wanted if name not in taken]):
         name, more = misfits[0], f", and {len(misfits) - 1} more differ" if len(misfits) > 1 else ""
+        remedy = "drop the model keys that differ"
+        if misfits == [_POSITIONS] and name in offered and name in own:
+            remedy = f"lower model.context to {len(offered[name])}"
         raise UserError(
             f"{config.model} does not fit: {name} is {_shape(offered, name)} there and {_shape(own, name)} "
-            f"here{more}; drop the model keys that differ, or set init.strict false"
+            f"here{more}; {remedy}, or set init.strict false"
         )
     return taken, [name for name in names if name not in taken]
 

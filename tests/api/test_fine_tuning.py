@@ -47,6 +47,11 @@ def test_data_prepared_with_another_tokenizer_is_refused(pretrained, finetune, t
         finetune(pretrained, {"data.path": tmp_path / "bytes"})
 
 
+def test_a_context_beyond_the_learned_positions_is_refused(pretrained, finetune):
+    with pytest.raises(UserError, match=r"lower model\.context to 48"):
+        finetune(pretrained, {"model.context": 64})
+
+
 def test_an_export_is_scored_only_on_data_that_is_named(pretrained):
     with pytest.raises(UserError, match="name some with --data"):
         raytrainer.evaluate(pretrained)
