@@ -17,7 +17,7 @@ COMMANDS = {
     "status": "show where a run stands",
     "eval": "score a model on held-out data",
     "sample": "generate from a model",
-    "export": "write a model for inference only, for transformers, or to the Hub",
+    "export": "write a model for inference or for transformers, or upload it",
 }
 
 
