@@ -19,6 +19,7 @@ _HOMES = {
     "UserError": "raytrainer.errors",
     "main": "raytrainer.cli",
     "prepare": "raytrainer.api.data",
+    "round_trip": "raytrainer.api.round_trip",
     "train": "raytrainer.api.runs",
     "resume": "raytrainer.api.runs",
     "status": "raytrainer.training.status",

@@ -12,6 +12,7 @@ from raytrainer.errors import RunFailed, UserError, did_you_mean
 
 COMMANDS = {
     "prepare": "tokenize files into a folder of shards",
+    "roundtrip": "take an audio file through a codec and back, to hear the best a model can do",
     "train": "train a model, or go on with the run that the same command began",
     "resume": "go on with a run, extend it, or change it",
     "status": "show where a run stands",
@@ -54,7 +55,7 @@ def _overview() -> Parser:
     parser = Parser(
         prog="raytrainer",
         usage="raytrainer COMMAND [--help] ...",
-        description="commands:\n" + "\n".join(f"  {name:<10}{text}" for name, text in COMMANDS.items()),
+        description="commands:\n" + "\n".join(f"  {name:<11}{text}" for name, text in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=version("raytrainer"))

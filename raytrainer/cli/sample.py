@@ -51,19 +51,14 @@ def run(args: argparse.Namespace) -> None:
 def _write_sound(model: "Model", args: argparse.Namespace, options: dict[str, Any]) -> None:
     from tqdm import tqdm
 
-    from raytrainer.storage import output_folder
-    from raytrainer.tokenizers.audio.sound import require_format
+    from raytrainer.tokenizers.audio.sound import output_path, require_decodable
 
     if args.prompt or args.stop:
         raise UserError("this model makes sound, so it takes no --prompt or --stop; use --prompt-audio")
     codec = model.sound_task.output_codec
     numbered = (Path(f"sample-{n}{'.wav' if codec else '.npy'}") for n in itertools.count(1))
-    out = args.out or next(path for path in numbered if not path.exists())
-    require_format(out, codec)
-    if args.prompt_audio and out.resolve() == args.prompt_audio.resolve():
-        raise UserError(f"--out would overwrite the prompt {out}; choose another name")
-    folder = output_folder(out.parent)
-    folder.require_writable("--out")
+    out = output_path(args.out or next(path for path in numbered if not path.exists()), args.prompt_audio)
+    require_decodable(out, codec)
     with tqdm(unit=" tokens", leave=False, disable=None) as bar:
 
         def show(done: int, total: int) -> None:
@@ -71,8 +66,8 @@ def _write_sound(model: "Model", args: argparse.Namespace, options: dict[str, An
             bar.update(done - bar.n)
 
         sound = model.generate_sound(args.prompt_audio, seconds=args.seconds, on_progress=show, **options)
-    sound.save(folder.path / out.name)
-    print(folder.path / out.name)
+    sound.save(out)
+    print(out)
 
 
 def _write_text(model: "Model", args: argparse.Namespace, options: dict[str, Any]) -> None:

@@ -91,6 +91,7 @@ class Model:
         source: "Source | None",
         seed: int | None = None,
         max_source_seconds: float | None = None,
+        max_seconds: float | None = None,
         **keys: Any,
     ) -> Job:
         task, sample = self.sound_task, self._sample_keys(seed, keys)
@@ -99,7 +100,7 @@ class Model:
         )
         if seconds and max_tokens:
             raise UserError("seconds and max_tokens both set the length; give only one")
-        prompt = task.sound_prompt(SoundRequest(source, seconds, max_tokens, max_source_seconds))
+        prompt = task.sound_prompt(SoundRequest(source, seconds, max_tokens, max_source_seconds, max_seconds))
         return Job(prompt, Sampler.from_config(sample), seed)
 
     def _sample_keys(self, seed: int | None, keys: Mapping[str, Any]) -> SampleConfig:

@@ -46,7 +46,7 @@ class MusicPrompt(Prompt):
         """The newest chunk becomes the window's last, so that every chunk stands where training put it."""
         size = self.layout.chunk_tokens
         if context < size:
-            raise UserError(f"a context of {context} cannot hold a chunk of this model; allow {size} or more")
+            return super().window_start(tokens, context)  # a server was told to keep less than a chunk
         return ((len(tokens) - 1) // size + 1 - context // size) * size
 
 
@@ -157,7 +157,8 @@ class MusicTask(SoundTask):
     def _new_samples(self, request: SoundRequest) -> int:
         if request.max_tokens:
             return -(-request.max_tokens // self.layout.group_tokens) * self.tokenizer.group_samples
-        return max(1, round((request.seconds or self.config.sample.seconds) * self.tokenizer.sample_rate))
+        seconds = request.seconds or min(self.config.sample.seconds, request.max_seconds or math.inf)
+        return max(1, round(seconds * self.tokenizer.sample_rate))
 
     def _read(self, source: Source, max_seconds: float | None) -> tuple[np.ndarray, int]:
         """The codes to go on from, and the source's length in samples."""

@@ -23,6 +23,8 @@ class SoundRequest:
     max_tokens: int | None = None
     max_source_seconds: float | None = None
     """A longer source must be refused, without being read to its end."""
+    max_seconds: float | None = None
+    """The most that the task may choose to add, where the request leaves the length to it."""
 
 
 class SoundTask(Task):

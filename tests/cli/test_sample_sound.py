@@ -43,7 +43,7 @@ def test_a_prompt_comes_before_its_continuation(tmp_path):
         (["--seconds", "1", "--max-tokens", "5"], "give only one"),
         (["--prompt", "la la"], "use --prompt-audio"),
         (["--prompt-audio", "missing.wav"], "cannot read missing.wav"),
-        (["--prompt-audio", "a.wav", "--out", "a.wav"], "would overwrite the prompt"),
+        (["--prompt-audio", "a.wav", "--out", "a.wav"], "would overwrite the input"),
         (["--prompt-audio", "wide.npy"], "give integers of shape (frames, 7)"),
     ],
 )

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from raytrainer.errors import UserError
+from raytrainer.storage import output_folder
 from raytrainer.tokenizers.audio.codec import Codec
 from raytrainer.tokenizers.audio.picture import spectrogram_png
 from raytrainer.tokenizers.audio.reading import Source, Upload
@@ -52,10 +53,20 @@ class Sound:
         return spectrogram_png(self.samples, self.sample_rate)
 
 
-def require_format(name: str | os.PathLike[str], codec: Codec | None) -> None:
-    """Ask before generating, so that a file that cannot be made costs nothing."""
+def output_path(out: Path, source: Path | None) -> Path:
+    """Where `--out` will be written. Ask before the work, so that a wrong name costs nothing."""
+    if not _names_codes(out):
+        audio_format(out)
+    folder = output_folder(out.parent)
+    if source and (folder.path / out.name).resolve() == source.expanduser().resolve():
+        raise UserError(f"--out would overwrite the input {source}; choose another name")
+    folder.require_writable("--out")
+    return folder.path / out.name
+
+
+def require_decodable(name: str | os.PathLike[str], codec: Codec | None) -> None:
+    """Raise now if codes of this codec could not become a file of this name."""
     if not _names_codes(name):
-        audio_format(Path(name))
         _known(codec).with_weights()
 
 

@@ -1,0 +1,59 @@
+"""Takes a recording through a codec and back: the best that a model on that codec could sound."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from raytrainer.data.corpus import Corpus
+from raytrainer.errors import UserError
+from raytrainer.generation.devices import choose_device
+from raytrainer.model.sources import read_model
+from raytrainer.storage import Folder
+from raytrainer.storage.formats import DATA, MODEL, RUN
+from raytrainer.tokenizers.audio.choice import DEFAULT_CODEC, choose_codec
+from raytrainer.tokenizers.audio.codec import Codec
+from raytrainer.tokenizers.audio.excerpts import excerpts
+from raytrainer.tokenizers.audio.reading import probe, read_audio
+from raytrainer.tokenizers.audio.sound import Sound
+from raytrainer.tokenizers.audio.spectrum import log_mel_error
+from raytrainer.tokenizers.base import Tokenizer
+
+
+@dataclass(frozen=True, eq=False)
+class RoundTrip:
+    codec: Codec
+    original: np.ndarray
+    """Mono, at the codec's rate."""
+    sound: Sound
+    fitted_here: bool
+    """Whether the codec was made for this very recording, which flatters one that learns."""
+
+    @property
+    def error_db(self) -> float:
+        """The mean log-mel error."""
+        return log_mel_error(self.original, self.sound.samples, self.codec.sample_rate)
+
+
+def round_trip(
+    file: str | os.PathLike[str], codec: str | os.PathLike[str] = DEFAULT_CODEC, device: str = "auto"
+) -> RoundTrip:
+    """`codec` is a codec's name or folder, or a prepared folder or model that holds one."""
+    path, where = Path(file).expanduser(), str(choose_device(device))
+    probe(path)
+    found = _stored_in(codec) or choose_codec(str(codec))
+    ready = found.for_recordings(partial(excerpts, [path])) if isinstance(found, type) else found
+    if not isinstance(ready, Codec):
+        raise UserError(f"{codec} holds a {ready.kind} tokenizer; name an audio codec, or music data")
+    original = read_audio(path, ready.to(where).sample_rate)
+    sound = Sound(ready.encode(original), ready, len(original))
+    return RoundTrip(ready, original, sound, fitted_here=ready is not found)
+
+
+def _stored_in(location: str | os.PathLike[str]) -> Tokenizer | None:
+    folder = Folder.at(location)
+    if DATA.is_in(folder):
+        return Corpus.open(folder).tokenizer()
+    return read_model(location).tokenizer if RUN.is_in(folder) or MODEL.is_in(folder) else None
