@@ -18,6 +18,9 @@ def prepare(
     tokenizer: str | None = None,
     val_fraction: float = Config().data.val_fraction,
     vocab_size: int = Config().data.vocab_size,
+    coarse: str = Config().data.coarse,
+    fine: str = Config().data.fine,
+    frame_ratio: int = Config().data.frame_ratio,
     workers: int | None = None,
 ) -> Corpus:
     """Tokenize files and folders into the folder `out`.
@@ -25,6 +28,7 @@ def prepare(
     Ray Data does it in up to `workers` tasks at once, by default one for each CPU; 0 does it in this process.
     """
     data = {"tokenizer": tokenizer, "val_fraction": val_fraction, "vocab_size": vocab_size}
+    data |= {"coarse": coarse, "fine": fine, "frame_ratio": frame_ratio}
     config = Config().with_values({"data": data, "run.workers": min(workers or 0, 1)})
     plan = plan_preparation([inputs] if isinstance(inputs, str | os.PathLike) else inputs, config.data)
     folder = output_folder(out)

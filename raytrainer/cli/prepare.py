@@ -14,7 +14,8 @@ def add_arguments(parser: Parser) -> None:
         "--tokenizer",
         metavar="NAME",
         help="for text: byte (default), char, bpe, or a Hugging Face name or file; "
-        "for audio: mel (default), snac_24khz, snac_32khz, snac_44khz, or a SNAC folder",
+        "for audio: mel (default), snac_24khz, snac_32khz, snac_44khz, or a SNAC folder; "
+        "for a coarse and a fine stream: paired",
     )
     parser.add_argument(
         "--vocab-size", default=data.vocab_size, metavar="N", help="of bpe (default %(default)s)"
@@ -25,6 +26,14 @@ def add_arguments(parser: Parser) -> None:
         metavar="F",
         help="the share held out (default %(default)s)",
     )
+    for flag, default, metavar, text in (
+        ("--coarse", data.coarse, "SHAPE", "the coarse stream's CODEBOOKSxCODES or codec"),
+        ("--fine", data.fine, "SHAPE", "the fine stream's CODEBOOKSxCODES or codec"),
+        ("--frame-ratio", data.frame_ratio, "N", "fine frames to a coarse one"),
+    ):
+        parser.add_argument(
+            flag, default=default, metavar=metavar, help=f"of paired: {text} (default {default})"
+        )
     parser.add_argument(
         "--run.workers",
         dest="workers",
@@ -43,6 +52,9 @@ def run(args: argparse.Namespace) -> None:
         tokenizer=args.tokenizer,
         val_fraction=args.val_fraction,
         vocab_size=args.vocab_size,
+        coarse=args.coarse,
+        fine=args.fine,
+        frame_ratio=args.frame_ratio,
         workers=args.workers,
     )
     preset = corpus.tokenizer_class().preset

@@ -5,16 +5,31 @@ from collections.abc import Collection
 from raytrainer.config.schema import LENGTH_KEYS, Config, require_key, section_types
 from raytrainer.errors import UserError
 
-_FREE = ("run.", "log.", "sample.", "wandb.", "hub.", "train.micro_batch_size", "train.max_minutes")
+_FREE = (
+    "run.",
+    "log.",
+    "sample.",
+    "wandb.",
+    "hub.",
+    "fine.hop",
+    "train.micro_batch_size",
+    "train.max_minutes",
+)
 _FIXED = (
     "model.",
     "task.",
     "music.softmax",
     "wave.fan_in",
+    "fine.frames",
+    "fine.delay",
+    "fine.coarse_as_fine",
     "init.",
     "optim.name",
     "data.tokenizer",
     "data.vocab_size",
+    "data.coarse",
+    "data.fine",
+    "data.frame_ratio",
 )
 _JUDGED_ELSEWHERE = ("data.path", "data.val_fraction", *LENGTH_KEYS)  # by the content, and by the steps
 

@@ -9,6 +9,7 @@ from typing import Any, Self, get_type_hints
 import yaml
 
 from raytrainer.config import guards, outputs, sections
+from raytrainer.config.fine import FineConfig
 from raytrainer.config.music import MusicConfig
 from raytrainer.config.values import convert
 from raytrainer.config.wave import WaveConfig
@@ -23,6 +24,7 @@ class Config:
     data: sections.DataConfig = field(default_factory=sections.DataConfig)
     task: sections.TaskConfig = field(default_factory=sections.TaskConfig)
     music: MusicConfig = field(default_factory=MusicConfig)
+    fine: FineConfig = field(default_factory=FineConfig)
     wave: WaveConfig = field(default_factory=WaveConfig)
     model: sections.ModelConfig = field(default_factory=sections.ModelConfig)
     init: sections.InitConfig = field(default_factory=sections.InitConfig)

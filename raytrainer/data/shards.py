@@ -43,6 +43,13 @@ def write_shard(
     return shard
 
 
+def write_documents(folder: Folder, name: str, documents: Sequence[Mapping[str, np.ndarray]]) -> Shard:
+    """A shard of whole documents, each given as its tokens by stream."""
+    parts = {stream: [document[stream] for document in documents] for stream in documents[0]}
+    starts = {stream: np.cumsum([0, *map(len, part[:-1])]).tolist() for stream, part in parts.items()}
+    return write_shard(folder, name, {stream: np.concatenate(part) for stream, part in parts.items()}, starts)
+
+
 def read_row_groups(folder: Folder, file: str, groups: Sequence[int]) -> Iterator[np.ndarray]:
     try:
         with folder.open(file) as source:

@@ -9,6 +9,7 @@ from typing import Any
 from raytrainer.config.sections import DataConfig
 from raytrainer.data.corpus import Corpus
 from raytrainer.data.files import Found, find_files, standard_library
+from raytrainer.data.pairs.arrays import find_tracks
 from raytrainer.data.preparation import Preparation
 from raytrainer.data.text import TextPreparation
 from raytrainer.errors import UserError
@@ -16,6 +17,7 @@ from raytrainer.storage import Folder
 from raytrainer.storage.formats import DATA
 from raytrainer.tokenizers.audio.suffixes import SUFFIXES
 from raytrainer.tokenizers.base import Tokenizer
+from raytrainer.tokenizers.pair import CodePair
 from raytrainer.tokenizers.text import TextTokenizer
 
 _TEXT_KINDS = ("byte", "char", "subword")
@@ -25,7 +27,16 @@ def plan_preparation(
     inputs: Sequence[str | os.PathLike[str]], config: DataConfig, tokenizer: Tokenizer | None = None
 ) -> Preparation:
     files, where = find_files(inputs), ", ".join(map(str, inputs))
+    paired = (tokenizer.kind if tokenizer else config.tokenizer) == CodePair.kind
     # Imported only when needed, so that text never waits for an audio library.
+    if tracks := find_tracks(inputs, expected=paired):
+        from raytrainer.data.pairs.from_arrays import ArrayPreparation
+
+        return ArrayPreparation(tracks, config, tokenizer)
+    if paired:
+        from raytrainer.data.pairs.from_audio import PairedAudioPreparation
+
+        return PairedAudioPreparation(files, where, config, tokenizer)
     match _content(files, config.tokenizer, tokenizer):
         case "audio":
             from raytrainer.data.audio import AudioPreparation
@@ -42,6 +53,8 @@ def open_data(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus 
     """`tokenizer` is that of a model which the data must suit. Raw files prepared before are a Corpus."""
     plan: Preparation
     if config.path is None:
+        if config.tokenizer == CodePair.kind:
+            raise UserError("there is no built-in paired data; give audio or .npy streams as --data.path")
         plan = TextPreparation(standard_library(), "Python's standard library", config, tokenizer)
     elif DATA.is_in(folder := Folder.at(config.path)):
         corpus = Corpus.open(folder)
@@ -98,6 +111,8 @@ def _check_tokenizer(corpus: Corpus, named: str | None, required: Tokenizer | No
 
 def _is_named(entry: Mapping[str, Any], named: str) -> bool:
     """Whether a user's name could stand for the stored tokenizer."""
+    if CodePair.kind in (entry["kind"], named):
+        return entry["kind"] == named
     if entry["kind"] in _TEXT_KINDS:
         return entry["kind"] == (named if named in ("byte", "char") else "subword") and named != "mel"
     if entry["kind"] == named:

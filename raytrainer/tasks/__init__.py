@@ -13,6 +13,7 @@ __all__ = ["Task", "make_task", "register_task", "registered_tasks", "task_class
 _BUILT_IN = {
     "text": "raytrainer.tasks.text:TextTask",
     "music": "raytrainer.tasks.music:MusicTask",
+    "fine": "raytrainer.tasks.fine.task:FineTask",
     "wave": "raytrainer.tasks.wave:WaveTask",
 }
 _registered: dict[str, type[Task]] = {}

@@ -14,6 +14,7 @@ _BUILT_IN = {
     "char": "raytrainer.tokenizers.text:CharTokenizer",
     "subword": "raytrainer.tokenizers.subword:SubwordTokenizer",
     "mel": "raytrainer.tokenizers.audio.mel:MelCodec",
+    "paired": "raytrainer.tokenizers.pair:CodePair",
     "snac": "raytrainer.tokenizers.audio.snac:SnacCodec",
     "snac-hub": "raytrainer.tokenizers.audio.published:PublishedSnac",
 }

@@ -1,0 +1,1 @@
+"""Tracks that each have a coarse and a fine code stream."""

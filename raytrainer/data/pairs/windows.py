@@ -1,0 +1,72 @@
+"""Windows of a coarse stream, each with the fine frames of the same time."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from raytrainer.data.corpus import Corpus, Stream
+from raytrainer.data.windows import Rows
+from raytrainer.tokenizers.pair import STREAMS, CodePair
+
+
+@dataclass(frozen=True)
+class PairedWindows:
+    """Rows are `coarse` and `fine`, each (windows, frames, books), with -1 past the end of a track.
+
+    For training a window starts at every coarse frame. For scoring they lie end to end in each track.
+    """
+
+    coarse: Stream
+    fine: Stream
+    books: tuple[int, int]
+    ratio: int
+    frames: int
+    borders: np.ndarray
+    """The coarse frame at which each track starts, and the end of the last."""
+    everywhere: bool
+
+    @classmethod
+    def of(cls, corpus: Corpus, split: str, pair: CodePair, frames: int, everywhere: bool) -> Self:
+        coarse, fine = (corpus.stream(split, name) for name in STREAMS)
+        borders = np.append(coarse.document_starts(), len(coarse)) // pair.coarse.books
+        return cls(
+            coarse, fine, (pair.coarse.books, pair.fine.books), pair.ratio, frames, borders, everywhere
+        )
+
+    def __len__(self) -> int:
+        return int(self._runs()[1].sum())
+
+    @property
+    def block(self) -> int:
+        return max(1, self.fine.row_group // (self.frames * self.ratio * self.books[1]))
+
+    def read(self, indices: np.ndarray) -> Rows:
+        firsts, counts = self._runs()
+        ends = counts.cumsum()
+        run = np.searchsorted(ends, indices, side="right")
+        return self.read_at(firsts[run] + (indices - (ends - counts)[run]) * self.frames, self.frames)
+
+    def read_at(self, starts: np.ndarray, frames: int) -> Rows:
+        """`frames` coarse frames from each of `starts`."""
+        left = self.borders[np.searchsorted(self.borders, starts, side="right")] - starts
+        rows = {}
+        parts = zip(STREAMS, (self.coarse, self.fine), self.books, (1, self.ratio), strict=True)
+        for name, stream, books, rate in parts:
+            codes = stream.read(starts * rate * books, frames * rate * books).reshape(len(starts), -1, books)
+            codes[np.arange(frames * rate) >= left[:, None] * rate] = -1
+            rows[name] = codes
+        return rows
+
+    def _runs(self) -> tuple[np.ndarray, np.ndarray]:
+        """Windows are numbered in runs that lie end to end: each run's first frame, and its length.
+
+        Training has a run for each shift. Numbered by start, neighbours would be near copies, and
+        the order of the data, which keeps neighbours together, would dwell on a few seconds of sound.
+        """
+        firsts, stops = (
+            (np.arange(self.frames), self.borders[-1])
+            if self.everywhere
+            else (self.borders[:-1], self.borders[1:])
+        )
+        return firsts, np.maximum(0, -((firsts - stops) // self.frames))

@@ -1,0 +1,1 @@
+"""Turns a coarse code stream into a fine one of the same audio."""

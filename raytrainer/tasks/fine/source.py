@@ -1,0 +1,30 @@
+"""The coarse codes of what a user gives to be refined."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from raytrainer.errors import UserError
+from raytrainer.tokenizers.audio.reading import Source, stream_audio
+from raytrainer.tokenizers.audio.sound import read_codes
+from raytrainer.tokenizers.pair import CodePair
+
+
+def read_coarse(pair: CodePair, source: Source, max_seconds: float | None) -> tuple[np.ndarray, float]:
+    """From a `.npy` file or from audio, with the length in seconds."""
+    if (codes := read_codes(source)) is not None:
+        pair.coarse.check(codes, str(source), "give codes of the model's own coarse codec")
+        seconds = len(codes) / pair.coarse_rate
+        if max_seconds is not None and seconds > max_seconds:
+            raise UserError(f"{source} is longer than {max_seconds:g} seconds; trim it")
+        return codes, seconds
+    if (codec := pair.coarse.codec) is None:
+        raise UserError(f"this model's coarse codec is not known, so give a .npy of its codes, not {source}")
+    sizes = []
+
+    def counted() -> Iterator[np.ndarray]:
+        for piece in stream_audio(source, codec.sample_rate, max_seconds=max_seconds):
+            sizes.append(len(piece))
+            yield piece
+
+    return codec.encode(counted()), sum(sizes) / codec.sample_rate

@@ -1,0 +1,129 @@
+"""The coarse-to-fine task."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raytrainer.config import Config
+from raytrainer.data.corpus import Corpus
+from raytrainer.data.pairs.windows import PairedWindows
+from raytrainer.data.randomness import Draws, hashed
+from raytrainer.data.windows import Rows
+from raytrainer.errors import UserError
+from raytrainer.model.codebooks import CodebookHeads, SummedEmbedding
+from raytrainer.model.ends import Batch
+from raytrainer.model.losses import IGNORE
+from raytrainer.model.transformer import Transformer
+from raytrainer.tasks.fine.delay import NO_CODE, delay
+from raytrainer.tasks.fine.layout import Layout
+from raytrainer.tasks.fine.prompt import FinePrompt
+from raytrainer.tasks.fine.source import read_coarse
+from raytrainer.tasks.prompts import Prompt, Token
+from raytrainer.tasks.sound import SoundRequest, SoundTask
+from raytrainer.tokenizers.audio.codec import Codec
+from raytrainer.tokenizers.audio.sound import Sound
+from raytrainer.tokenizers.base import Tokenizer
+from raytrainer.tokenizers.pair import CodePair
+
+log = logging.getLogger(__name__)
+
+
+class FineTask(SoundTask):
+    reads = CodePair
+    tokenizer: CodePair
+
+    @classmethod
+    def complete(cls, config: Config, tokenizer: Tokenizer) -> Config:
+        assert isinstance(tokenizer, CodePair)
+        positions = Layout.of(config, tokenizer).positions
+        if config.model.context not in (positions, Config().model.context):
+            log.warning(
+                "model.context is %d, not %d: it follows from fine.frames and fine.delay",
+                positions,
+                config.model.context,
+            )
+        return config.with_values({"model.context": positions})
+
+    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
+        self.require_readable(config, type(tokenizer))
+        super().__init__(self.complete(config, tokenizer), tokenizer)
+        self.layout = Layout.of(config, self.tokenizer)
+        if self.architecture.tied or self.architecture.ngram_rows:
+            raise UserError("the task fine has ends of its own; set model.tied false and model.ngram_rows 0")
+
+    def describe(self) -> str:
+        frames = self.config.fine.frames
+        return f"a window is {frames} coarse and {frames * self.layout.ratio} fine frames"
+
+    def build_model(self) -> Transformer:
+        arch, fine = self.architecture, self.layout.fine
+        books, size, _ = fine.stream
+        rows = fine.vocabulary if arch.pad_vocab else size
+        heads = CodebookHeads(arch.width, books, size, rows, self.config.fine.last_weight)
+        return Transformer(arch, SummedEmbedding(fine.stop, arch.width), heads)
+
+    def windows(self, corpus: Corpus, split: str, training: bool) -> PairedWindows:
+        return PairedWindows.of(corpus, split, self.tokenizer, self.config.fine.frames, everywhere=training)
+
+    def batch(self, rows: Rows, draws: Draws | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
+        keys, layout = self.config.fine, self.layout
+        coarse = self._corrupted(rows["coarse"], draws) if draws and keys.corrupt else rows["coarse"]
+        steps = delay(rows["coarse" if keys.coarse_as_fine else "fine"], keys.delay)
+        inputs = np.concatenate([layout.opening(coarse), layout.fine.rows(steps[:, :-1])], axis=1)
+        targets = np.where(steps == NO_CODE, IGNORE, steps)
+        return {"inputs": torch.from_numpy(inputs), "targets": torch.from_numpy(targets)}
+
+    def measure(self, model: Transformer, batch: Batch) -> dict[str, Tensor]:
+        losses, counts = model(batch)
+        by_codebook = {f"loss_codebook_{book}": loss for book, loss in enumerate(losses)}
+        return {"loss": losses.sum(), "tokens": counts.sum(), **by_codebook}
+
+    def metrics(self, totals: Mapping[str, float]) -> dict[str, float]:
+        names = [f"loss_codebook_{book}" for book in range(self.layout.fine.stream.books)]
+        frames = totals["tokens"] / len(names)
+        return {**super().metrics(totals), **{name: totals[name] / frames for name in names}}
+
+    @property
+    def output_codec(self) -> Codec | None:
+        return self.layout.fine.stream.codec
+
+    def prompt(self, coarse: np.ndarray, seconds: float | None = None) -> FinePrompt:
+        """`seconds` is the length of the sound, if that ends within the last frame."""
+        return FinePrompt.of(self.layout, coarse, seconds)
+
+    def sample_prompts(self, corpus: Corpus, seed: int) -> dict[str, Prompt]:
+        """The coarse codes of held-out stretches."""
+        sample, windows = self.config.sample, self.windows(corpus, "val", training=False)
+        frames = self.tokenizer.coarse_frames(sample.seconds)
+        starts = hashed(seed, np.arange(sample.count)) % max(1, int(windows.borders[-1]) - frames)
+        stretches = windows.read_at(starts.astype(np.int64), frames)["coarse"]
+        return {
+            f"fine-{number + 1}": self.prompt(coarse[coarse[:, 0] != NO_CODE])
+            for number, coarse in enumerate(stretches)
+        }
+
+    def sound_prompt(self, request: SoundRequest) -> Prompt:
+        if request.source is None:
+            raise UserError(
+                "this model refines what it is given; give an audio file or a .npy of coarse codes"
+            )
+        if request.max_tokens:
+            raise UserError("this model's sound is as long as what it is given; for less, give seconds")
+        coarse, seconds = read_coarse(self.tokenizer, request.source, request.max_source_seconds)
+        if request.seconds and request.seconds < seconds:
+            coarse, seconds = coarse[: self.tokenizer.coarse_frames(request.seconds)], request.seconds
+        return self.prompt(coarse, seconds)
+
+    def sound(self, prompt: Prompt, generated: Sequence[Token]) -> Sound:
+        assert isinstance(prompt, FinePrompt)
+        codec = self.output_codec
+        samples = max(1, round(prompt.seconds * codec.sample_rate)) if codec and prompt.seconds else None
+        return Sound(prompt.walk.fine_codes([*prompt.tokens, *generated]), codec, samples)
+
+    def _corrupted(self, coarse: np.ndarray, draws: Draws) -> np.ndarray:
+        replaced = draws.uniform("corrupt", *coarse.shape[1:]) < self.config.fine.corrupt
+        others = draws.uniform("random codes", *coarse.shape[1:]) * self.tokenizer.coarse.size
+        return np.where(replaced & (coarse != NO_CODE), others.astype(coarse.dtype), coarse)

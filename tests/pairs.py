@@ -1,0 +1,46 @@
+"""Made-up paired code streams, and the tasks and runs made from them."""
+
+import numpy as np
+
+from raytrainer import load_config
+from raytrainer.config import settle
+from raytrainer.tasks import make_task
+from raytrainer.tokenizers.pair import Codebooks, CodePair
+from tests.support import TINY
+
+PAIR = CodePair(Codebooks(2, 8), Codebooks(3, 10), ratio=2)
+SHAPES = {"coarse": "2x8", "fine": "3x10", "frame_ratio": 2}
+TINY_FINE = {key: value for key, value in TINY.items() if key != "model.context"} | {
+    "data": SHAPES,
+    "fine": {"frames": 4, "delay": 2},
+    "sample.seconds": 0.4,
+}
+
+
+def fine_of(coarse):
+    """The one right answer: each fine codebook repeats a coarse one, plus its own number."""
+    return np.repeat(coarse[:, [0, 1, 0]] + np.arange(3), 2, axis=0)
+
+
+def made_up_tracks(lengths=(60, 3, 41, 50)):
+    random = np.random.default_rng(0)
+    coarse = {f"song-{number}": random.integers(8, size=(n, 2)) for number, n in enumerate(lengths)}
+    return {name: (codes, fine_of(codes)) for name, codes in coarse.items()}
+
+
+def write_folders(root, tracks=None):
+    for name, streams in (tracks or made_up_tracks()).items():
+        for stream, codes in zip(("coarse", "fine"), streams, strict=True):
+            path = root / stream / f"{name}.npy"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            np.save(path, codes)
+    return root
+
+
+def tiny_fine(data, run, values=None):
+    located = {"data.path": data, "run.dir": run}
+    return load_config("fine-tiny", TINY_FINE | located).with_values(values or {})
+
+
+def fine_task(pair=PAIR, model=None, **keys):
+    return make_task(settle(tiny_fine(None, None, {"fine": keys, "model": model})), pair)
