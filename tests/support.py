@@ -25,6 +25,10 @@ TINY = {
 }
 
 
+def flags(values):
+    return [word for key, value in values.items() for word in (f"--{key}", str(value))]
+
+
 def made_up_text(size, seed=0):
     draw = random.Random(seed)
     parts = (

@@ -82,7 +82,10 @@ def _private(options: Mapping[str, Any]) -> Iterator[None]:
         "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or _TOKEN,
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address loopback
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_enable_worker_prestart": "0",  # prestarted workers have the wrong home, and would only idle
+        # Each of these spares a process that would only idle, and that costs seconds to start.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
         "GLOO_SOCKET_IFNAME": _loopback_interface(),
         "NCCL_SOCKET_IFNAME": _loopback_interface(),
         "PYTHONUSERBASE": site.getuserbase(),

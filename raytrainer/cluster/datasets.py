@@ -13,7 +13,7 @@ from raytrainer.data.preparation import PrefersGpu
 from raytrainer.data.windows import Rows
 from raytrainer.errors import UserError
 
-_BLOCKS_A_SEGMENT = 2
+_WINDOWS_A_TASK = 2**14
 
 
 def map_on_cluster(
@@ -31,7 +31,7 @@ def map_on_cluster(
 def read_segment(share: Share, batches: range) -> Rows:
     """A short dataset of its own for each segment: one long stream would spin a core while it waits."""
     _configure()
-    size = -(-len(batches) // _BLOCKS_A_SEGMENT)
+    size = max(1, _WINDOWS_A_TASK // len(share.places))
     parts = [batches[at : at + size] for at in range(0, len(batches), size)]
     # Reading reserves no CPU, so workers that hold all of them cannot starve it.
     rows = _mapped(share.read, parts, num_cpus=0).materialize().take_all()

@@ -77,7 +77,7 @@ class RollbackConfig:
     """Goes back to a healthy checkpoint when a run diverges."""
 
     enabled: bool = True
-    """Watch for divergence. Off, the run goes on whatever its loss."""
+    """Watch for divergence. Off, only the last validation can find that the run diverged."""
     patience: Count = 10
     """How far skipped or bad steps must outnumber good ones to count as divergence."""
     loss_ratio: Annotated[float, Range(1, open_low=True)] = 1.3

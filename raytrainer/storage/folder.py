@@ -132,7 +132,7 @@ def output_folder(location: str | os.PathLike[str]) -> Folder:
     """Like `Folder.at`, but never inside the copy of a job's working directory, which Ray deletes."""
     folder = Folder.at(location)
     if "working_dir_files" in folder.path.parts and "runtime_resources" in folder.path.parts:
-        return Folder.at(Path("~/raytrainer") / folder.path.relative_to(Path.cwd()))
+        return Folder.at(Path("~/raytrainer") / os.path.relpath(folder.path))
     return folder
 
 

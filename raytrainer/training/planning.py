@@ -63,6 +63,12 @@ def plan_new(config: Config, folder: Folder) -> Plan:
     config = _located(config, folder)
     source = read_source(config) if config.init.model else None
     tokenizer = source.tokenizer if source and config.init.embeddings else None
+    named = {"byte": "byte", "char": "char", "bpe": "subword"}.get(config.data.tokenizer or "")
+    if tokenizer and named and named != tokenizer.kind:
+        raise UserError(
+            f"init.model brings its own tokenizer, not {config.data.tokenizer}; "
+            "set data.tokenizer to null, or init.embeddings to false"
+        )
     config = settle(config, source.architecture.model_keys() if source else None)
     data = _checked_data(config, tokenizer)
     kind = task_class(config.task.name)

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import math
 from collections.abc import Iterator
 
 import torch
@@ -94,7 +93,8 @@ class Session:
         run, config = self.run, self.config
         scores = self._validate() if report is None or keeping.validates(run) else {}
         val_loss = scores.get("val/loss")
-        if val_loss is not None and (trouble := self._ends_badly(val_loss)):
+        ends = run.progress.step == self.job.schedule.steps
+        if ends and (trouble := run.guards.state.divergence.at_end(scores["val/loss"])):
             return trouble
         if scores or (report and report.verdict.actions) or run.progress.step % config.log.every == 0:
             line = self.meter.line(report) | scores
@@ -121,19 +121,6 @@ class Session:
         if self.run.guards.starts_grokfast(self.run.progress.step, scores["val/loss"]):
             self._say("grokfast", "validation loss stays above training loss, so Grokfast starts")
         return scores
-
-    def _ends_badly(self, val_loss: float) -> str | None:
-        """The last steps leave the guards no time to run out of patience, so the last validation decides."""
-        divergence = self.run.guards.state.divergence
-        if self.run.progress.step < self.job.schedule.steps:
-            return None
-        if not math.isfinite(val_loss):
-            return "the last validation loss is not finite"
-        return (
-            divergence.above_untrained(val_loss)
-            if divergence.strikes and self.config.rollback.enabled
-            else None
-        )
 
     def _roll_back(self, trouble: str) -> None:
         run, config = self.run, self.config.rollback

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from raytrainer.config import Config
@@ -12,6 +12,14 @@ from raytrainer.training.guards.divergence import Divergence
 from raytrainer.training.guards.grokfast import Grokfast
 from raytrainer.training.guards.loss_scale import LossScale
 from raytrainer.training.guards.skip import reason_to_skip
+
+_WINDOWS = {
+    "history": History,
+    "raw_history": History,
+    "divergence": Divergence,
+    "grokfast": Grokfast,
+    "loss_scale": LossScale,
+}
 
 
 @dataclass
@@ -24,19 +32,20 @@ class GuardState:
     optimizer_resets: int = 0
     rollbacks: int = 0
     history: History = field(default_factory=History)
+    """What clipping and panic look back on."""
+    raw_history: History = field(default_factory=History)
+    """What skipping looks back on: norms before Grokfast."""
     divergence: Divergence = field(default_factory=Divergence)
     grokfast: Grokfast = field(default_factory=Grokfast)
     loss_scale: LossScale = field(default_factory=LossScale)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        parts = {"history": History, "divergence": Divergence, "grokfast": Grokfast, "loss_scale": LossScale}
-        return cls(**{**stored, **{name: part(**stored[name]) for name, part in parts.items()}})
+        return cls(**{**stored, **{name: part(**stored[name]) for name, part in _WINDOWS.items()}})
 
-    def with_windows_of(self, other: "GuardState") -> "GuardState":
+    def with_windows_of(self, other: "GuardState") -> Self:
         """The counts and the lowered rate stay for good; what describes the recent steps is replaced."""
-        counts = (self.lr_scale, self.skips, self.panics, self.optimizer_resets, self.rollbacks)
-        return GuardState(*counts, other.history, other.divergence, other.grokfast, other.loss_scale)
+        return replace(self, **{name: getattr(other, name) for name in _WINDOWS})
 
 
 @dataclass
@@ -67,21 +76,22 @@ class Guards:
         if self.scales_loss and math.isfinite(loss) and state.loss_scale.absorbs(not math.isfinite(norm)):
             said = f"skipped the step: float16 overflowed. The loss scale is now {state.loss_scale.value:g}"
             return Verdict(False, norm, actions={"overflow": said})
-        if math.isfinite(loss + norm) and config.grokfast.enabled and state.grokfast.since is not None:
-            norm = amplify(state.grokfast.ramp(config.grokfast, step))
-
-        skip = reason_to_skip(config.skip, state.history, loss, norm)
+        skip = reason_to_skip(config.skip, state.raw_history, loss, norm)
         verdict = Verdict(apply=skip is None, norm=norm)
-        diverged = state.divergence.observe(config.rollback, loss, skip is not None, self.uniform_loss)
+        diverged = state.divergence.observe(config.rollback, loss, norm, skip is not None, self.uniform_loss)
         verdict.diverged = diverged if config.rollback.enabled else None
         if skip:
             state.skips += 1
             verdict.actions["skip"] = f"skipped the step: {skip}"
             return verdict
+        state.raw_history.add(loss, norm, keep=config.skip.window)
+        # Only now, so that a skipped gradient never enters Grokfast's average.
+        if config.grokfast.enabled and state.grokfast.since is not None:
+            verdict.norm = amplify(state.grokfast.ramp(config.grokfast, step))
         verdict.clip = clip.threshold(config.clip, state.history, step, self.warmup)
         if config.panic.enabled and clip.adapts(config.clip, state.history, step, self.warmup):
             self._watch_for_panic(verdict)
-        state.history.add(loss, norm, keep=max(config.clip.window, config.skip.window))
+        state.history.add(loss, verdict.norm, keep=config.clip.window)
         return verdict
 
     def _watch_for_panic(self, verdict: Verdict) -> None:

@@ -1,0 +1,120 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from raytrainer import Config, UserError, load_config
+from raytrainer.config import preset_names, settle
+from raytrainer.config.help import section_help
+from raytrainer.config.schema import key_types, section_types
+from raytrainer.config.sections import ModelConfig
+
+
+def from_yaml(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "mine.yaml").write_text(text, encoding=encoding)
+    return load_config(tmp_path / "mine.yaml")
+
+
+@pytest.mark.parametrize("name", preset_names())
+def test_every_preset_settles_and_survives_yaml(name, tmp_path):
+    config = settle(load_config(name))
+    assert from_yaml(tmp_path, config.to_yaml()) == config == settle(config)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_extends_a_preset_and_reads_values_as_people_write_them(tmp_path, encoding):
+    text = "extends: nanogpt-cpu\r\noptim:\r\n  lr: 3e-4\r\ntrain.steps: 1e4\r\nclip: {mode: off}\r\n"
+    config = from_yaml(tmp_path, text, encoding)
+    assert (config.optim.lr, config.train.steps, config.clip.mode, config.model.layers) == (
+        3e-4,
+        10_000,
+        "off",
+        4,
+    )
+
+
+def test_flag_text_becomes_typed_values():
+    values = {
+        "optim.betas": "0.9,0.99",
+        "model.bias": "no",
+        "eval.windows": "null",
+        "eval.tiers": "[[5.1, 9]]",
+    }
+    config = load_config(None, values)
+    assert config.optim.betas == (0.9, 0.99)
+    assert (config.model.bias, config.eval.windows, config.eval.tiers) == (False, None, ((5.1, 9),))
+
+
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        ({"optim.lrr": 1}, "did you mean optim.lr?"),
+        ({"train.lr": 1}, "did you mean optim.lr?"),
+        ({"modle": {"layers": 1}}, "did you mean model.layers?"),
+        ({"train.steps": 1.5}, "train.steps takes a whole number of at least 1"),
+        ({"train.steps": True}, "train.steps takes"),
+        ({"optim.lr": "nan"}, "optim.lr takes a number above 0"),
+        ({"model.dropout": 1}, "below 1"),
+        ({"model.norm": "batch"}, "one of rms, layer"),
+        ({"train.steps": 5, "train.epochs": 1}, "only one of"),
+        ({"run.workers": 17}, "cannot share a train.batch_size of 16"),
+        ({"run.device": "cpu", "run.gpus_per_worker": 1}, "run.device is cpu"),
+        ({"train.steps": 5, "schedule.warmup_steps": 5}, "must be below train.steps"),
+        ({"model.width": 100, "model.heads": 3}, "model.heads (3) must divide model.width (100)"),
+        ({"model.heads": 4, "model.kv_heads": 3}, "model.kv_heads (3) must divide"),
+        ({"model.head_size": 7}, "even head size"),
+        ({"init.strict": False}, "set init.model"),
+    ],
+)
+def test_a_mistake_is_named(values, said):
+    with pytest.raises(UserError, match=re.escape(said)):
+        settle(load_config(None, values))
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("train:\n  steps: 1\ntrain:\n  batch_size: 2\n", "line 3: train is given twice"),
+        ("train:\n\tsteps: 1\n", "line 2"),
+        ("- 1\n", "must hold sections"),
+        ("extends: mine.yaml\n", "extends itself"),
+        ("extends: shakespear\n", "did you mean shakespeare?"),
+        ("train: !!python/object/apply:os.getcwd []\n", "line 1"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, text, said):
+    with pytest.raises(UserError, match=re.escape(said)):
+        from_yaml(tmp_path, text)
+
+
+def test_a_config_made_by_hand_is_checked_too():
+    with pytest.raises(UserError, match=r"model\.layers takes"):
+        Config(model=ModelConfig(layers=0))
+
+
+def test_a_new_length_replaces_the_presets_and_a_warm_up_that_no_longer_fits():
+    assert load_config("nanogpt-cpu", {"train.epochs": 2}).train.steps is None
+    assert load_config("nanogpt-cpu", {"train.steps": 101}).schedule.warmup_steps == 100
+    assert load_config("nanogpt-cpu", {"train.steps": 1}).schedule.warmup_steps is None
+
+
+def test_a_key_outranks_the_source_model_which_outranks_the_defaults():
+    config = settle(load_config(None, {"model.layers": 7}), inherited={"layers": 2, "width": 48, "heads": 3})
+    assert (config.model.layers, config.model.width, config.model.mlp) == (7, 48, "relu2")
+
+
+def test_every_key_has_help():
+    assert [item.key for name in section_types() for item in section_help(name)] == list(key_types())
+
+
+def test_help_lists_every_key_without_importing_torch_or_ray():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "raytrainer", "train", "--help"],
+        capture_output=True,
+        text=True,
+    )
+    assert [key for key in key_types() if f"--{key} " not in done.stdout] == []
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "yaml" in imported
+    assert not imported & {"torch", "ray", "numpy"}

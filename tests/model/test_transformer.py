@@ -1,0 +1,86 @@
+import math
+
+import pytest
+import torch
+
+from raytrainer import load_config
+from raytrainer.model.architecture import Architecture
+from raytrainer.model.dropout import dropout
+from raytrainer.model.transformer import Transformer
+
+VARIANTS = [
+    {},
+    {"style": "classic"},
+    {"style": "classic", "bias": False, "mlp": "geglu", "mlp_ratio": 2},
+    {"mlp": "swiglu", "mlp_ratio": 2.7, "kv_heads": 1, "head_size": 12},
+    {"ngram_rows": 64, "pad_vocab": True},
+    {"tied": True, "norm": "layer", "positions": "learned", "token_shift": False},
+]
+
+
+def build(preset=None, vocab_size=50, **keys):
+    config = load_config(
+        preset, {"model": keys if preset else {"layers": 2, "width": 32, "heads": 2, **keys}}
+    )
+    return Transformer(Architecture.from_config(config, vocab_size))
+
+
+def scrambled(keys):
+    torch.manual_seed(0)
+    model = build(**keys)
+    for parameter in model.parameters():  # a zero start would hide a leak
+        torch.nn.init.normal_(parameter, std=0.3)
+    return model
+
+
+@pytest.mark.parametrize("keys", VARIANTS, ids=str)
+def test_no_variant_sees_the_future_or_another_window(keys):
+    model, ids = scrambled(keys), torch.randint(49, (2, 12))
+    before = model.logits({"inputs": ids})
+    for position in range(12):
+        changed = ids.clone()
+        changed[0, position] += 1
+        moved = (model.logits({"inputs": changed}) != before).any(-1)
+        assert moved[0].tolist() == [at >= position for at in range(12)]
+        assert not moved[1].any()
+
+
+@pytest.mark.parametrize("keys", VARIANTS, ids=str)
+def test_the_loss_is_that_of_the_logits_and_reaches_every_parameter(keys):
+    model, ids = scrambled(keys).eval(), torch.randint(50, (2, 13))
+    batch = {"inputs": ids[:, :-1], "targets": ids[:, 1:]}
+    score, logits = model(batch), model.logits(batch)
+    assert logits.shape[-1] == 50
+    plain = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
+    torch.testing.assert_close(score.losses.sum() / score.counts.sum(), plain)
+    score.losses.sum().backward()
+    assert [name for name, parameter in model.named_parameters() if not parameter.grad.any()] == []
+
+
+def test_the_starting_weights_of_both_styles():
+    modern, classic = build(width=128), build(style="classic", width=128, layers=8)
+    for model in (modern, classic):
+        model.initialize(seed=0)
+    assert not any(weight.any() for name, weight in modern.weights().items() if name.endswith("out.weight"))
+    block = classic.blocks[3]
+    assert block.mlp.up.weight.std().item() == pytest.approx(0.02, rel=0.03)
+    assert block.mlp.out.weight.std().item() == pytest.approx(0.02 / math.sqrt(16), rel=0.03)
+    assert classic.head.out.weight is classic.embed.tokens.weight
+    assert not block.mlp.up.weight.equal(classic.blocks[4].mlp.up.weight)
+
+
+def test_the_gpt2_preset_has_gpt2s_size():
+    with torch.device("meta"):
+        model = build("gpt2", 50_257, pad_vocab=False)
+    assert sum(parameter.numel() for parameter in model.parameters()) == 124_439_808
+
+
+def test_dropout_masks_are_independent_fair_and_tied_to_the_window():
+    ones, noise = torch.ones(4, 128, 128), torch.arange(4, dtype=torch.int32)
+    kept = dropout(ones, 0.25, noise, site=1)
+    assert kept.mean().item() == pytest.approx(1, abs=0.01)
+    assert (kept == 0).float().mean().item() == pytest.approx(0.25, abs=0.01)
+    assert dropout(ones[2:], 0.25, noise[2:], site=1).equal(kept[2:])
+    for other in (dropout(ones, 0.25, noise, site=2), kept.roll(1, 0), kept.roll(1, 1), kept.roll(1, 2)):
+        assert abs(torch.corrcoef(torch.stack([kept.flatten(), other.flatten()]))[0, 1]) < 0.02
+    assert dropout(ones, 0.25, None, site=1) is ones

@@ -1,0 +1,73 @@
+"""Runs jobs in real gloo processes without Ray, which starts them twenty times faster."""
+
+import multiprocessing
+import os
+import signal
+import tempfile
+
+import torch
+import torch.distributed as dist
+
+from raytrainer.storage import Folder
+from raytrainer.training.messages import DirectLink, Measured
+from raytrainer.training.planning import plan_new
+from raytrainer.training.session import train_job
+from raytrainer.training.world import World
+
+# Thresholds at which every guard acts within some eighty steps of the faulty task.
+EVERY_GUARD = {
+    "task.name": "faulty",
+    "train.steps": 80,
+    "model.dropout": 0.1,
+    "clip": {"mode": "adaptive", "window": 3, "percentile": 50},
+    "panic": {"enabled": True, "growth": 1.0, "lr_factor": 0.99, "reset_share": 0.3},
+    "grokfast": {"enabled": True, "ratio": 0.5, "validations": 2, "ramp_steps": 20},
+    "skip": {"spikes": True, "window": 16},
+    "rollback": {"patience": 4, "pass_over": 10},
+    "eval.every": 10,
+    "checkpoint.every": 10,
+}
+
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(["torch._dynamo", "raytrainer.training.session"])
+
+
+def job_of(config):
+    folder = Folder.at(config.run.dir)
+    folder.require_writable("run.dir")
+    return plan_new(config, folder).job()
+
+
+def train_on_gloo(job, workers, die_at=None):
+    """Returns the exit codes. At step `die_at` the leader gets SIGKILL."""
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = (job, workers, f"{scratch}/store", die_at)
+        processes = [_PROCESSES.Process(target=_work, args=(rank, *arguments)) for rank in range(workers)]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(120)
+            process.kill()
+    return [process.exitcode for process in processes]
+
+
+def _work(rank, job, workers, store, die_at):
+    def listen(message):
+        if isinstance(message, Measured) and message.line["step"] == die_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    dist.init_process_group("gloo", store=dist.FileStore(store, workers), rank=rank, world_size=workers)
+    train_job(job, World(torch.device("cpu"), rank, workers), DirectLink(listen))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def train_here(job, stop_at=None):
+    """In this process. With `stop_at`, a stop is asked for during that step."""
+    steps = [0]
+
+    def listen(message):
+        if isinstance(message, Measured):
+            steps.append(message.line["step"])
+
+    return train_job(job, World(torch.device("cpu")), DirectLink(listen, lambda: steps[-1] + 1 == stop_at))
