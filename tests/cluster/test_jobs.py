@@ -41,7 +41,8 @@ def head(tmp_path):
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}",
         }
-        start = f"ray start --head --block --disable-usage-stats --port {free_port()} --dashboard-port {dashboard}"
+        ports = f"--port {free_port()} --dashboard-port {dashboard}"
+        start = f"ray start --head --block --disable-usage-stats {ports}"
         process = subprocess.Popen(start.split(), cwd=checkout, env=environment, stdout=log, stderr=log)
 
         def job(*words):

@@ -1,0 +1,96 @@
+"""A run with injected faults, with the default guards and with none, beside the clean run."""
+
+import argparse
+import dataclasses
+import tempfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import torch
+
+import raytrainer
+from raytrainer.model.ends import Batch
+from raytrainer.storage import Folder
+from raytrainer.training.guards import Verdict
+from raytrainer.training.job import Job
+from raytrainer.training.messages import DirectLink
+from raytrainer.training.planning import plan_new
+from raytrainer.training.run import Run
+from raytrainer.training.session import Session
+from raytrainer.training.world import World
+
+STEPS = 3000
+# By batch, like a fault in the data or a glitch in time: a run that passes over them leaves them behind.
+FAULTS = {
+    "NaN gradients": (300, 301, 302, 1100),
+    "corrupt batches": range(800, 840),
+    "100x LR": range(1900, 1940),
+}
+
+
+class FaultyRun(Run):
+    def __init__(self, job: Job, faults: Collection[str]) -> None:
+        super().__init__(job, World(torch.device("cpu")), DirectLink())
+        self.faults = faults
+
+    def _has(self, fault: str) -> bool:
+        return fault in self.faults and self.progress.batch in FAULTS[fault]
+
+    def batches(self) -> Iterator[list[Batch]]:
+        for (batch,) in super().batches():
+            if self._has("corrupt batches"):
+                generator = torch.Generator().manual_seed(self.progress.batch)
+                size = self.model.arch.vocab_size
+                batch = {
+                    name: torch.randint(size, part.shape, generator=generator) for name, part in batch.items()
+                }
+            yield [batch]
+
+    def backward(self, micro_batches: list[Batch]) -> tuple[float, float]:
+        if not self._has("NaN gradients"):
+            return super().backward(micro_batches)
+        with self.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan):
+            return super().backward(micro_batches)
+
+    def learning_rate(self) -> float:
+        return super().learning_rate() * (100 if self._has("100x LR") else 1)
+
+
+def outcome(job: Job, faults: Collection[str], guarded: bool) -> tuple[float, Run]:
+    with tempfile.TemporaryDirectory() as scratch:
+        run = FaultyRun(dataclasses.replace(job, folder=Folder.at(scratch)), faults)
+        if not guarded:
+            run.guards.judge = lambda step, loss, norm, amplify: Verdict(True, norm, job.config.clip.norm)  # type: ignore[method-assign]
+            run.guards.state.divergence.at_end = lambda val_loss: None  # type: ignore[method-assign]
+        session = Session(run)
+        session.train()
+        return session.scorer.metrics("val", job.task.windows(job.corpus, "val", training=False))[
+            "val/loss"
+        ], run
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    torch.set_num_threads(1)
+    keys = {"data.path": parser.parse_args().text, "train.steps": STEPS, "eval.every": 0, "sample.count": 0}
+    job = plan_new(raytrainer.load_config("shakespeare", keys), Folder.at("unused")).job()
+
+    print("| run | held-out loss | over clean | skips | rollbacks |\n|---|---|---|---|---|")
+    clean = None
+    for label, faults, guarded in (
+        ("clean, guarded", (), True),
+        ("all faults, guarded", FAULTS, True),
+        ("all faults, only clipped", FAULTS, False),
+        ("no NaN, only clipped", ("corrupt batches", "100x LR"), False),
+    ):
+        loss, run = outcome(job, faults, guarded)
+        clean, state = clean or loss, run.guards.state
+        print(
+            f"| {label} | {loss:.3f} | {loss / clean - 1:+.1%} | {state.skips} | {state.rollbacks} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
