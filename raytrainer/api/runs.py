@@ -85,6 +85,8 @@ def _command(config: Config, folder: Folder, allowed: Collection[str], reset: li
             state = _state_of(plan, job)
             if plan.earlier and plan.earlier.data_fingerprint != state.data_fingerprint:
                 reset = [*reset, "data"]
+            if plan.earlier and plan.earlier.state == "diverged" and (allowed or reset):
+                reset = ["divergence", *reset]  # a change of mind deserves healthy weights and new tries
             if plan.step >= state.steps:
                 display(Event("finished", "this run is finished; a larger --train.steps extends it"))
                 dataclasses.replace(plan.earlier or state, state="finished", reason=None).write(folder)

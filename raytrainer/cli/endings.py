@@ -5,6 +5,8 @@ import signal
 from pathlib import Path
 
 from raytrainer.cli.arguments import Parser
+from raytrainer.storage import Folder
+from raytrainer.training.run_folder import read_config
 from raytrainer.training.status import RunStatus
 
 
@@ -46,5 +48,6 @@ def conclude(status: RunStatus) -> int:
     print(f"  raytrainer sample {run}")
     print(f"  raytrainer eval {run}")
     print(f"  raytrainer resume {run} --train.steps {2 * status.steps}")
-    print("  raytrainer train --data.path YOUR_FILES")
+    if read_config(Folder(folder)).data.path is None:
+        print("  raytrainer train --data.path YOUR_FILES")
     return 0

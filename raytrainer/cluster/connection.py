@@ -106,7 +106,9 @@ def _private(options: Mapping[str, Any]) -> Iterator[None]:
 
 
 def _shut_down(started: set[psutil.Process]) -> None:
-    """Ray leaves its workers to notice by themselves that it has gone; this ends them now."""
+    """Ray would wait a second for each process to heed a SIGTERM, and leave the workers to end later."""
+    if ray._private.worker._global_node is not None:
+        ray._private.worker._global_node.all_processes.clear()
     descendants = []
     for process in started:
         with contextlib.suppress(psutil.Error):
@@ -115,6 +117,7 @@ def _shut_down(started: set[psutil.Process]) -> None:
     for process in (*started, *descendants):
         with contextlib.suppress(psutil.Error):
             process.kill()
+    psutil.wait_procs(started, timeout=5)
 
 
 @contextlib.contextmanager

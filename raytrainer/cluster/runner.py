@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
@@ -15,7 +14,7 @@ from raytrainer.cluster.connection import connect, is_private, joins_cluster
 from raytrainer.cluster.link import POLL_S, Crashed, Ended
 from raytrainer.cluster.resources import Request, size_request
 from raytrainer.cluster.supervisor import News, Pulse, Supervisor
-from raytrainer.cluster.watchdog import Watchdog
+from raytrainer.cluster.watchdog import Watchdog, kill_worker
 from raytrainer.config import Config
 from raytrainer.errors import RunFailed
 from raytrainer.training.job import Job
@@ -108,12 +107,13 @@ class _Watch:
                 case _:
                     self._pass_on(message)
         now = time.monotonic()
-        if self.training and (hung := self._watchdog.hung(news.pulses, now)):
+        if hung := self._watchdog.hung(news.pulses, now):
             self._restart(hung)
-        if any(age < _SAY_WAITING_S for _, age in news.pulses.values()):
+        heard = any(age < _SAY_WAITING_S for _, age in news.pulses.values())
+        self.training = heard and self._starts > 0
+        if heard:
             self._idle_since = now
         else:
-            self.training = False
             self._say_if_waiting(now)
         return None
 
@@ -129,7 +129,7 @@ class _Watch:
         if isinstance(message, Started):
             if self._starts:
                 self._journal.event("restart", "the workers were replaced", message.step)
-            self._starts, self.training = self._starts + 1, True
+            self._starts += 1
         elif isinstance(message, Stepped):
             self._crashes_without_progress.clear()
         self._journal.listener(message)
@@ -146,13 +146,15 @@ class _Watch:
         self._journal.event("crash", f"worker {crash.rank} failed ({crash.summary}); restarting the workers")
 
     def _restart(self, hung: Pulse) -> None:
-        self._journal.event(
-            "hang",
-            f"worker {hung.rank} (process {hung.pid} on {hung.host}) made no progress for "
-            f"{self._watchdog.patience_s:g} s (run.hang_seconds); restarting the workers",
-        )
         there = NodeAffinitySchedulingStrategy(hung.node, soft=False)
-        ray.remote(_kill).options(num_cpus=0, scheduling_strategy=there).remote(hung.pid)
+        killing = ray.remote(kill_worker).options(num_cpus=0, scheduling_strategy=there).remote(hung.pid)
+        with contextlib.suppress(ray.exceptions.RayError):  # its node is gone, which Ray Train sees too
+            if ray.get(killing, timeout=60):
+                self._journal.event(
+                    "hang",
+                    f"worker {hung.rank} (process {hung.pid} on {hung.host}) made no progress for "
+                    f"{self._watchdog.patience_s:g} s (run.hang_seconds); restarting the workers",
+                )
 
     def _say_if_waiting(self, now: float) -> None:
         if now - self._said_waiting_at < _SAY_WAITING_S or now - self._idle_since < 2:
@@ -164,9 +166,3 @@ class _Watch:
             self._said_waiting_at = now
             has = f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs"
             self._journal.event("waiting", f"waiting for workers: {request}; the cluster has {has} free")
-
-
-def _kill(pid: int) -> None:
-    """From outside, since a frozen process heeds no request."""
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGKILL)

@@ -1,7 +1,9 @@
-"""Finds the worker that holds up the others."""
+"""Finds the worker that holds up the others, and ends it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+import psutil
 
 from raytrainer.cluster.supervisor import Pulse
 
@@ -27,3 +29,15 @@ class Watchdog:
         culprit, _ = min(pulses.values(), key=lambda last: (last[1] < silent_after, last[0].beats))
         self._named.add((culprit.node, culprit.pid))
         return culprit
+
+
+def kill_worker(pid: int) -> bool:
+    """From outside, since a frozen process heeds no request. False if it had died, and so did not hang."""
+    try:
+        process = psutil.Process(pid)
+        if "RayTrainWorker" not in " ".join(process.cmdline()):  # the number now belongs to another process
+            return False
+        process.kill()
+    except psutil.Error:
+        return False
+    return True

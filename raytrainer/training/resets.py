@@ -11,12 +11,26 @@ from raytrainer.training.guards import GuardState
 from raytrainer.training.journal import METRICS, Journal
 from raytrainer.training.progress import Progress
 
+_DONE = {
+    "optimizer": "reset the optimizer",
+    "schedule": "reset the schedule",
+    "data": "forgot the best loss, since the data has changed",
+    "divergence": "went back to the last healthy checkpoint, since the run had diverged",
+}
+
 
 def reset(checkpoint: Folder, parts: Collection[str], journal: Journal) -> Folder:
-    """`parts` holds any of "optimizer", "schedule", and "data" for a run whose data has changed."""
+    """`parts` holds keys of `_DONE`."""
     stored, manifest = StoredModel.read(checkpoint, optimizer=True), MODEL.read_committed(checkpoint)
     progress, guards = Progress(**manifest["progress"]), GuardState.from_json(manifest["guards"])
     progress.timeline += 1
+    if "divergence" in parts:
+        anchor = checkpoint.parent / str(progress.anchor)
+        stored, then = StoredModel.read(anchor, optimizer=True), MODEL.read_committed(anchor)
+        progress.step, progress.batch, progress.tokens = (
+            then["progress"][key] for key in ("step", "batch", "tokens")
+        )
+        guards = GuardState().with_windows_of(GuardState.from_json(then["guards"]))
     if "optimizer" in parts:
         stored = dataclasses.replace(stored, optimizer={})
     if "optimizer" in parts or "data" in parts:
@@ -36,10 +50,5 @@ def reset(checkpoint: Folder, parts: Collection[str], journal: Journal) -> Folde
     stored.write(folder, progress=dataclasses.asdict(progress), guards=dataclasses.asdict(guards))
     if "schedule" in parts:
         journal.cut_back(-1)
-    said = {
-        "optimizer": "the optimizer",
-        "schedule": "the schedule",
-        "data": "the best loss, for the new data",
-    }
-    journal.event("reset", "reset " + " and ".join(said[part] for part in parts), manifest["step"])
+    journal.event("reset", "; ".join(_DONE[part] for part in parts), progress.step)
     return folder

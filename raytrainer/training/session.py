@@ -128,9 +128,8 @@ class Session:
         self.checkpoints.wait()
         if not config.enabled or guards.rollbacks >= config.limit:
             tried = f", and {guards.rollbacks} rollbacks did not heal it" if guards.rollbacks else ""
-            raise Diverged(
-                f"the run diverged at step {failed_at}: {trouble}{tried}; lower optim.lr or check the data"
-            )
+            remedy = "check the data, or resume with a lower optim.lr"
+            raise Diverged(f"the run diverged at step {failed_at}: {trouble}{tried}; {remedy}")
         assert progress.anchor
         run.world.gather(None)  # the anchor is written before anyone reads it
         then, guards_then = self.checkpoints.load(progress.anchor)

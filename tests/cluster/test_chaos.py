@@ -15,7 +15,7 @@ def test_a_two_worker_run_with_every_guard_survives_kills_and_a_hang_bit_for_bit
     unbroken, alone = job_of(tiny(keys, "unbroken")), job_of(tiny(keys, "alone"))
     assert train_on_gloo(unbroken, 2) == [0, 0]
     train_here(alone, stop_at=10)
-    config = tiny(keys | {"run.workers": 2, "run.hang_seconds": 20})
+    config = tiny(keys | {"run.workers": 2, "run.hang_seconds": 25})
     run, command = config.run.dir, ["train", config_file(config)]
 
     with running(command, ray_cluster) as driver:

@@ -82,6 +82,15 @@ def test_a_run_that_cannot_heal_says_that_it_diverged(tiny, keys, said):
     assert said in status.reason
 
 
+def test_a_diverged_run_that_is_given_a_lower_rate_starts_from_healthy_weights(tiny):
+    keys = {"train.steps": 30, "checkpoint.every": 5, "rollback.limit": 0}
+    config = tiny(keys | {"optim.lr": 1e4})
+    with pytest.raises(raytrainer.RunFailed):
+        raytrainer.train(config)
+    raytrainer.resume(config.run.dir, {"optim.lr": 0.02}, allow_change=["optim.lr"])
+    assert_same_run(config.run.dir, raytrainer.train(tiny(keys, "healthy")).dir)
+
+
 def test_retention_keeps_each_kind_and_nothing_else(tiny):
     def kept(name, **keys):
         run = raytrainer.train(tiny({"train.steps": 50, "eval.every": 15, "checkpoint": keys}, name)).dir
