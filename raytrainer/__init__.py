@@ -28,6 +28,7 @@ _HOMES = {
     "Task": "raytrainer.tasks",
     "register_task": "raytrainer.tasks",
     "load": "raytrainer.generation.loaded",
+    "serve": "raytrainer.api.serving",
 }
 
 __all__ = list(_HOMES)

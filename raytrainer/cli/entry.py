@@ -18,6 +18,7 @@ COMMANDS = {
     "status": "show where a run stands",
     "eval": "score a model on held-out data",
     "sample": "generate from a model",
+    "serve": "serve a model over HTTP, in OpenAI's protocol",
     "export": "write a model for inference or for transformers, or upload it",
 }
 

@@ -35,6 +35,7 @@ def add_arguments(parser: Parser) -> None:
         "--out", metavar="FILE", type=Path, help="write to this file; for sound, its ending picks the format"
     )
     parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
+    parser.add_argument("--quantize", choices=["int8"], help="compute in int8, on a CPU")
     sampler = parser.add_argument_group("sampler", "The defaults are the model's own sample keys.")
     for key, (kind, metavar, text) in _SAMPLE_KEYS.items():
         sampler.add_argument(f"--{key.replace('_', '-')}", type=kind, metavar=metavar, help=text)
@@ -43,7 +44,7 @@ def add_arguments(parser: Parser) -> None:
 def run(args: argparse.Namespace) -> None:
     from raytrainer.generation.loaded import load
 
-    model = load(args.model, args.device)
+    model = load(args.model, args.device, args.quantize)
     options = {key: getattr(args, key) for key in (*_SAMPLE_KEYS, "seed")}
     (_write_sound if model.makes_sound else _write_text)(model, args, options)
 

@@ -19,10 +19,15 @@ class KeyHelp(NamedTuple):
 
 def section_help(name: str) -> Iterator[KeyHelp]:
     defaults = Config().flat()
-    definition = ast.parse(inspect.getsource(section_types()[name])).body[0]
+    for field, text in field_help(section_types()[name]):
+        key = f"{name}.{field}"
+        yield KeyHelp(key, describe(key_types()[key]), defaults[key], text)
+
+
+def field_help(section: type) -> Iterator[tuple[str, str]]:
+    definition = ast.parse(inspect.getsource(section)).body[0]
     assert isinstance(definition, ast.ClassDef)
     for statement, following in itertools.pairwise(definition.body):
         match statement, following:
             case ast.AnnAssign(target=ast.Name(id=field)), ast.Expr(value=ast.Constant(value=str(text))):
-                key = f"{name}.{field}"
-                yield KeyHelp(key, describe(key_types()[key]), defaults[key], text)
+                yield field, text

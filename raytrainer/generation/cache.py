@@ -32,8 +32,8 @@ class SlotCache:
         self.pad_attention = device.type != "cpu"
 
     @staticmethod
-    def slot_bytes(arch: Architecture, dtype: torch.dtype) -> int:
-        return 2 * math.prod((arch.layers, arch.kv_heads, arch.context, arch.head_size)) * dtype.itemsize
+    def slot_bytes(arch: Architecture, length: int, dtype: torch.dtype) -> int:
+        return 2 * math.prod((arch.layers, arch.kv_heads, length, arch.head_size)) * dtype.itemsize
 
     def clear(self, slot: int) -> None:
         """Masking would not be enough: a NaN left behind survives a weight of zero."""

@@ -28,17 +28,17 @@ class _Piece:
 class Engine:
     """Not thread-safe: one thread adds jobs and steps. To cancel a job, `end` it."""
 
-    def __init__(self, model: Transformer, slots: int = SLOTS, length: int | None = None) -> None:
-        """`length` saves memory where no job will fill the context."""
-        self.model, self.context = model, model.arch.context
+    def __init__(self, model: Transformer, slots: int = SLOTS, context: int | None = None) -> None:
+        """A `context` shorter than the model's saves memory."""
+        self.model, self.context = model, context or model.arch.context
         weight = next(model.parameters())
         self.device = weight.device
-        self.cache = SlotCache(model.arch, slots, length or self.context, self.device, weight.dtype)
+        self.cache = SlotCache(model.arch, slots, self.context, self.device, weight.dtype)
         self.piece_tokens = _PIECE_TOKENS[self.device.type]
         """A prompt is read this many tokens a step, so that a long one never stalls the others."""
         self.waiting: deque[Job] = deque()
         self.running: dict[int, Job] = {}
-        """By slot."""
+        """By slot, the oldest first."""
         self._extras: dict[int, Mapping[str, Tensor]] = {}
 
     @classmethod
@@ -92,13 +92,10 @@ class Engine:
 
     def _release_ended(self) -> None:
         for slot in [slot for slot, job in self.running.items() if job.finish]:
-            self._release(slot)
+            self.cache.clear(slot)
+            self._extras.pop(slot, None)
+            del self.running[slot]
         self.waiting = deque(job for job in self.waiting if not job.finish)
-
-    def _release(self, slot: int) -> Job:
-        self.cache.clear(slot)
-        self._extras.pop(slot, None)
-        return self.running.pop(slot)
 
     def _admit(self) -> None:
         for slot in range(len(self.cache.filled)):
@@ -106,24 +103,27 @@ class Engine:
                 self.running[slot] = self.waiting.popleft()
 
     def _plan(self) -> list[_Piece]:
-        """Every job's newest token, and pieces of prompts up to a budget.
+        """Every job's newest token, a piece of the oldest prompt, and the shortest others up to a budget.
 
         Where a prompt is cut never depends on the other jobs, so neither does its rounding.
         """
-        pieces, budget = [], self.piece_tokens
-        for slot, job in self.running.items():
-            if job.slide(self.context):
-                self.cache.clear(slot)
-            if not self.cache.filled[slot]:
-                self._extras[slot] = self._window_inputs(job)
-            unread = range(job.start + self.cache.filled[slot], len(job.tokens))
-            pieces.append(_Piece(slot, job, unread[: self.piece_tokens]))
-        planned = []
-        for piece in pieces:
-            if len(piece.indices) == 1 or len(piece.indices) <= budget:
+        pieces = [self._next_piece(slot, job) for slot, job in self.running.items()]
+        prompts = [piece for piece in pieces if len(piece.indices) > 1]
+        planned = [piece for piece in pieces if len(piece.indices) == 1] + prompts[:1]
+        budget = self.piece_tokens
+        for piece in sorted(prompts[1:], key=lambda piece: len(piece.indices)):
+            budget -= len(piece.indices)
+            if budget >= 0:
                 planned.append(piece)
-                budget -= len(piece.indices) if len(piece.indices) > 1 else 0
         return sorted(planned, key=lambda piece: piece.slot)
+
+    def _next_piece(self, slot: int, job: Job) -> _Piece:
+        if job.slide(self.context):
+            self.cache.clear(slot)
+        if not self.cache.filled[slot]:
+            self._extras[slot] = self._window_inputs(job)
+        unread = range(job.start + self.cache.filled[slot], len(job.tokens))
+        return _Piece(slot, job, unread[: self.piece_tokens])
 
     def _window_inputs(self, job: Job) -> Mapping[str, Tensor]:
         extras = job.prompt.extra_inputs(job.tokens, job.start)

@@ -55,6 +55,11 @@ class Job:
     def generated_count(self) -> int:
         return len(self.tokens) - len(self.prompt.tokens)
 
+    @property
+    def output_size(self) -> int:
+        """How much of the output is ready to be shown."""
+        return self.generated_count
+
     def slide(self, context: int) -> bool:
         """Move the window on if it has outgrown the context, and say whether it had."""
         if len(self.tokens) - self.start <= context:

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from raytrainer.config.outputs import SampleConfig
 from raytrainer.errors import UserError
+from raytrainer.generation import int8
 from raytrainer.generation.devices import choose_device
 from raytrainer.generation.engine import Engine
 from raytrainer.generation.jobs import Job
+from raytrainer.generation.packing import lay_out_for_one_row
 from raytrainer.generation.sampling import Sampler
 from raytrainer.generation.text import TextJob
 from raytrainer.model.sources import read_model
@@ -24,13 +26,21 @@ if TYPE_CHECKING:
 
 
 class Model:
-    def __init__(self, stored: StoredModel, device: str = "auto") -> None:
+    def __init__(self, stored: StoredModel, device: str = "auto", quantize: str | None = None) -> None:
+        if quantize not in (None, "int8"):
+            raise UserError(f"quantize takes int8, not {quantize!r}")
+        if quantize and device not in ("auto", "cpu"):
+            raise UserError(f"int8 runs on a CPU; drop quantize, or the device {device}")
         self.config, self.tokenizer, self.step = stored.config, stored.tokenizer, stored.step
-        self.device = choose_device(device)
+        self.device = choose_device("cpu" if quantize else device)
         self.task = make_task(stored.config, stored.tokenizer)
         self.transformer = self.task.build_model().requires_grad_(False).eval()
         self.transformer.load_weights(stored.weights)
         self.transformer.to(self.device)
+        if quantize:
+            int8.quantize(self.transformer)
+        else:
+            lay_out_for_one_row(self.transformer)
 
     @property
     def text_task(self) -> TextTask:
@@ -120,7 +130,7 @@ class Model:
             raise UserError("a stop string cannot be empty; leave it out")
         task = self.text_task
         try:
-            ids = task.tokenizer.encode(prompt.encode().decode()).tolist()
+            ids = task.encode_prompt(prompt.encode().decode())
         except UnicodeError:
             raise UserError("the prompt is not valid UTF-8; convert it first") from None
         return TextJob(
@@ -128,6 +138,6 @@ class Model:
         )
 
 
-def load(model: str | os.PathLike[str], device: str = "auto") -> Model:
-    """`model` is a run folder (its best checkpoint), a checkpoint or an export."""
-    return Model(read_model(model), device)
+def load(model: str | os.PathLike[str], device: str = "auto", quantize: str | None = None) -> Model:
+    """`model` is a run folder (its best checkpoint), a checkpoint, an export or a Hugging Face name."""
+    return Model(read_model(model), device, quantize)

@@ -28,6 +28,10 @@ class TextJob(Job):
         self._held = ""
         self._taken = 0
 
+    @property
+    def output_size(self) -> int:
+        return len(self.text)
+
     def take_text(self) -> str:
         """What `text` has gained since the last call."""
         new, self._taken = self.text[self._taken :], len(self.text)

@@ -40,6 +40,9 @@ class TextTask(Task):
             "bits_per_byte": totals["loss"] / math.log(2) / max(totals["bytes"], 1),
         }
 
+    def encode_prompt(self, text: str) -> list[int]:
+        return [*self.tokenizer.start_of_text, *self.tokenizer.encode(text).tolist()]
+
     def prompt(self, ids: Sequence[int], max_tokens: int) -> Prompt:
         """With no ids, the model starts a new document."""
         end = self.tokenizer.end_of_text
@@ -47,7 +50,7 @@ class TextTask(Task):
 
     def sample_prompts(self, corpus: Corpus, seed: int) -> dict[str, Prompt]:
         sample = self.config.sample
-        prompt = self.prompt(self.tokenizer.encode(sample.prompt).tolist(), sample.max_tokens)
+        prompt = self.prompt(self.encode_prompt(sample.prompt), sample.max_tokens)
         return {f"text-{number + 1}": prompt for number in range(sample.count)}
 
     def render(self, prompt: Prompt, generated: Sequence[Token]) -> tuple[str, dict[str, bytes]]:

@@ -171,3 +171,10 @@ def test_a_task_brings_several_codebooks_and_extra_inputs():
     Engine.for_jobs(model, ours).run()
     assert_same(ours, uncached(model, expected))
     assert torch.tensor(ours[0].generated).shape == (30, 3)
+
+
+def test_a_short_prompt_does_not_wait_for_long_ones_to_be_read():
+    jobs = [job(length=60), job(length=60), job(length=3)]
+    engine = Engine.for_jobs(tiny_model(context=64), jobs)
+    engine.piece_tokens = 8
+    assert engine.step() == jobs[2:]

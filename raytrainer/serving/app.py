@@ -1,0 +1,104 @@
+"""The routes."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Response
+from fastapi.security import HTTPBearer
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric
+
+from raytrainer.serving import responses
+from raytrainer.serving.errors import add_error_handlers
+from raytrainer.serving.gate import Gate
+from raytrainer.serving.intake import require_model
+from raytrainer.serving.metrics import metrics_page
+from raytrainer.serving.replies import answer
+from raytrainer.serving.requests import ChatRequest, CompletionRequest
+from raytrainer.serving.service import Service
+
+_PLAYGROUND = {
+    "/": ("index.html", "text/html"),
+    "/playground.css": ("playground.css", "text/css"),
+    "/playground.js": ("playground.js", "text/javascript"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
+_ERRORS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": responses.Error, "description": "The request is refused."},
+    "5XX": {"model": responses.Error, "description": "The server is full (503), or generation failed."},
+}
+_MAY_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+
+
+def create_app(
+    service: Service,
+    key_digest: bytes | None = None,
+    all_metrics: Callable[[], Awaitable[list[Metric]]] | None = None,
+) -> FastAPI:
+    """`all_metrics` gathers those of every replica, where there are others."""
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        following = asyncio.create_task(service.follow()) if service.settings.follow else None
+        yield
+        if following:
+            following.cancel()
+
+    app = FastAPI(title="raytrainer", version=version("raytrainer"), lifespan=lifespan, redoc_url=None)
+    add_error_handlers(app)
+    app.add_middleware(Gate, key_digest, service.settings.max_body_bytes, service.metrics)
+    documented_key = [Depends(HTTPBearer(auto_error=False))] if key_digest else []  # the gate checks it
+    app.include_router(_openai_routes(service), dependencies=documented_key, responses=_ERRORS)
+    for path, (file, media_type) in _PLAYGROUND.items():
+        app.add_api_route(path, _static(file, media_type), include_in_schema=False)
+
+    @app.get("/health")
+    async def health() -> responses.Health:
+        return {"status": "ok"}
+
+    @app.get("/metrics", response_class=Response, dependencies=documented_key)
+    async def metrics() -> Response:
+        """Prometheus metrics of every replica."""
+        families = await all_metrics() if all_metrics else service.metrics.collect()
+        return Response(metrics_page(families), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return app
+
+
+def _openai_routes(service: Service) -> APIRouter:
+    routes = APIRouter(prefix="/v1")
+
+    @routes.post("/completions", response_model=responses.Completion, responses=_MAY_STREAM)
+    async def completions(request: CompletionRequest) -> Response:
+        return await answer(service.served, request)
+
+    @routes.post("/chat/completions", response_model=responses.ChatCompletion, responses=_MAY_STREAM)
+    async def chat_completions(request: ChatRequest) -> Response:
+        """For a model whose tokenizer has a chat template."""
+        return await answer(service.served, request)
+
+    @routes.get("/models")
+    async def list_models() -> responses.ModelList:
+        return {"object": "list", "data": [service.served.card()]}
+
+    @routes.get("/models/{name:path}")
+    async def retrieve_model(name: str) -> responses.ModelCard:
+        require_model(service.served, name)
+        return service.served.card()
+
+    return routes
+
+
+def _static(file: str, media_type: str) -> Callable[[], Awaitable[Response]]:
+    content = (Path(__file__).parent / "playground" / file).read_bytes()
+
+    async def page() -> Response:
+        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
+
+    return page

@@ -1,0 +1,72 @@
+"""One checkpoint as it is served. A request stays with the one that it started on."""
+
+import time
+from concurrent.futures import Executor
+from dataclasses import asdict, dataclass
+
+import torch
+
+from raytrainer.generation.cache import SlotCache
+from raytrainer.generation.engine import SLOTS, Engine
+from raytrainer.generation.loaded import Model
+from raytrainer.generation.packing import pack_for_batches
+from raytrainer.model.stored import StoredModel
+from raytrainer.serving.batcher import Batcher, Order
+from raytrainer.serving.chat import ChatTemplate
+from raytrainer.serving.lanes import Lanes, express_slots
+from raytrainer.serving.metrics import Metrics
+from raytrainer.serving.responses import ModelCard
+from raytrainer.serving.settings import ServeSettings
+
+_CACHE_BYTES = 2 * 2**30
+
+
+@dataclass(frozen=True)
+class Limits:
+    context: int
+    slots: int
+    max_prompt_tokens: int
+    max_tokens: int
+    max_choices: int
+
+
+class ServedModel:
+    def __init__(
+        self, stored: StoredModel, settings: ServeSettings, thread: Executor, metrics: Metrics
+    ) -> None:
+        self.name, self.loaded = settings.served_name, int(time.time())
+        self.model = model = Model(stored, settings.device, settings.quantize)
+        pack_for_batches(model.transformer)
+        self.chat = ChatTemplate.of(model.tokenizer)
+        context = min(filter(None, (settings.context, model.transformer.arch.context)))
+        lanes = Lanes[Order](settings.slots or _affordable_slots(model, context))
+        engine = Engine(model.transformer, lanes.all_slots, context)
+        self.batcher = Batcher(engine, lanes, settings.max_queue, thread, metrics)
+        self.limits = Limits(
+            context=context,
+            slots=lanes.slots,
+            max_prompt_tokens=settings.max_prompt_tokens or context,
+            max_tokens=settings.max_tokens,
+            max_choices=min(settings.max_choices, self.batcher.capacity),
+        )
+
+    def card(self) -> ModelCard:
+        sample = asdict(self.model.config.sample)
+        shown = ("prompt", "max_tokens", "temperature", "top_k", "top_p", "min_p")
+        return {
+            "id": self.name,
+            "object": "model",
+            "created": self.loaded,
+            "owned_by": "raytrainer",
+            "step": self.model.step,
+            "chat": self.chat is not None,
+            "limits": asdict(self.limits),
+            "sample": {key: sample[key] for key in shown},
+        }
+
+
+def _affordable_slots(model: Model, context: int) -> int:
+    """A GPU gives a third of its memory, since --follow holds two caches for a moment."""
+    budget = torch.cuda.mem_get_info(model.device)[1] // 3 if model.device.type == "cuda" else _CACHE_BYTES
+    fitting = budget // SlotCache.slot_bytes(model.transformer.arch, context, torch.float32)
+    return next((slots for slots in range(SLOTS, 1, -1) if slots + express_slots(slots) <= fitting), 1)

@@ -1,0 +1,95 @@
+"""The real app on a real socket, in this process and without Ray."""
+
+import contextlib
+import json
+import socket
+import threading
+import time
+from dataclasses import dataclass
+
+import httpx
+import openai
+import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
+
+from raytrainer.serving.app import create_app
+from raytrainer.serving.service import Service
+from raytrainer.serving.settings import ServeSettings, key_digest
+from raytrainer.tokenizers.subword import SubwordTokenizer
+
+CHAT_TEMPLATE = """{% for message in messages %}
+    {% if loop.last and message.role == 'system' %}{{ raise_exception('end with a user') }}{% endif %}
+{{ message.role }}: {{ message.content }}{{ eos_token }}
+{% endfor %}
+{% if add_generation_prompt %}assistant:{% endif %}"""
+
+
+def chat_tokenizer(template=CHAT_TEMPLATE):
+    plain = SubwordTokenizer.train(["user: hello there, assistant: hello, naïve 東京 system"] * 2, 300)
+    settings = json.dumps({"chat_template": template, "eos_token": "<|endoftext|>"})
+    return SubwordTokenizer(plain.files() | {"tokenizer_config.json": settings.encode()})
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+@dataclass
+class Server:
+    url: str
+    key: str | None = None
+    service: Service | None = None
+
+    def __post_init__(self):
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        limits = httpx.Limits(max_keepalive_connections=0)
+        self.http = httpx.Client(
+            base_url=self.url, headers=headers, timeout=60, limits=limits, trust_env=False
+        )
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
+
+    def complete(self, **body):
+        return self.http.post("/v1/completions", json=body)
+
+    def text(self, **body):
+        return self.complete(**body).raise_for_status().json()["choices"][0]["text"]
+
+    @contextlib.contextmanager
+    def stream(self, **body):
+        """The events of a streamed completion. Leaving closes the connection."""
+        with self.http.stream("POST", "/v1/completions", json={**body, "stream": True}) as response:
+            yield (line.removeprefix("data: ") for line in response.raise_for_status().iter_lines() if line)
+
+    def samples(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
+        every = (sample for family in families for sample in family.samples)
+        return [
+            one for one in every if one.name == f"raytrainer_{name}" and labels.items() <= one.labels.items()
+        ]
+
+    def metric(self, name, **labels):
+        return sum(sample.value for sample in self.samples(name, **labels))
+
+
+@contextlib.contextmanager
+def serving(model, key=None, **settings):
+    service = Service(ServeSettings(model, **{"name": "tiny", "threads": 1, **settings}))
+    app = create_app(service, key and key_digest(key))
+    server = uvicorn.Server(uvicorn.Config(app, port=0, log_level="warning", timeout_graceful_shutdown=1))
+    thread = threading.Thread(target=server.run)
+    thread.start()
+    try:
+        wait_until(lambda: server.started)
+        yield Server(f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}", key, service)
+    finally:
+        server.should_exit = True
+        thread.join()

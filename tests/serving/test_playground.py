@@ -1,0 +1,86 @@
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import raytrainer
+from raytrainer.tokenizers.subword import SubwordTokenizer
+from raytrainer.tokenizers.text import CharTokenizer
+from tests.generation.models import write_tiny
+from tests.serving.servers import serving, wait_until
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+MARKUP = "<img src=x onerror=alert(1)>"
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM)
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context() as context:
+        yield context.new_page()
+
+
+def generate(page):
+    page.get_by_role("button", name="Generate").click()
+    expect(page.get_by_role("button", name="Stop")).to_be_disabled()
+    return page.locator("#written").text_content()
+
+
+def test_it_streams_the_models_text_as_text_with_no_outside_assets(page, tmp_path):
+    backend = SubwordTokenizer.train([], 257).backend
+    backend.add_tokens([f"{MARKUP}{number}" for number in range(300)])
+    model = write_tiny(tmp_path, tokenizer=SubwordTokenizer({"tokenizer.json": backend.to_str().encode()}))
+    fetched, problems = [], []
+    page.on("request", lambda request: fetched.append(request.url))
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda message: problems.append(message.text))
+    with serving(model) as server:
+        page.goto(server.url)
+        expect(page.locator("#temperature")).to_have_value("0.8")
+        for field, value in {"prompt": "<b>Hi</b>", "max_tokens": "20", "top_k": "9", "seed": "5"}.items():
+            page.locator(f"#{field}").fill(value)
+        written = generate(page)
+    assert written == raytrainer.load(model).generate("<b>Hi</b>", max_tokens=20, top_k=9, seed=5)
+    assert MARKUP in written and page.locator("#output img, #output b").count() == 0
+    assert page.locator("#status").text_content().startswith("20 tokens · ")
+    assert "tokens/s" in page.locator("#status").text_content()
+    assert all(url.startswith(server.url) for url in fetched) and not problems
+
+
+def test_it_asks_for_the_key_chats_and_shows_a_refusal(page, chat_model):
+    with serving(chat_model, key="secret") as server:
+        page.goto(server.url)
+        expect(page.get_by_role("alert")).to_contain_text("needs its API key")
+        page.get_by_label("API key").fill("secret")
+        page.get_by_label("Prompt").fill("hello")
+        expect(page.get_by_label("Send as a chat message")).to_be_checked()
+        page.locator("#max_tokens").fill("8")
+        page.locator("#temperature").fill("0")
+        messages = [{"role": "user", "content": "hello"}]
+        reply = server.openai.chat.completions.create(
+            model="tiny", messages=messages, max_tokens=8, temperature=0
+        )
+        assert generate(page) == reply.choices[0].message.content
+        page.get_by_label("Prompt").fill("long " * 99)
+        generate(page)
+        expect(page.get_by_role("alert")).to_contain_text("limit is 64")
+
+
+def test_stop_frees_the_slot(page, tmp_path):
+    sample = {"max_tokens": 10**6, "temperature": 0}
+    model = write_tiny(tmp_path, tokenizer=CharTokenizer(map(chr, range(32, 500))), sample=sample)
+    with serving(model, max_tokens=10**6) as server:
+        page.goto(server.url)
+        page.get_by_role("button", name="Generate").click()
+        expect(page.locator("#written")).not_to_be_empty()
+        page.get_by_role("button", name="Stop").click()
+        wait_until(lambda: server.metric("sequences_total", finish="cancelled") == 1)
+        expect(page.get_by_role("alert")).to_be_hidden()
