@@ -11,7 +11,6 @@ from raytrainer.config import Config, load_config
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder, output_folder
 from raytrainer.storage.formats import RUN
-from raytrainer.training import resets
 from raytrainer.training.checkpoints import recover
 from raytrainer.training.job import Job
 from raytrainer.training.journal import Journal
@@ -76,23 +75,25 @@ def _command(config: Config, folder: Folder, allowed: Collection[str], reset: li
             with writing(folder):
                 checkpoint = recover(journal)
         if checkpoint:
-            plan = plan_resumed(config, folder, checkpoint, allowed, from_start="schedule" in reset)
+            plan = plan_resumed(config, folder, checkpoint, allowed, reset)
         else:
             plan = plan_new(config, folder)
         repository = checked_repository(plan.config)
         with runner_for(plan.config, display) as runner:
             job = plan.job(runner.map)
             state = _state_of(plan, job)
-            if plan.earlier and plan.earlier.data_fingerprint != state.data_fingerprint:
-                reset = [*reset, "data"]
-            if plan.earlier and plan.earlier.state == "diverged" and (allowed or reset):
-                reset = ["divergence", *reset]  # a change of mind deserves healthy weights and new tries
             if plan.step >= state.steps:
-                display(Event("finished", "this run is finished; a larger --train.steps extends it"))
+                display(
+                    Event(
+                        "finished",
+                        "this run is finished; raytrainer resume with more --train.steps extends it",
+                    )
+                )
                 dataclasses.replace(plan.earlier or state, state="finished", reason=None).write(folder)
                 return read_status(folder, running=False)
-            if checkpoint and reset:
-                resets.reset(checkpoint, reset, journal)
+            if plan.reset:
+                plan.reset.apply(journal)
+            state.reset = reset
             with attending(job, state, display, repository) as listener:
                 state.state = runner.train(job, Journal(folder, listener), stop)
                 state.reason = stop.reason if state.state == "stopped" else None

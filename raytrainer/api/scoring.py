@@ -5,15 +5,17 @@ import os
 
 import torch
 
+from raytrainer.config import Config
 from raytrainer.data.corpus import SPLITS, Corpus
 from raytrainer.data.sources import open_data
 from raytrainer.errors import UserError
 from raytrainer.generation.devices import choose_device
 from raytrainer.model.sources import read_model
 from raytrainer.storage import Folder
-from raytrainer.storage.formats import DATA
+from raytrainer.storage.formats import DATA, RUN
 from raytrainer.tasks import make_task
 from raytrainer.training import hardware
+from raytrainer.training.run_folder import RunState
 from raytrainer.training.scoring import Scorer
 from raytrainer.training.world import World
 
@@ -38,14 +40,20 @@ def evaluate(
     dtype = hardware.pick_precision(precision, world.device)
     if data is None and config.data.path is None and config.run.dir is None:
         raise UserError(f"{model} has no data of its own; name some with --data")
+    own = _own_corpus(model, stored.config)
     path = config.data.path if data is None else str(Folder.at(data))
-    own = path == config.data.path
-    whole = not own and not DATA.is_in(Folder.at(path or ""))
-    if own and windows is None:
+    if own and own.manifest["tokenizer"]["fingerprint"] != stored.tokenizer.fingerprint():
+        own = None  # another run has taken that folder since
+    if data is None and own:
+        corpus = own
+    else:
+        source = open_data(dataclasses.replace(config.data, path=path), stored.tokenizer)
+        corpus = source if isinstance(source, Corpus) else source.build(source.cache)
+    is_own = corpus.fingerprint == own.fingerprint if own else path == config.data.path
+    whole = not is_own and not DATA.is_in(Folder.at(path or ""))
+    if is_own and windows is None:
         config = dataclasses.replace(config, eval=stored.config.eval)
 
-    source = open_data(dataclasses.replace(config.data, path=path), stored.tokenizer)
-    corpus = source if isinstance(source, Corpus) else source.build(source.cache)
     task = make_task(config, stored.tokenizer)
     parts = [task.windows(corpus, split, training=False) for split in (SPLITS if whole else ["val"])]
     if not any(map(len, parts)):
@@ -56,3 +64,13 @@ def evaluate(
         network, dtype = network.bfloat16(), torch.float32  # the weights set the arithmetic, so no autocast
     scorer = Scorer(task, network.to(world.device), world, dtype)
     return {"step": stored.step, **scorer.metrics("val", *parts, cap=config.eval.windows)}
+
+
+def _own_corpus(model: str | os.PathLike[str], config: Config) -> Corpus | None:
+    """The very tokens that the model's run had, whatever has become of the raw files."""
+    for place in filter(None, (model, config.run.dir)):
+        if RUN.is_in(run := Folder.at(place)):
+            state = RunState.read(run)
+            if DATA.is_in(prepared := Folder.at(state.data_folder)):
+                return Corpus.open(prepared)
+    return None

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -34,6 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, RunFailed) as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_status
+    except BrokenPipeError:
+        for stream in (sys.stdout, sys.stderr):  # or Python's last flush would fail aloud
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130
     finally:

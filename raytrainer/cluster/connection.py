@@ -96,7 +96,7 @@ def _private(options: Mapping[str, Any]) -> Iterator[None]:
     started: set[psutil.Process] = set()
     with _environment(settings):
         try:
-            with _environment({"HOME": str(home)}), _children_deaf_to(signal.SIGTERM):
+            with _environment({"HOME": str(home)}), _children_deaf_to(signal.SIGTERM, signal.SIGHUP):
                 ray.init(address="local", include_dashboard=False, runtime_env=for_workers, **options)
             started = set(psutil.Process().children()) - before
             yield
@@ -121,9 +121,9 @@ def _shut_down(started: set[psutil.Process]) -> None:
 
 
 @contextlib.contextmanager
-def _children_deaf_to(number: signal.Signals) -> Iterator[None]:
+def _children_deaf_to(*numbers: signal.Signals) -> Iterator[None]:
     """A scheduler signals every process of a job at once, and Ray must live until the run is saved."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {number})
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
         yield
     finally:

@@ -20,8 +20,13 @@ class Request:
         return f"{self.workers} x ({self.cpus:g} CPU{gpus})"
 
 
-def size_request(config: RunConfig, nodes: Sequence[Mapping[str, float]], fixed: bool) -> Request:
-    """`nodes` holds each node's resources. A `fixed` cluster cannot grow, so it must fit now."""
+def size_request(
+    config: RunConfig, nodes: Sequence[Mapping[str, float]], fixed: bool, free_cpus: Sequence[float] = ()
+) -> Request:
+    """`nodes` holds each node's resources. A `fixed` cluster cannot grow, so it must fit now.
+
+    `free_cpus`, by node, lowers what is reserved but not the threads, on which a run's bits depend.
+    """
     workers, present = config.workers, sum(node.get("GPU", 0) for node in nodes)
     gpus = config.gpus_per_worker
     if gpus is None:
@@ -42,7 +47,10 @@ def size_request(config: RunConfig, nodes: Sequence[Mapping[str, float]], fixed:
         )
     share = 1.0 if gpus else _even_share([node.get("CPU", 0) for node in nodes], workers)
     cpus = min(config.threads, share) if config.threads else share
-    return Request(workers, cpus, gpus, config.accelerator, config.threads or max(1, int(cpus)))
+    threads = config.threads or max(1, int(cpus))
+    if free_cpus:
+        cpus = min(cpus, _even_share(free_cpus, workers))
+    return Request(workers, cpus, gpus, config.accelerator, threads)
 
 
 def _even_share(cores: Sequence[float], workers: int) -> float:

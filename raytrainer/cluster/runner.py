@@ -23,6 +23,7 @@ from raytrainer.training.messages import Ending, Event, Listener, Started, Stepp
 from raytrainer.training.stopping import Stop
 
 _SAY_WAITING_S = 30
+_PROGRESS_STEPS = 100  # steps are reported only now and then, so a replay may seem to get a little further
 
 
 class RayRunner:
@@ -38,7 +39,10 @@ class RayRunner:
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
         self._start()
-        self._display(Event("prepare", "preparing the data"))
+        busy = ray.available_resources().get("CPU", 0) < 1
+        self._display(
+            Event("prepare", "waiting for a free CPU to prepare the data" if busy else "preparing the data")
+        )
         from raytrainer.cluster.datasets import map_on_cluster
 
         return map_on_cluster(function, items)
@@ -46,7 +50,8 @@ class RayRunner:
     def train(self, job: Job, journal: Journal, stop: Stop) -> Ending:
         self._start()
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        request = size_request(self._config, nodes, fixed=is_private())
+        free = [node.get("CPU", 0) for node in ray._private.state.available_resources_per_node().values()]
+        request = size_request(self._config, nodes, is_private(), free)
         watch = _Watch(journal, request, Watchdog(self._config.hang_seconds))
         self._held.callback(job.folder.remove, ".ray")
         with stop.on_signals():
@@ -82,13 +87,13 @@ class RayRunner:
         try:
             return ray.get(self._supervisor.collect.remote(stop.wanted()))
         except ray.exceptions.RayError as error:
-            raise RunFailed(f"Ray was lost ({type(error).__name__}); repeat the command to go on") from None
+            raise RunFailed(f"Ray was lost ({type(error).__name__}); go on with raytrainer resume") from None
 
 
 class _Watch:
     def __init__(self, journal: Journal, request: Request, watchdog: Watchdog) -> None:
         self._journal, self._request, self._watchdog = journal, request, watchdog
-        self._starts = 0
+        self._starts = self._furthest = self._furthest_at_crash = 0
         self._crash: Crashed | None = None
         self._crashes_without_progress: set[tuple[int, str]] = set()
         self._said_waiting_at = time.monotonic() - _SAY_WAITING_S
@@ -130,8 +135,10 @@ class _Watch:
             if self._starts:
                 self._journal.event("restart", "the workers were replaced", message.step)
             self._starts += 1
-        elif isinstance(message, Stepped):
-            self._crashes_without_progress.clear()
+        elif isinstance(message, Stepped) and message.step > self._furthest:
+            self._furthest = message.step
+            if self._furthest > self._furthest_at_crash + _PROGRESS_STEPS:
+                self._crashes_without_progress.clear()
         self._journal.listener(message)
 
     def _note_crash(self, crash: Crashed) -> None:
@@ -141,7 +148,7 @@ class _Watch:
             raise RunFailed(
                 f"worker {crash.rank} failed twice in the same way ({crash.summary}); see {where}"
             )
-        self._crash = crash
+        self._crash, self._furthest_at_crash = crash, self._furthest
         self._crashes_without_progress.add((crash.rank, crash.summary))
         self._journal.event("crash", f"worker {crash.rank} failed ({crash.summary}); restarting the workers")
 

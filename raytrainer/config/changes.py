@@ -64,14 +64,12 @@ def refuse_changes(config: Config, stored: Config, allowed: Collection[str]) -> 
         return ", ".join(f"{key} (was {was[key]}, now {now[key]})" for key in keys)
 
     if fixed := [key for key in changed if key.startswith(_FIXED) and key != "model.dropout"]:
-        raise UserError(
-            f"a run cannot change {listed(fixed)}; start a new one with --fresh or another run.dir"
-        )
+        raise UserError(f"a run cannot change {listed(fixed)}; start a new one with raytrainer train --fresh")
     if refused := [key for key in changed if not allows(allowed, key)]:
         raise change_refused(listed(refused), ",".join(refused))
 
 
 def change_refused(what: str, keys: str) -> UserError:
     return UserError(
-        f"this would change {what}; add --allow-change {keys} to do so, or train anew with --fresh"
+        f"this would change {what}; add --allow-change {keys} to do so, or use raytrainer train --fresh"
     )

@@ -15,7 +15,7 @@ class ClipConfig:
     norm: Positive = 1.0
     """The fixed norm."""
     percentile: Annotated[float, Range(0, 100)] = 9.0
-    """The percentile of recent norms at which adaptive clipping cuts."""
+    """The percentile of recent norms at which adaptive clipping cuts. It turns a fixed mode adaptive."""
     window: Annotated[int, Range(3)] = 250
     """The steps that adaptive clipping and panic look back on."""
     min: Positive = 0.001

@@ -71,6 +71,8 @@ class Config:
         steps = convert("train.steps", changes.get("train.steps"), key_types()["train.steps"])
         if "schedule.warmup_share" in changes or (steps and steps <= (self.schedule.warmup_steps or 0)):
             merged["schedule.warmup_steps"] = None
+        if "clip.percentile" in changes and self.clip.mode == "fixed":  # or it would do nothing
+            merged["clip.mode"] = "adaptive"
         nested = _nest(merged | changes)
         return type(self)(**{name: section(**nested[name]) for name, section in section_types().items()})
 

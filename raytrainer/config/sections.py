@@ -21,7 +21,7 @@ class RunConfig:
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """What a worker computes on. A named device is never swapped for another."""
     gpus_per_worker: Share | None = None
-    """GPUs that a worker asks Ray for. By default 1 if the cluster has one for each worker now."""
+    """GPUs that a worker asks Ray for. By default 1 if the cluster has any now."""
     accelerator: str | None = None
     """The Ray accelerator type that a worker asks for, such as H100."""
     threads: Count | None = None

@@ -24,7 +24,7 @@ def find_files(inputs: Sequence[str | os.PathLike[str]]) -> list[Found]:
     found: dict[Path, Found] = {}
     for given in inputs:
         path = Folder.at(given).path
-        if not path.exists():
+        if not Folder(path.parent).has(path.name):
             raise UserError(f"{given} does not exist; name a file or a folder of data")
         for file in _walk(path) if path.is_dir() else [path]:
             found.setdefault(file.resolve(), Found(file, named=file == path))

@@ -65,7 +65,7 @@ def open_data(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus 
     else:
         plan = plan_preparation([config.path], config, tokenizer)
     if cached := plan.existing(plan.cache):
-        return cached
+        return plan.current(cached)
     plan.cache.require_writable("RAYTRAINER_CACHE")
     return plan
 

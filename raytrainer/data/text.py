@@ -56,6 +56,12 @@ class TextPreparation(Preparation):
             self._tokenizer = self._fit_characters() if self._config.tokenizer == "char" else self._fit_bpe()
         return self._tokenizer
 
+    def current(self, cached: Corpus) -> Corpus:
+        return Corpus(cached.folder, {**cached.manifest, "summary": self._summary()})
+
+    def _summary(self) -> dict[str, str]:
+        return {"documents": f"{len(self._documents):,}", **describe_skipped(self._skipped)}
+
     def _fit_characters(self) -> CharTokenizer:
         characters: set[str] = set()
         for piece in (*self._pieces["train"], *self._pieces["val"]):
@@ -77,8 +83,7 @@ class TextPreparation(Preparation):
         shards: dict[str, list[Shard]] = {split: [] for split in SPLITS}
         for plan, shard in zip(plans, mapper(partial(_tokenize, tokenizer, folder), plans), strict=True):
             shards[plan.split].append(shard)
-        summary = {"documents": f"{len(self._documents):,}", **describe_skipped(self._skipped)}
-        return Corpus.commit(folder, self.fingerprint, self.recipe, tokenizer, shards, summary)
+        return Corpus.commit(folder, self.fingerprint, self.recipe, tokenizer, shards, self._summary())
 
 
 def _ready_made(name: str) -> Tokenizer | None:
@@ -96,7 +101,12 @@ def _split(documents: Sequence[Document], fraction: float) -> dict[str, list[Pie
         only = documents[0]
         cut = character_border(only.path, only.start + max(1, int((only.size - only.start) * (1 - fraction))))
         return {"train": list(pieces(only, only.start, cut)), "val": list(pieces(only, cut, only.size))}
-    validating = held_out((document.digest for document in documents), fraction)
+    digests = {document.digest for document in documents}
+    validating = held_out(digests, fraction)
+    largest = max(documents, key=lambda document: document.size)
+    if largest.size > max(fraction, 0.5) * sum(document.size for document in documents):
+        # A book beside a README must not leave the README to train on.
+        validating = validating - {largest.digest} or {min(digests - {largest.digest})}
     sides: dict[str, list[Piece]] = {split: [] for split in SPLITS}
     for document in documents:
         sides["val" if document.digest in validating else "train"] += pieces(

@@ -12,7 +12,7 @@ from raytrainer.storage.manifest import MANIFEST, Damaged
 log = logging.getLogger(__name__)
 
 CHECKPOINTS = "checkpoints"
-_NAME = re.compile(r"step-(\d+)(?:-t(\d+))?")
+_NAME = re.compile(r"step-\d+(-t\d+)?")
 
 
 def checkpoint_name(step: int, timeline: int) -> str:
@@ -20,10 +20,15 @@ def checkpoint_name(step: int, timeline: int) -> str:
     return f"step-{step:08d}" + (f"-t{timeline}" if timeline else "")
 
 
+def moment_of(name: str) -> tuple[int, int]:
+    """A checkpoint's timeline and step, by which checkpoints are ordered."""
+    step, _, timeline = name.removeprefix("step-").partition("-t")
+    return int(timeline or 0), int(step)
+
+
 def checkpoint_names(run: Folder) -> list[str]:
     """Newest first, with any that were never finished."""
-    matches = filter(None, map(_NAME.fullmatch, (run / CHECKPOINTS).names()))
-    return [match[0] for match in sorted(matches, key=lambda m: (int(m[2] or 0), int(m[1])), reverse=True)]
+    return sorted(filter(_NAME.fullmatch, (run / CHECKPOINTS).names()), key=moment_of, reverse=True)
 
 
 def committed(run: Folder) -> Iterator[tuple[Folder, dict[str, Any]]]:

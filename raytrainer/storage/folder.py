@@ -14,6 +14,8 @@ import filelock
 
 from raytrainer.errors import UserError
 
+_PARTIAL = ".partial"
+
 
 @dataclass(frozen=True)
 class Folder:
@@ -42,14 +44,25 @@ class Folder:
         return Folder(self.path.parent)
 
     def has(self, name: str) -> bool:
-        return (self.path / name).exists()
+        with self._permitted():
+            return (self.path / name).exists()
 
     def names(self) -> list[str]:
-        """The files and folders directly inside, sorted."""
+        """The files and folders directly inside, sorted, less those that are being written."""
         try:
-            return sorted(entry.name for entry in self.path.iterdir())
+            with self._permitted():
+                return sorted(entry.name for entry in self.path.iterdir() if entry.suffix != _PARTIAL)
         except (FileNotFoundError, NotADirectoryError):
             return []
+
+    @contextlib.contextmanager
+    def _permitted(self) -> Iterator[None]:
+        try:
+            yield
+        except PermissionError as error:
+            raise UserError(
+                f"cannot open {self} ({error.strerror}); choose a folder that you may use"
+            ) from None
 
     def open(self, name: str) -> BinaryIO:
         return (self.path / name).open("rb")
@@ -63,7 +76,7 @@ class Folder:
     def write(self, name: str, content: bytes) -> None:
         """Replace the file in one go: a reader, or a crash, finds the old content or the new."""
         self.path.mkdir(parents=True, exist_ok=True)
-        partial = self.path / f".{name}.{uuid.uuid4().hex[:8]}.partial"
+        partial = self.path / f".{name}.{uuid.uuid4().hex[:8]}{_PARTIAL}"
         try:
             with partial.open("wb") as file:
                 file.write(content)
@@ -103,7 +116,7 @@ class Folder:
 
     def require_writable(self, option: str) -> None:
         """Create the folder, or say which `option` should name another."""
-        probe = f".probe-{uuid.uuid4().hex[:8]}"
+        probe = f".probe-{uuid.uuid4().hex[:8]}{_PARTIAL}"
         try:
             self.write(probe, b"probe")
             self.remove(probe)

@@ -1,5 +1,6 @@
 """Saves a run in the background, prunes what is no longer needed, and loads it again."""
 
+import contextlib
 import dataclasses
 import itertools
 import time
@@ -8,7 +9,13 @@ from typing import Any
 
 from raytrainer.model.stored import StoredModel
 from raytrainer.storage import MANIFEST, Damaged, Folder
-from raytrainer.storage.checkpoints import CHECKPOINTS, checkpoint_name, checkpoint_names, committed
+from raytrainer.storage.checkpoints import (
+    CHECKPOINTS,
+    checkpoint_name,
+    checkpoint_names,
+    committed,
+    moment_of,
+)
 from raytrainer.storage.formats import MODEL
 from raytrainer.storage.manifest import read_checked
 from raytrainer.training.guards import GuardState
@@ -113,9 +120,7 @@ def recover(journal: Journal) -> Folder | None:
             checkpoints.remove(name)
             continue
         try:
-            manifest = MODEL.read_committed(folder)
-            for file in manifest["files"]:
-                read_checked(folder, manifest, file)
+            _verify(folder)
             return folder
         except Damaged as damage:
             checkpoints.rename(name, f"damaged-{name}")
@@ -123,3 +128,19 @@ def recover(journal: Journal) -> Folder | None:
                 "damaged", f"warning: {damage}; it is set aside, and the checkpoint before it is used"
             )
     return None
+
+
+def find_anchor(run: Folder, anchor: str | None) -> Folder | None:
+    """The anchor or, should that be damaged or gone, the newest whole checkpoint before it."""
+    for name in checkpoint_names(run):
+        if anchor and moment_of(name) <= moment_of(anchor):
+            with contextlib.suppress(Damaged):
+                _verify(run / CHECKPOINTS / name)
+                return run / CHECKPOINTS / name
+    return None
+
+
+def _verify(checkpoint: Folder) -> None:
+    manifest = MODEL.read_committed(checkpoint)
+    for file in manifest["files"]:
+        read_checked(checkpoint, manifest, file)

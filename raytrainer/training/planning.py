@@ -1,7 +1,7 @@
 """Everything that can be checked about a run before any worker starts."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +20,8 @@ from raytrainer.storage.formats import DATA, MODEL
 from raytrainer.tasks import task_class
 from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.training.job import Job, too_short
-from raytrainer.training.run_folder import RunState, read_config
+from raytrainer.training.resets import Reset
+from raytrainer.training.run_folder import RunState
 from raytrainer.training.schedule import Schedule
 from raytrainer.training.warm_start import fitting_weights, read_source
 
@@ -35,6 +36,8 @@ class Plan:
     """The state of the run that this one goes on with."""
     step: int = 0
     """Where training starts."""
+    reset: Reset | None = None
+    """What must be done to the newest checkpoint first."""
 
     def job(self, mapper: Mapper = map) -> Job:
         """Prepares the data if it is raw."""
@@ -83,11 +86,11 @@ def plan_new(config: Config, folder: Folder) -> Plan:
 
 
 def plan_resumed(
-    config: Config, folder: Folder, checkpoint: Folder, allowed: Collection[str], from_start: bool
+    config: Config, folder: Folder, checkpoint: Folder, allowed: Collection[str], asked: Sequence[str] = ()
 ) -> Plan:
-    """`from_start` is for a run whose schedule is about to be reset."""
-    stored, state = read_config(folder), RunState.read(folder)
-    manifest = MODEL.read_committed(checkpoint)
+    """`asked` holds the parts that the user wants reset."""
+    state, manifest = RunState.read(folder), MODEL.read_committed(checkpoint)
+    stored = Config().with_values(state.config or manifest["config"])
     tokenizer = read_tokenizer(checkpoint, manifest)
     if stored.data.tokenizer is None and config.data.tokenizer == tokenizer.kind:
         config = config.with_values({"data.tokenizer": None})  # it only spells out the default
@@ -107,9 +110,19 @@ def plan_resumed(
         key = "data.path" if config.data.val_fraction == stored.data.val_fraction else "data.val_fraction"
         if not allows(allowed, key):
             raise change_refused(f"the run's data ({key} now gives other content)", key)
-    if from_start:
-        return Plan(config, folder, data, earlier=state)
-    return Plan(config, folder, data, allowed, state, manifest["step"])
+    retried = list(asked) == state.reset and state.state not in ("finished", "diverged")
+    needed = {
+        "divergence": state.state == "diverged" and bool(allowed or asked),
+        **dict.fromkeys(asked, not retried),
+        "data": data.fingerprint != state.data_fingerprint,
+        "windows": config.eval.windows != stored.eval.windows,
+        "batch": config.train.batch_size != stored.train.batch_size,
+    }
+    if needed["batch"] and not config.train.steps:
+        raise UserError("with another train.batch_size, give the run's length as train.steps")
+    parts = [part for part, is_needed in needed.items() if is_needed]
+    reset = Reset(checkpoint, parts, stored.train.batch_size / config.train.batch_size) if parts else None
+    return Plan(config, folder, data, allowed, state, 0 if "schedule" in parts else manifest["step"], reset)
 
 
 def _located(config: Config, folder: Folder) -> Config:

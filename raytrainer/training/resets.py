@@ -1,54 +1,66 @@
-"""Resets a run's optimizer or schedule by writing a new checkpoint, so that it happens exactly once."""
+"""Changes a run's state by writing a new checkpoint, so that replaced workers never change it again."""
 
 import dataclasses
-from collections.abc import Collection
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from raytrainer.model.stored import StoredModel
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import checkpoint_name
 from raytrainer.storage.formats import MODEL
+from raytrainer.training.checkpoints import find_anchor
 from raytrainer.training.guards import GuardState
 from raytrainer.training.journal import METRICS, Journal
 from raytrainer.training.progress import Progress
 
 _DONE = {
+    "divergence": "went back to the last healthy checkpoint, since the run had diverged",
     "optimizer": "reset the optimizer",
     "schedule": "reset the schedule",
     "data": "forgot the best loss, since the data has changed",
-    "divergence": "went back to the last healthy checkpoint, since the run had diverged",
+    "windows": "forgot the best loss, since other windows are scored",
+    "batch": "kept the place in the epoch, whose rest the new batch size orders anew",
 }
 
 
-def reset(checkpoint: Folder, parts: Collection[str], journal: Journal) -> Folder:
-    """`parts` holds keys of `_DONE`."""
-    stored, manifest = StoredModel.read(checkpoint, optimizer=True), MODEL.read_committed(checkpoint)
-    progress, guards = Progress(**manifest["progress"]), GuardState.from_json(manifest["guards"])
-    progress.timeline += 1
-    if "divergence" in parts:
-        anchor = checkpoint.parent / str(progress.anchor)
-        stored, then = StoredModel.read(anchor, optimizer=True), MODEL.read_committed(anchor)
-        progress.step, progress.batch, progress.tokens = (
-            then["progress"][key] for key in ("step", "batch", "tokens")
+@dataclass(frozen=True)
+class Reset:
+    checkpoint: Folder
+    parts: Sequence[str]
+    """Keys of `_DONE`."""
+    batch_ratio: float
+    """The old batch size over the new."""
+
+    def apply(self, journal: Journal) -> None:
+        parts, run = set(self.parts), journal.folder
+        manifest = MODEL.read_committed(self.checkpoint)
+        progress, guards = Progress(**manifest["progress"]), GuardState.from_json(manifest["guards"])
+        source = self.checkpoint
+        if "divergence" in parts:
+            source = find_anchor(run, progress.anchor) or source
+            manifest = MODEL.read_committed(source)
+            then = Progress(**manifest["progress"])
+            progress.step, progress.batch, progress.tokens = then.step, then.batch, then.tokens
+            guards = GuardState().with_windows_of(GuardState.from_json(manifest["guards"]))
+        stored = StoredModel.read(source, optimizer="optimizer" not in parts)
+        progress.timeline += 1
+        progress.batch = math.ceil(progress.batch * self.batch_ratio)
+        if parts & {"optimizer", "data", "batch"}:
+            guards = guards.with_windows_of(GuardState())
+        if parts & {"schedule", "data", "windows"}:  # the best so far no longer competes, but is not lost
+            progress.kept += [mark["checkpoint"] for mark in (progress.best, progress.best_train) if mark]
+            progress.best = progress.best_train = None
+        if "schedule" in parts:
+            progress.step = progress.batch = progress.tokens = 0
+            guards = GuardState().with_windows_of(guards)
+            guards.grokfast.since = None
+            if run.has(METRICS):
+                run.write(f"metrics-before-t{progress.timeline}.jsonl", run.read(METRICS))
+        progress.anchor, progress.next_anchor = checkpoint_name(progress.step, progress.timeline), None
+        dataclasses.replace(stored, step=progress.step).write(
+            source.parent / progress.anchor,
+            progress=dataclasses.asdict(progress),
+            guards=dataclasses.asdict(guards),
         )
-        guards = GuardState().with_windows_of(GuardState.from_json(then["guards"]))
-    if "optimizer" in parts:
-        stored = dataclasses.replace(stored, optimizer={})
-    if "optimizer" in parts or "data" in parts:
-        guards = guards.with_windows_of(GuardState())
-    if "schedule" in parts or "data" in parts:  # the best so far no longer competes, but is not lost
-        progress.kept += [mark["checkpoint"] for mark in (progress.best, progress.best_train) if mark]
-        progress.best = progress.best_train = None
-    if "schedule" in parts:
-        progress.step = progress.batch = progress.tokens = 0
-        guards = GuardState().with_windows_of(guards)
-        guards.grokfast.since = None
-        if journal.folder.has(METRICS):
-            journal.folder.write(f"metrics-before-t{progress.timeline}.jsonl", journal.folder.read(METRICS))
-    progress.anchor, progress.next_anchor = checkpoint_name(progress.step, progress.timeline), None
-    folder = checkpoint.parent / progress.anchor
-    stored = dataclasses.replace(stored, step=progress.step)
-    stored.write(folder, progress=dataclasses.asdict(progress), guards=dataclasses.asdict(guards))
-    if "schedule" in parts:
-        journal.cut_back(-1)
-    journal.event("reset", "; ".join(_DONE[part] for part in parts), progress.step)
-    return folder
+        journal.event("reset", "; ".join(_DONE[part] for part in self.parts), progress.step)

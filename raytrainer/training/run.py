@@ -13,6 +13,7 @@ from torch import Tensor
 from raytrainer.data.feed import Feed, SegmentReader, Share
 from raytrainer.data.order import Order
 from raytrainer.data.randomness import Draws
+from raytrainer.errors import UserError
 from raytrainer.model.ends import Batch
 from raytrainer.model.kernels import use_liger
 from raytrainer.training import hardware
@@ -44,6 +45,8 @@ class Run:
         self.feed = Feed(Share(windows, self.order, self._places), config.model.context, reader)
 
         self.dtype = hardware.pick_precision(config.train.precision, world.device)
+        if len(set(world.gather(str(self.dtype)))) > 1:
+            raise UserError("the workers' GPUs differ in precision; set train.precision or run.accelerator")
         self.liger = use_liger(config.train.liger, world.device)
         self.model = job.task.build_model().to(world.device)
         self.optimizer = Optimizer(self.model, config.optim)

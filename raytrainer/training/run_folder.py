@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from raytrainer.config import Config
 from raytrainer.config.changes import is_free
@@ -34,6 +34,10 @@ class RunState:
     state: str = "running"
     reason: str | None = None
     starts: int = 0
+    config: dict[str, Any] | None = None
+    """As last accepted. config.yaml is the user's to edit, so changes are judged against this."""
+    reset: list[str] = field(default_factory=list)
+    """What the last command was asked to reset, so that a retry of it does not reset again."""
 
     @classmethod
     def read(cls, folder: Folder) -> Self:
@@ -77,13 +81,14 @@ def commanding(folder: Folder) -> Iterator[None]:
     """Held by the command for its whole life."""
     if folder.names() and not (folder.has(RUN.file) or folder.has(_COMMAND_LOCK)):
         raise UserError(f"{folder} holds other files; choose a new or empty run.dir")
+    existed = folder.parent.has(folder.name)
     folder.require_writable("run.dir")
     try:
         with _locked(folder, _COMMAND_LOCK, wait_s=1):
             yield
     finally:
         if folder.names() == [_COMMAND_LOCK] and not is_running(folder):  # a refused command leaves nothing
-            folder.parent.remove(folder.name)
+            folder.remove(_COMMAND_LOCK) if existed else folder.parent.remove(folder.name)
 
 
 def writing(folder: Folder) -> contextlib.AbstractContextManager[None]:

@@ -9,7 +9,7 @@ import torch
 from raytrainer.data.feed import SegmentReader, Share
 from raytrainer.errors import Diverged, RunFailed
 from raytrainer.training import keeping
-from raytrainer.training.checkpoints import Checkpoints, recover
+from raytrainer.training.checkpoints import Checkpoints, find_anchor, recover
 from raytrainer.training.job import Job
 from raytrainer.training.journal import Journal
 from raytrainer.training.loop import StepReport, train_steps
@@ -42,7 +42,7 @@ def _in_plain_words(job: Job) -> Iterator[None]:
             raise
         raise RunFailed(
             f"cannot write to {job.folder} ({error.strerror}); the earlier checkpoints are whole, "
-            "so make room and repeat the command"
+            "so make room, and go on with raytrainer resume"
         ) from None
 
 
@@ -77,13 +77,16 @@ class Session:
         elif left_out := start_weights(run):
             self._say("warm_start", f"not taken from init.model: {', '.join(left_out)}")
         run.feed.expect(run.progress.batch, run.batch_limit)
+        unscored = not newest or (run.progress.step == 0 and run.progress.best is None)  # as after a reset
         if self.journal:
-            self.journal.cut_back(run.progress.step if newest else -1)
+            self.journal.cut_back(-1 if unscored else run.progress.step)
+            if not newest:
+                self.journal.event("data", "; ".join(self.job.corpus.describe().splitlines()))
             self._say(
                 "resume" if newest else "start", self._describe("going on with" if newest else "training")
             )
             run.link.send(Started(run.progress.step, self.job.schedule.steps))
-        if not newest:
+        if unscored:
             run.progress.anchor = self.checkpoints.name_now
             self._close_step(None)
             self.checkpoints.save()
@@ -130,9 +133,13 @@ class Session:
             tried = f", and {guards.rollbacks} rollbacks did not heal it" if guards.rollbacks else ""
             remedy = "check the data, or resume with a lower optim.lr"
             raise Diverged(f"the run diverged at step {failed_at}: {trouble}{tried}; {remedy}")
-        assert progress.anchor
-        run.world.gather(None)  # the anchor is written before anyone reads it
-        then, guards_then = self.checkpoints.load(progress.anchor)
+        anchor = run.world.gather(find_anchor(self.job.folder, progress.anchor) if self.journal else None)[0]
+        if anchor is None:
+            raise Diverged(
+                f"the run diverged at step {failed_at}: {trouble}, and no healthy checkpoint is left"
+            )
+        progress.anchor = anchor.name
+        then, guards_then = self.checkpoints.load(anchor.name)
         run.guards.state = guards = guards.with_windows_of(guards_then)
         guards.rollbacks += 1
         guards.lr_scale *= config.lr_factor

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 TIME_LIMIT = "train.max_minutes"
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Stop:
@@ -25,9 +26,11 @@ class Stop:
 
     @contextlib.contextmanager
     def on_signals(self) -> Iterator[None]:
-        """Inside, SIGINT and SIGTERM ask for a stop, and a second Ctrl-C raises KeyboardInterrupt."""
+        """Inside, STOP_SIGNALS ask for a stop, and a second Ctrl-C raises KeyboardInterrupt."""
         in_main_thread = threading.current_thread() is threading.main_thread()
-        handled = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+        handled = set(STOP_SIGNALS) if in_main_thread else set()
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+            handled.discard(signal.SIGHUP)
         before = {number: signal.signal(number, self._handle) for number in handled}
         try:
             yield
@@ -38,7 +41,8 @@ class Stop:
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self.reason is None:
             self.reason = signal.Signals(number).name
-            # Not print: the interrupted code may be inside it.
-            os.write(2, b"\nfinishing the step and saving; Ctrl-C again quits at once\n")
+            # Not print: the interrupted code may be inside it. The same signal may have ended the reader.
+            with contextlib.suppress(OSError):
+                os.write(2, b"\nfinishing the step and saving; Ctrl-C again quits at once\n")
         elif number == signal.SIGINT:
             raise KeyboardInterrupt

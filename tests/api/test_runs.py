@@ -73,6 +73,37 @@ def test_a_changed_key_is_refused_by_name(tiny, finished, change, said):
     assert Path(finished, "config.yaml").read_text() == before
 
 
+def test_an_edit_of_the_runs_own_config_file_is_a_change_too(finished):
+    file = Path(finished, "config.yaml")
+    file.write_text(file.read_text().replace("layers: 1", "layers: 2"))
+    with pytest.raises(UserError, match=r"cannot change model\.layers"):
+        raytrainer.resume(finished)
+
+
+def test_other_windows_forget_the_best_and_another_batch_size_keeps_the_place(tiny):
+    run = raytrainer.train(tiny({"eval.windows": 1})).dir
+    keys = {"eval.windows": 50, "train.batch_size": 12, "train.steps": 11, "optim.lr": 5}
+    status = raytrainer.resume(run, keys, allow_change=["eval", "train", "optim"])
+    assert (status.best_step, status.best_loss > series(run, "val/loss")[-2]) == (11, True)
+    before, after = series(run, "data/epoch")[-2:]
+    assert after == pytest.approx(before * 72 / 60)
+
+
+def test_a_retried_reset_does_not_reset_again(finished):
+    steps = [raytrainer.resume(finished, {"train.max_minutes": 1e-9}, reset="both").step for _ in range(3)]
+    assert steps == [1, 2, 3]
+    assert series(finished, "step") == [0, 1, 2, 3]
+
+
+def test_a_refused_command_leaves_the_users_empty_folder_and_a_killed_probe_is_no_content(tiny, tmp_path):
+    (tmp_path / "run").mkdir()
+    with pytest.raises(UserError, match="does not exist"):
+        raytrainer.train(tiny({"data.path": "typo"}))
+    assert list((tmp_path / "run").iterdir()) == []
+    (tmp_path / "run" / ".probe-1.partial").touch()
+    assert raytrainer.train(tiny()).state == "finished"
+
+
 def test_a_change_that_is_asked_for_takes_effect(finished):
     raytrainer.resume(finished, {"optim.lr": 0.01, "train.steps": 30}, allow_change=["optim.lr"])
     assert series(finished, "optim/lr")[10] == 0.01
@@ -83,6 +114,7 @@ def test_data_is_known_by_its_content(tiny, text_file, tmp_path):
     run = raytrainer.train(tiny({"data.path": str(mine), "data.tokenizer": "char"})).dir
     moved = mine.rename(tmp_path / "moved.txt")
     assert raytrainer.resume(run, {"train.steps": 11}).step == 11  # the prepared tokens remain
+    assert raytrainer.evaluate(run)["val/loss"] == pytest.approx(raytrainer.status(run).best_loss)
     assert raytrainer.resume(run, {"train.steps": 12, "data.path": str(moved)}).step == 12
     moved.write_text(made_up_text(9000, seed=5).replace("cat", "dog"))
     with pytest.raises(UserError, match=r"--allow-change data\.path"):

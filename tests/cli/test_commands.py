@@ -70,6 +70,23 @@ def test_a_mistake_gets_one_line_before_ray_starts(words, said, tmp_path, monkey
     assert not list(tmp_path.glob("runs/*"))
 
 
+def test_training_names_the_files_that_it_skips(text_file, tmp_path, capsys):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / "story.txt").write_bytes(text_file.read_bytes())
+    (tmp_path / "in" / "old.txt").write_bytes(b"caf\xe9 au lait")
+    assert main(["train", *flags(TINY | {"data.path": tmp_path / "in", "run.dir": tmp_path / "run"})]) == 0
+    assert "skipped as not UTF-8: old.txt" in capsys.readouterr().err
+
+
+def test_a_folder_that_may_not_be_entered_is_one_line(tmp_path, monkeypatch, capsys):
+    def refuse(path):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr("pathlib.Path.iterdir", refuse)  # root, who may run the tests, can enter any
+    assert main(["train", "--run.dir", str(tmp_path)]) == 2
+    assert capsys.readouterr().err.startswith(f"error: cannot open {tmp_path} (Permission denied)")
+
+
 def test_one_process_trains_and_samples_without_ray_wandb_liger_or_pydantic(text_file, tmp_path):
     script = (
         "import sys; sys.modules.update(dict.fromkeys(['ray', 'wandb', 'liger_kernel', 'pydantic']));"

@@ -65,6 +65,11 @@ def test_what_a_worker_asks_for(keys, nodes, expected):
     assert (request.cpus, request.gpus, request.threads) == expected
 
 
+def test_a_worker_reserves_only_the_cpus_that_are_free_and_keeps_its_threads():
+    request = size_request(RunConfig(workers=1), [{"CPU": 8}], fixed=False, free_cpus=[7])
+    assert (request.cpus, request.threads) == (7, 8)
+
+
 @pytest.mark.parametrize(
     ("beats", "ages", "culprit"), [((8, 7, 8), (0, 0, 0), 1), ((8, 7, 8), (0, 0, 60), 2)]
 )

@@ -104,6 +104,11 @@ def test_a_key_outranks_the_source_model_which_outranks_the_defaults():
     assert (config.model.layers, config.model.width, config.model.mlp) == (7, 48, "relu2")
 
 
+def test_a_percentile_makes_clipping_adaptive_unless_a_mode_is_named():
+    assert load_config(None, {"clip.percentile": 20}).clip.mode == "adaptive"
+    assert load_config(None, {"clip": {"percentile": 20, "mode": "fixed"}}).clip.mode == "fixed"
+
+
 def test_every_key_has_help():
     assert [item.key for name in section_types() for item in section_help(name)] == list(key_types())
 

@@ -76,6 +76,12 @@ def test_each_side_gets_a_document(tmp_path, fraction):
     assert sorted(texts(corpus, "train") + texts(corpus, "val")) == ["one", "two"]
 
 
+def test_a_book_beside_a_note_always_trains(tmp_path):
+    for seed in range(8):
+        write(tmp_path, {"in/book": made_up_text(2000, seed), "in/note": f"note {seed}"})
+        assert texts(prepare(tmp_path / "in", tmp_path / str(seed), workers=0), "val") == [f"note {seed}"]
+
+
 def test_a_folder_skips_and_names_what_is_not_text(tmp_path):
     files = {
         "a": b"\xef\xbb\xbfone\r\n",

@@ -11,6 +11,7 @@ import raytrainer
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import checkpoint_names
 from raytrainer.training.journal import Journal
+from tests.cluster.support import config_file, running, wait_for_step
 from tests.support import COMMAND, assert_same_run, events, json_lines, last_weights, series
 from tests.training.support import EVERY_GUARD, job_of, train_here, train_on_gloo
 
@@ -89,6 +90,26 @@ def test_a_diverged_run_that_is_given_a_lower_rate_starts_from_healthy_weights(t
         raytrainer.train(config)
     raytrainer.resume(config.run.dir, {"optim.lr": 0.02}, allow_change=["optim.lr"])
     assert_same_run(config.run.dir, raytrainer.train(tiny(keys, "healthy")).dir)
+
+
+def test_a_rollback_whose_anchor_is_damaged_takes_the_checkpoint_before(tiny):
+    job = job_of(tiny(EVERY_GUARD | {"checkpoint.keep": 4}))
+    train_here(job, stop_at=47)
+    (job.folder / "checkpoints" / "step-00000040").write("weights.safetensors", b"rubbish")
+    assert train_here(job) == "finished"
+    assert events(job.folder.path, "rollback")[0]["step"] == 30
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_a_signal_saves_even_when_it_has_ended_the_reader_of_the_output(tiny, number):
+    config = tiny({"train.steps": 10**6, "checkpoint.every": 10**6})
+    with running(["train", config_file(config)], None) as process:
+        wait_for_step(config.run.dir, 5, process)
+        process.stdout.close()
+        process.send_signal(number)
+        process.wait(60)
+    status = raytrainer.status(config.run.dir)
+    assert (status.state, status.saved_step) == ("stopped", json_lines(config.run.dir)[-1]["step"])
 
 
 def test_retention_keeps_each_kind_and_nothing_else(tiny):

@@ -19,7 +19,7 @@ def attending(
 ) -> Iterator[Listener]:
     """Yields the listener for the run's messages. The caller sets `state.state` when the run ends well."""
     folder = job.folder
-    state.state, state.reason = "running", None
+    state.state, state.reason, state.config = "running", None, job.config.nested()
     folder.write(CONFIG, job.config.to_yaml().encode())
     state.write(folder)
     wandb = WandbLog(job.config, folder, state.id) if job.config.wandb.enabled else None

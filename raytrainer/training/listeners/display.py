@@ -1,5 +1,6 @@
 """Progress on standard error: one bar on a terminal, plain lines elsewhere."""
 
+import contextlib
 import sys
 import textwrap
 import time
@@ -21,6 +22,10 @@ class Display:
         self._printed_at = time.monotonic()
 
     def __call__(self, message: Message) -> None:
+        with contextlib.suppress(OSError):  # a closed pipe or terminal must not end the run
+            self._follow(message)
+
+    def _follow(self, message: Message) -> None:
         match message:
             case Started(step, steps):
                 self.close()
@@ -42,7 +47,8 @@ class Display:
 
     def close(self) -> None:
         if self._bar is not None:
-            self._bar.close()
+            with contextlib.suppress(OSError):
+                self._bar.close()
             self._bar = None
 
     def _show(self, tick: Stepped) -> None:
