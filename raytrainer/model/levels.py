@@ -16,9 +16,13 @@ class LevelHead(TokenHead):
         super().__init__(arch)
         self.layout, self.restricted = layout, restricted
 
-    @torch.compiler.disable  # the number of scored positions changes from batch to batch
     def forward(self, hidden: Tensor, batch: Batch) -> Score:
         """In evaluation the score is (chunks, levels), with the separator last if it is scored."""
+        if torch.compiler.is_compiling():  # the number of scored positions changes from batch to batch
+            return torch.compiler.disable(self._score)(hidden, batch)
+        return self._score(hidden, batch)
+
+    def _score(self, hidden: Tensor, batch: Batch) -> Score:
         targets, levels = batch["targets"], batch["levels"]
         if self.training and not self.restricted:
             scored = targets != IGNORE

@@ -85,6 +85,18 @@ def test_losses_and_gradients_are_those_of_a_plain_softmax(softmax):
         assert metrics[name] == pytest.approx(losses[part].mean().item(), rel=1e-5), name
 
 
+def test_one_compiled_graph_serves_every_draw_of_the_curriculum():
+    task, model = untrained({"music.curriculum": True})
+    graphs, counts = [], []
+    compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
+    for number in range(4):
+        batch = task.batch(random_windows(task, 2), Draws(0, number, range(2)), 0.5)
+        torch.testing.assert_close(compiled(batch), model(batch))
+        counts.append((len(graphs), int(model(batch).counts.sum())))
+    made, scored = map(set, zip(*counts, strict=True))
+    assert len(made) == 1 < len(scored)
+
+
 @pytest.mark.parametrize(
     ("warmup_done", "shares"), [(0, [0, 0, 1]), (0.5, [0.4, 0.1, 0.5]), (1, [0.8, 0.2, 0])]
 )
