@@ -18,7 +18,7 @@ _FREE = (
 _FIXED = (
     "model.",
     "task.",
-    "music.softmax",
+    "music.softmax", "music.codebook_start",
     "wave.fan_in",
     "fine.frames",
     "fine.delay",

@@ -12,6 +12,8 @@ class MusicConfig:
 
     softmax: Literal["level", "full"] = "level"
     """What the loss ranges over: the codes of the position's level, which is cheaper, or every id."""
+    codebook_start: bool = False
+    """Start codes that sound alike with like embeddings, which a model cannot learn from little data."""
     curriculum: bool = False
     """As warm-up passes, score only the later chunks of a window, which have more before them."""
     last_chunk_share: Share = 0.8

@@ -16,6 +16,7 @@ from raytrainer.data.randomness import Draws, hashed
 from raytrainer.data.windows import Rows, Windows
 from raytrainer.errors import UserError
 from raytrainer.model.ends import Batch
+from raytrainer.model.codebook_start import CodebookTransformer
 from raytrainer.model.levels import LevelHead
 from raytrainer.model.losses import IGNORE
 from raytrainer.model.transformer import Transformer
@@ -74,9 +75,10 @@ class MusicTask(SoundTask):
         )
 
     def build_model(self) -> Transformer:
-        return Transformer(
-            self.architecture, head=LevelHead(self.architecture, self.layout, self._restricted)
-        )
+        head = LevelHead(self.architecture, self.layout, self._restricted)
+        if self.config.music.codebook_start and (vectors := self.tokenizer.code_vectors()) is not None:
+            return CodebookTransformer(self.architecture, head, vectors)
+        return Transformer(self.architecture, head=head)
 
     def windows(self, corpus: Corpus, split: str, training: bool) -> Windows:
         return ChunkWindows.of(corpus.stream(split), self.tokenizer.layout, self.layout, overlapping=training)

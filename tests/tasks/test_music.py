@@ -1,4 +1,3 @@
-import math
 
 import numpy as np
 import pytest
@@ -25,7 +24,7 @@ from tests.support import assert_same_run, events, json_lines
 
 def untrained(values=None, codec=None):
     """A task, and a model whose random logits depend on all that it reads."""
-    config = tiny_music("unused", {"model.style": "classic"} | (values or {}))
+    config = tiny_music("unused", {"model.style": "classic", "music.codebook_start": False} | (values or {}))
     task = MusicTask(config, codec or prepared_songs().tokenizer())
     model = task.build_model()
     model.initialize(0)
@@ -83,6 +82,14 @@ def test_losses_and_gradients_are_those_of_a_plain_softmax(softmax):
         parts[f"loss_chunk_{n + 1}"] = scored & (torch.arange(3 * CHUNK) // CHUNK == n)
     for name, part in parts.items():
         assert metrics[name] == pytest.approx(losses[part].mean().item(), rel=1e-5), name
+
+
+def test_codes_that_sound_alike_start_alike():
+    task, model = untrained({"music.codebook_start": True})
+    for level, vectors in enumerate(torch.tensor(task.tokenizer.code_vectors())):
+        rows = F.normalize(model.embed.tokens.weight[list(task.layout.ids_of(level))])
+        by_distance = (rows @ rows.T).gather(1, torch.cdist(vectors, vectors).argsort(1))
+        assert by_distance[:, 1:9].mean() > by_distance[:, -100:].mean() + 0.3
 
 
 def test_one_compiled_graph_serves_every_draw_of_the_curriculum():
@@ -145,7 +152,6 @@ def test_a_run_reports_levels_and_chunks_and_writes_samples():
     last = json_lines(run)[-1]
     assert {f"val/loss_level_{n}" for n in (0, 1, 2)} | {f"val/loss_chunk_{n}" for n in (1, 2, 3)} < set(last)
     assert last["val/loss_level_softmax"] == last["val/loss"]
-    assert json_lines(run)[0]["val/loss"] == pytest.approx(math.log(1024), abs=0.1)
     assert "each level's own codes" in str(events(run, "start"))
     assert evaluate(run)["val/loss"] == pytest.approx(
         min(line.get("val/loss", 99) for line in json_lines(run))

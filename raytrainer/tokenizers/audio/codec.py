@@ -56,6 +56,10 @@ class Codec(Tokenizer):
         """Compute on a torch device from now on, if this codec gains from one."""
         return self
 
+    def code_vectors(self) -> np.ndarray | None:
+        """(levels, codes, any size), near each other for codes that sound alike. None if it has none."""
+        return None
+
     def describe(self) -> str:
         rate = self.groups_per_second * self.layout.group_tokens
         return f"{self.kind}, mono at {self.sample_rate:,} Hz, {rate:.0f} tokens a second"

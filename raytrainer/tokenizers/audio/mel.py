@@ -126,6 +126,9 @@ class MelCodec(Codec):
             "mel.safetensors": safetensors.torch.save(tensors),
         }
 
+    def code_vectors(self) -> np.ndarray:
+        return self.quantizer.codebooks.numpy()
+
     def encode_piece(self, sound: np.ndarray) -> np.ndarray:
         frames = _above_floor(self.spectrum.decibels(sound))
         return self.quantizer.encode(frames, self.settings.sweeps).numpy()

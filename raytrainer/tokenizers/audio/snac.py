@@ -81,6 +81,10 @@ class SnacCodec(Codec):
         self.model.to(self.device)
         return self
 
+    def code_vectors(self) -> np.ndarray:
+        codebooks = torch.stack([level.codebook.weight for level in self.model.quantizer.quantizers])
+        return torch.nn.functional.normalize(codebooks, dim=-1).cpu().numpy()  # SNAC matches by angle
+
     @torch.no_grad()
     def encode_piece(self, sound: np.ndarray) -> np.ndarray:
         levels = self.model.encode(torch.tensor(sound, device=self.device)[None, None])
