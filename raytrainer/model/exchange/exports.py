@@ -19,6 +19,7 @@ _EXPORT_FILES = {
     MANIFEST,
     f"{WEIGHTS}.safetensors",
     "characters.json",
+    *(f"{codec}.{ending}" for codec in ("mel", "snac") for ending in ("json", "safetensors")),
     OwnCode.code,
     hf_export.GENERATION_CONFIG,
     hf_import.WEIGHTS,
