@@ -18,7 +18,8 @@ _FREE = (
 _FIXED = (
     "model.",
     "task.",
-    "music.softmax", "music.codebook_start",
+    "music.softmax",
+    "music.codebook_start",
     "wave.fan_in",
     "fine.frames",
     "fine.delay",

@@ -12,6 +12,7 @@ from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric
 
 from raytrainer.serving import responses
+from raytrainer.serving.audio import audio_routes
 from raytrainer.serving.errors import add_error_handlers
 from raytrainer.serving.gate import Gate
 from raytrainer.serving.intake import require_model
@@ -21,12 +22,15 @@ from raytrainer.serving.requests import ChatRequest, CompletionRequest
 from raytrainer.serving.service import Service
 
 _PLAYGROUND = {
-    "/": ("index.html", "text/html"),
     "/playground.css": ("playground.css", "text/css"),
     "/playground.js": ("playground.js", "text/javascript"),
+    "/shared.js": ("shared.js", "text/javascript"),
+    "/sound.js": ("sound.js", "text/javascript"),
 }
 _PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src 'self' data:; media-src blob:; frame-ancestors 'none'"
+    ),
     "X-Content-Type-Options": "nosniff",
 }
 _ERRORS: dict[int | str, dict[str, Any]] = {
@@ -52,10 +56,12 @@ def create_app(
 
     app = FastAPI(title="raytrainer", version=version("raytrainer"), lifespan=lifespan, redoc_url=None)
     add_error_handlers(app)
-    app.add_middleware(Gate, key_digest, service.settings.max_body_bytes, service.metrics)
+    app.add_middleware(Gate, key_digest, service.settings, service.metrics)
     documented_key = [Depends(HTTPBearer(auto_error=False))] if key_digest else []  # the gate checks it
-    app.include_router(_openai_routes(service), dependencies=documented_key, responses=_ERRORS)
-    for path, (file, media_type) in _PLAYGROUND.items():
+    for routes in (_openai_routes(service), audio_routes(service)):
+        app.include_router(routes, dependencies=documented_key, responses=_ERRORS)
+    page = "sound.html" if service.served.model.makes_sound else "index.html"
+    for path, (file, media_type) in {"/": (page, "text/html"), **_PLAYGROUND}.items():
         app.add_api_route(path, _static(file, media_type), include_in_schema=False)
 
     @app.get("/health")

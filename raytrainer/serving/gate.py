@@ -8,28 +8,33 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from raytrainer.serving.errors import ApiError
 from raytrainer.serving.metrics import Metrics
-from raytrainer.serving.settings import key_digest
+from raytrainer.serving.settings import ServeSettings, key_digest
 
-_OPEN_PATHS = {"/", "/playground.css", "/playground.js", "/health", "/docs", "/openapi.json"}
+UPLOAD_PATH = "/v1/audio/generations"
+
+_PLAYGROUND_PATHS = {"/", "/playground.css", "/playground.js", "/shared.js", "/sound.js"}
+_OPEN_PATHS = {*_PLAYGROUND_PATHS, "/health", "/docs", "/openapi.json"}
 _CLIENT_LEFT = 499
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, digest: bytes | None, max_body_bytes: int, metrics: Metrics) -> None:
-        self._app, self._digest, self._max_body_bytes, self._metrics = app, digest, max_body_bytes, metrics
+    def __init__(self, app: ASGIApp, digest: bytes | None, settings: ServeSettings, metrics: Metrics) -> None:
+        self._app, self._digest, self._settings, self._metrics = app, digest, settings, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
         arrived, status, received = time.monotonic(), _CLIENT_LEFT, 0
+        path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
+        limit = self._settings.max_upload_bytes if path == UPLOAD_PATH else self._settings.max_body_bytes
 
         async def receive_within_limit() -> Message:
             nonlocal received
             message = await receive()
             received += len(message.get("body", b""))
-            if received > self._max_body_bytes:  # a chunked body declares no length
-                raise self._too_large()
+            if received > limit:  # a chunked body declares no length
+                raise _too_large(limit)
             return message
 
         async def send_noting_status(message: Message) -> None:
@@ -37,7 +42,7 @@ class Gate:
             status = message.get("status", status)
             await send(message)
 
-        refusal = self._refusal(scope)
+        refusal = self._refusal(Headers(scope=scope), path, limit)
         try:
             await (refusal.response() if refusal else self._app)(
                 scope, receive_within_limit, send_noting_status
@@ -47,15 +52,14 @@ class Gate:
             self._metrics.requests.labels(route, status).inc()
             self._metrics.request_seconds.labels(route).observe(time.monotonic() - arrived)
 
-    def _refusal(self, scope: Scope) -> ApiError | None:
-        headers = Headers(scope=scope)
-        path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
+    def _refusal(self, headers: Headers, path: str, limit: int) -> ApiError | None:
         if self._digest and path not in _OPEN_PATHS:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(key_digest(key.strip()), self._digest):
                 return ApiError(401, "send the API key as Authorization: Bearer KEY", code="invalid_api_key")
-        return self._too_large() if int(headers.get("content-length", 0)) > self._max_body_bytes else None
+        return _too_large(limit) if int(headers.get("content-length", 0)) > limit else None
 
-    def _too_large(self) -> ApiError:
-        message = f"the body is larger than this server's limit of {self._max_body_bytes} bytes"
-        return ApiError(413, message, code="body_too_large")
+
+def _too_large(limit: int) -> ApiError:
+    message = f"the body is larger than this server's limit of {limit} bytes"
+    return ApiError(413, message, code="body_too_large")

@@ -9,6 +9,7 @@ from raytrainer.generation.sampling import Sampler
 from raytrainer.generation.text import TextJob
 from raytrainer.serving.choices import ChatWriter, ChoiceWriter, CompletionWriter
 from raytrainer.serving.errors import ApiError
+from raytrainer.serving.gate import UPLOAD_PATH
 from raytrainer.serving.requests import ChatRequest, CompletionRequest, GenerationRequest
 from raytrainer.serving.served import ServedModel
 
@@ -22,6 +23,8 @@ class Intake:
         """The checks that cost nothing, so that a refusal never waits for the tokenizer."""
         served, request = self.served, self.request
         require_model(served, request.model)
+        if served.model.makes_sound:
+            raise ApiError(400, f"{served.name} makes sound; use {UPLOAD_PATH}", "model", "not_a_text_model")
         prompts = len(request.prompts()) if isinstance(request, CompletionRequest) else 1
         if prompts * request.n > (limit := served.limits.max_choices):
             message = f"n times the number of prompts is above this server's limit of {limit}"

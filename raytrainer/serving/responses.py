@@ -78,7 +78,7 @@ class ModelCard(TypedDict):
     owned_by: str
     step: int
     chat: bool
-    limits: dict[str, int]
+    limits: dict[str, int | float]
     sample: dict[str, float | str]
 
 

@@ -28,6 +28,9 @@ class Limits:
     max_prompt_tokens: int
     max_tokens: int
     max_choices: int
+    max_upload_bytes: int
+    max_prompt_seconds: float
+    max_seconds: float
 
 
 class ServedModel:
@@ -48,11 +51,14 @@ class ServedModel:
             max_prompt_tokens=settings.max_prompt_tokens or context,
             max_tokens=settings.max_tokens,
             max_choices=min(settings.max_choices, self.batcher.capacity),
+            max_upload_bytes=settings.max_upload_bytes,
+            max_prompt_seconds=settings.max_prompt_seconds,
+            max_seconds=settings.max_seconds,
         )
 
     def card(self) -> ModelCard:
         sample = asdict(self.model.config.sample)
-        shown = ("prompt", "max_tokens", "temperature", "top_k", "top_p", "min_p")
+        shown = ("prompt", "max_tokens", "seconds", "temperature", "top_k", "top_p", "min_p")
         return {
             "id": self.name,
             "object": "model",

@@ -48,13 +48,19 @@ class ServeSettings:
     max_queue: Natural = 128
     """Sequences that may wait for a slot on a replica. Past that the answer is 503."""
     max_body_bytes: Count = 2**20
-    """The largest request."""
+    """The largest request for text."""
     max_prompt_tokens: Count | None = None
     """The longest prompt. By default the context; of a longer one the model reads only the end."""
     max_tokens: Count = 4096
     """The most tokens that a request may ask for in one choice."""
     max_choices: Count = 32
     """The most choices in one request: n times the number of prompts."""
+    max_upload_bytes: Count = 2**25
+    """The largest request to the audio route."""
+    max_prompt_seconds: Positive = 60.0
+    """The longest audio prompt."""
+    max_seconds: Positive = 120.0
+    """The most new sound that a request may ask for."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -15,8 +15,8 @@ from raytrainer.data.corpus import Corpus
 from raytrainer.data.randomness import Draws, hashed
 from raytrainer.data.windows import Rows, Windows
 from raytrainer.errors import UserError
-from raytrainer.model.ends import Batch
 from raytrainer.model.codebook_start import CodebookTransformer
+from raytrainer.model.ends import Batch
 from raytrainer.model.levels import LevelHead
 from raytrainer.model.losses import IGNORE
 from raytrainer.model.transformer import Transformer

@@ -7,6 +7,7 @@ import raytrainer
 from raytrainer.tokenizers.subword import SubwordTokenizer
 from raytrainer.tokenizers.text import CharTokenizer
 from tests.generation.models import write_tiny
+from tests.music import music_run, write_song
 from tests.serving.servers import serving, wait_until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -84,3 +85,21 @@ def test_stop_frees_the_slot(page, tmp_path):
         page.get_by_role("button", name="Stop").click()
         wait_until(lambda: server.metric("sequences_total", finish="cancelled") == 1)
         expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_a_sound_model_gets_an_upload_a_player_and_a_spectrogram(page, tmp_path):
+    problems = []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda message: problems.append(message.text))
+    with serving(music_run()) as server:
+        page.goto(server.url)
+        expect(page.locator("#min_p")).to_have_value("0.0515")
+        page.get_by_label("Audio prompt").set_input_files(write_song(tmp_path / "song.flac", 1))
+        page.locator("#seconds").fill("0.5")
+        page.get_by_role("button", name="Generate").click()
+        expect(page.locator("#player")).to_have_js_property("duration", 1.5)
+        expect(page.locator("#spectrogram")).to_have_js_property("naturalHeight", 256)
+        page.get_by_role("button", name="Remove").click()
+        page.get_by_role("button", name="Generate").click()
+        expect(page.locator("#player")).to_have_js_property("duration", 0.5)
+    assert not problems

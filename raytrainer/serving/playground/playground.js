@@ -1,20 +1,4 @@
-// Whatever the server sends goes into the page as text, never as markup.
-const $ = (id) => document.getElementById(id);
-const sliders = [...document.querySelectorAll("input[type=range]")];
-let request = null;
-
-async function call(path, options = {}) {
-  const headers = { "Content-Type": "application/json" };
-  if ($("key").value) headers.Authorization = `Bearer ${$("key").value}`;
-  const response = await fetch(path, { ...options, headers });
-  if (response.ok) return response;
-  if (response.status === 401) {
-    $("key-field").hidden = false;
-    throw new Error($("key").value ? "That API key is wrong." : "This server needs its API key.");
-  }
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
-}
+import { $, call, runPlayground, sliders } from "./shared.js";
 
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -33,29 +17,11 @@ async function* events(response) {
   }
 }
 
-function showError(error) {
-  $("error").textContent = error?.message ?? "";
-  $("error").hidden = !error;
-}
-
-function showValue(slider) {
-  slider.nextElementSibling.value = slider.value === slider.dataset.off ? "off" : slider.value;
-}
-
-async function loadModel() {
-  showError(null);
-  const [model] = (await (await call("v1/models")).json()).data;
-  $("model").textContent = `${model.id} · context ${model.limits.context}`;
+function showModel(model) {
   $("max_tokens").max = Math.min(model.limits.max_tokens, Math.max(1024, model.sample.max_tokens));
-  $("top_k").max = Math.max(200, model.sample.top_k);
-  for (const slider of sliders) {
-    slider.value = model.sample[slider.id];
-    showValue(slider);
-  }
   $("prompt").value ||= model.sample.prompt;
   $("chat-field").hidden = !model.chat;
   $("chat").checked = model.chat;
-  $("generate").disabled = false;
 }
 
 async function generate(signal) {
@@ -104,23 +70,7 @@ function showProgress({ text, tokens, seconds, event }) {
   $("status").textContent = parts.join(" · ");
 }
 
-function setRequest(controller) {
-  request = controller;
-  $("generate").disabled = request !== null;
-  $("stop").disabled = request === null;
-}
-
-$("form").addEventListener("submit", async (event) => {
-  event.preventDefault();
-  showError(null);
-  setRequest(new AbortController());
-  await generate(request.signal).catch((error) => error.name === "AbortError" || showError(error));
-  setRequest(null);
-});
 $("prompt").addEventListener("keydown", (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("generate").click();
 });
-$("stop").addEventListener("click", () => request.abort());
-$("key").addEventListener("change", () => loadModel().catch(showError));
-for (const slider of sliders) slider.addEventListener("input", () => showValue(slider));
-loadModel().catch(showError);
+runPlayground(showModel, generate);

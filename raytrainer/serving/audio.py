@@ -1,0 +1,133 @@
+"""The audio route: a form, perhaps with a file, in; sound out."""
+
+import asyncio
+import base64
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Form, Request, Response, UploadFile
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.types import Receive, Scope, Send
+from typing_extensions import TypedDict
+
+from raytrainer.errors import UserError
+from raytrainer.generation.jobs import Job
+from raytrainer.serving.batcher import Order
+from raytrainer.serving.errors import ApiError
+from raytrainer.serving.gate import UPLOAD_PATH
+from raytrainer.serving.intake import require_model
+from raytrainer.serving.served import ServedModel
+from raytrainer.serving.service import Service
+from raytrainer.tokenizers.audio.reading import Upload
+from raytrainer.tokenizers.audio.sound import require_decodable
+from raytrainer.tokenizers.audio.writing import FORMATS
+
+_MEDIA_TYPES = {ending[1:]: known.media_type for ending, known in FORMATS.items()} | {
+    "npy": "application/octet-stream"
+}
+_CODEC_CALLS = 2  # at once, so that many uploads cannot take all the memory, or the engine's cores
+
+
+class AudioForm(BaseModel):
+    """What is left out takes the model's own default."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    model: str | None = Field(None, description="The name that /v1/models lists. May be left out.")
+    prompt_audio: UploadFile | None = Field(None, description="Audio, or a .npy of codes, to go on from.")
+    seconds: float | None = Field(None, gt=0, description="How much new sound to generate.")
+    temperature: float | None = Field(None, ge=0, le=2, description="0 is greedy.")
+    top_k: int | None = Field(None, ge=0, lt=2**31)
+    top_p: float | None = Field(None, gt=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    seed: int | None = Field(None, ge=0, lt=2**64)
+    response_format: Literal["wav", "flac", "mp3", "ogg", "opus", "m4a", "npy", "json"] = Field(
+        "wav", description="npy is the codes. json is a WAV with its spectrogram."
+    )
+
+
+class AudioJson(TypedDict):
+    wav: str
+    """In base64."""
+    spectrogram: str
+    """A PNG, in base64."""
+    seconds: float
+    sample_rate: int
+
+
+def audio_routes(service: Service) -> APIRouter:
+    routes, codec_calls = APIRouter(), asyncio.Semaphore(_CODEC_CALLS)
+    files: dict[int | str, dict[str, Any]] = {200: {"content": {kind: {} for kind in _MEDIA_TYPES.values()}}}
+
+    @routes.post(UPLOAD_PATH, response_model=AudioJson, responses=files)
+    async def audio_generations(
+        request: Request, form: Annotated[AudioForm, Form(media_type="multipart/form-data")]
+    ) -> Response:
+        """For a model that makes sound. The result starts with the prompt, if the model continues it."""
+        served = service.served
+        _require_servable(served, request, form)
+        async with codec_calls:
+            job = await asyncio.to_thread(_job, served, form)
+        return _AudioReply(served, job, form.response_format, codec_calls)
+
+    return routes
+
+
+def _require_servable(served: ServedModel, request: Request, form: AudioForm) -> None:
+    require_model(served, form.model)
+    if not served.model.makes_sound:
+        raise ApiError(400, f"{served.name} writes text; use /v1/completions", "model", "not_an_audio_model")
+    if "form" not in request.headers.get("content-type", "form") or request.query_params:
+        raise ApiError(400, "send the options as form fields, such as curl -F seconds=5", code="not_a_form")
+    if form.seconds and form.seconds > (limit := served.limits.max_seconds):
+        raise ApiError(400, f"seconds is above this server's limit of {limit:g}", "seconds", "invalid_value")
+    served.batcher.require_room(1)
+
+
+def _job(served: ServedModel, form: AudioForm) -> Job:
+    model, limits = served.model, served.limits
+    try:
+        require_decodable(f"sound.{form.response_format}", model.sound_task.output_codec)
+    except UserError as error:
+        raise ApiError(400, str(error), "response_format", "invalid_value") from None
+    upload = Upload(form.prompt_audio.file.read(), "prompt_audio") if form.prompt_audio else None
+    options = form.model_dump(include={"seconds", "temperature", "top_k", "top_p", "min_p", "seed"})
+    try:
+        return model.sound_job(
+            upload, max_source_seconds=limits.max_prompt_seconds, max_seconds=limits.max_seconds, **options
+        )
+    except UserError as error:
+        raise ApiError(400, str(error), "prompt_audio", "invalid_value") from None
+
+
+class _AudioReply(Response):
+    """Its job lives exactly as long as it is being sent, so a client that leaves frees its place."""
+
+    def __init__(self, served: ServedModel, job: Job, kind: str, codec_calls: asyncio.Semaphore) -> None:
+        super().__init__()
+        self._served, self._job, self._kind, self._codec_calls = served, job, kind, codec_calls
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        batcher, order = self._served.batcher, Order([self._job])
+        batcher.submit(order)
+        try:
+            async for _ in order.progress():
+                pass
+        finally:
+            batcher.release(order)
+        async with self._codec_calls:
+            response = await asyncio.to_thread(self._decoded)
+        await response(scope, receive, send)
+
+    def _decoded(self) -> Response:
+        sound = self._served.model.sound_task.sound(self._job.prompt, self._job.generated)
+        if self._kind != "json":
+            return Response(sound.file(f"sound.{self._kind}"), media_type=_MEDIA_TYPES[self._kind])
+        return JSONResponse(
+            AudioJson(
+                wav=base64.b64encode(sound.file("sound.wav")).decode(),
+                spectrogram=base64.b64encode(sound.spectrogram()).decode(),
+                seconds=len(sound.samples) / sound.sample_rate,
+                sample_rate=sound.sample_rate,
+            )
+        )
