@@ -22,6 +22,7 @@ _HOMES = {
     "round_trip": "raytrainer.api.round_trip",
     "train": "raytrainer.api.runs",
     "resume": "raytrainer.api.runs",
+    "tune": "raytrainer.api.sweeps",
     "status": "raytrainer.training.status",
     "evaluate": "raytrainer.api.scoring",
     "export": "raytrainer.api.export",

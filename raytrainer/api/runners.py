@@ -22,11 +22,14 @@ class Runner(Protocol):
     def train(self, job: Job, journal: Journal, stop: Stop) -> Ending: ...
 
 
+def local_device(config: Config) -> torch.device:
+    device = choose_device("cuda" if config.run.gpus_per_worker else config.run.device)
+    return torch.device("cpu") if config.run.gpus_per_worker == 0 and device.type == "cuda" else device
+
+
 class LocalRunner:
     def __init__(self, config: Config) -> None:
-        self._device = choose_device("cuda" if config.run.gpus_per_worker else config.run.device)
-        if config.run.gpus_per_worker == 0 and self._device.type == "cuda":
-            self._device = torch.device("cpu")
+        self._device = local_device(config)
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]:
         return map(function, items)

@@ -10,7 +10,9 @@ from raytrainer.config.help import section_help
 from raytrainer.config.schema import require_key, section_types
 from raytrainer.errors import UserError, did_you_mean
 
-MODEL_HELP = "a run folder (its best checkpoint), a checkpoint, an export, a Hugging Face name or a .pt file"
+MODEL_HELP = (
+    "a run or sweep (its best checkpoint), a checkpoint, an export, a Hugging Face name or a .pt file"
+)
 
 
 class Parser(argparse.ArgumentParser):

@@ -16,6 +16,7 @@ COMMANDS = {
     "roundtrip": "take an audio file through a codec and back, to hear the best a model can do",
     "train": "train a model, or go on with the run that the same command began",
     "resume": "go on with a run, extend it, or change it",
+    "tune": "search for the best learning rate, weight decay or any other keys",
     "status": "show where a run stands",
     "eval": "score a model on held-out data",
     "sample": "generate from a model",

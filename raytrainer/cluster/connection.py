@@ -94,9 +94,9 @@ def _private(options: Mapping[str, Any]) -> Iterator[None]:
     before = set(psutil.Process().children())
     was_open, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     started: set[psutil.Process] = set()
-    with _environment(settings):
+    with environment(settings):
         try:
-            with _environment({"HOME": str(home)}), _children_deaf_to(signal.SIGTERM, signal.SIGHUP):
+            with environment({"HOME": str(home)}), _children_deaf_to(signal.SIGTERM, signal.SIGHUP):
                 ray.init(address="local", include_dashboard=False, runtime_env=for_workers, **options)
             started = set(psutil.Process().children()) - before
             yield
@@ -131,7 +131,7 @@ def _children_deaf_to(*numbers: signal.Signals) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
+def environment(values: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

@@ -33,7 +33,9 @@ class RayRunner:
         self._config, self._display = config.run, display
         self._held = contextlib.ExitStack()
         self._supervisor: Any = None
-        if not joins_cluster():  # too few GPUs show without Ray; their type does not
+        if not (
+            joins_cluster() or ray.is_initialized()
+        ):  # too few GPUs show without Ray; their type does not
             machine = {"GPU": torch.cuda.device_count(), f"accelerator_type:{config.run.accelerator}": 1}
             size_request(config.run, [machine], fixed=True)
 

@@ -11,6 +11,7 @@ _FREE = (
     "sample.",
     "wandb.",
     "hub.",
+    "tune.",
     "fine.hop",
     "train.micro_batch_size",
     "train.max_minutes",
@@ -40,6 +41,11 @@ def is_free(key: str) -> bool:
     return key.startswith(_FREE) and key != "run.seed"
 
 
+def is_fixed(key: str) -> bool:
+    """Whether a run's checkpoints hold the key to the value that it began with."""
+    return key.startswith(_FIXED) and key != "model.dropout"
+
+
 def inherit(config: Config, stored: Config) -> Config:
     """`config`, with the keys that it leaves to be settled as the stored run settled them."""
     settled = ("model.", "optim.", "data.tokenizer", "schedule.warmup_steps")
@@ -64,7 +70,7 @@ def refuse_changes(config: Config, stored: Config, allowed: Collection[str]) -> 
     def listed(keys: list[str]) -> str:
         return ", ".join(f"{key} (was {was[key]}, now {now[key]})" for key in keys)
 
-    if fixed := [key for key in changed if key.startswith(_FIXED) and key != "model.dropout"]:
+    if fixed := [key for key in changed if is_fixed(key)]:
         raise UserError(f"a run cannot change {listed(fixed)}; start a new one with raytrainer train --fresh")
     if refused := [key for key in changed if not allows(allowed, key)]:
         raise change_refused(listed(refused), ",".join(refused))

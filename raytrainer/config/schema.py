@@ -11,6 +11,7 @@ import yaml
 from raytrainer.config import guards, outputs, sections
 from raytrainer.config.fine import FineConfig
 from raytrainer.config.music import MusicConfig
+from raytrainer.config.tune import TuneConfig
 from raytrainer.config.values import convert
 from raytrainer.config.wave import WaveConfig
 from raytrainer.errors import UserError, did_you_mean
@@ -42,6 +43,7 @@ class Config:
     sample: outputs.SampleConfig = field(default_factory=outputs.SampleConfig)
     wandb: outputs.WandbConfig = field(default_factory=outputs.WandbConfig)
     hub: outputs.HubConfig = field(default_factory=outputs.HubConfig)
+    tune: TuneConfig = field(default_factory=TuneConfig)
 
     def __post_init__(self) -> None:
         kinds = key_types()

@@ -13,7 +13,7 @@ from raytrainer.model.exchange.nanogpt import read_nanogpt
 from raytrainer.model.stored import StoredModel
 from raytrainer.storage import MANIFEST, Damaged, Folder
 from raytrainer.storage.checkpoints import best_first
-from raytrainer.storage.formats import MODEL, RUN
+from raytrainer.storage.formats import MODEL, RUN, SWEEP
 from raytrainer.storage.hub import HubRepo
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def read_model(
     location: str | os.PathLike[str], optimizer: bool = False, hint: Config | None = None
 ) -> StoredModel:
-    """A run folder (its best checkpoint), a checkpoint, an export, a Hugging Face name or folder,
+    """A run or sweep folder (its best checkpoint), a checkpoint, an export, a Hugging Face name or folder,
     or a nanoGPT-style file.
 
     `hint` supplies what a file does not say about its own shape and tokenizer.
@@ -34,6 +34,8 @@ def read_model(
         with _naming(location):
             return read_nanogpt(Path(location).expanduser().absolute(), optimizer, hint or Config())
     folder = Folder.at(location)
+    if SWEEP.is_in(folder):
+        return _read_run(_best_trial(folder), optimizer)
     if RUN.is_in(folder):
         return _read_run(folder, optimizer)
     if folder.has(MANIFEST):
@@ -70,6 +72,12 @@ def _read_repo(repo: HubRepo, optimizer: bool) -> StoredModel:
         same_commit.fetch(list(MODEL.read_committed(folder)["files"]))
         return StoredModel.read(folder, optimizer)
     return hf_import.read_hf(path, same_commit.fetch)
+
+
+def _best_trial(sweep: Folder) -> Folder:
+    if not (name := SWEEP.read(sweep)["best"]):
+        raise UserError(f"no trial of the sweep {sweep} has a loss yet")
+    return sweep / name
 
 
 def _read_run(run: Folder, optimizer: bool) -> StoredModel:

@@ -19,6 +19,8 @@ class Job:
     corpus: Corpus
     task: Task
     schedule: Schedule
+    pause_at: int | None = None
+    """Save and stop at this step, short of the end."""
 
     @classmethod
     def of(cls, config: Config, folder: Folder, corpus: Corpus) -> Self:

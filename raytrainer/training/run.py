@@ -68,7 +68,7 @@ class Run:
 
     def batches(self) -> Iterator[list[Batch]]:
         """This worker's micro-batches of each step. It follows `progress`, also when that is set back."""
-        while self.progress.step < self.job.schedule.steps:
+        while self.progress.step < min(self.job.schedule.steps, self.job.pause_at or math.inf):
             progress, began = self.progress, time.perf_counter()
             rows = self.feed.rows(progress.batch, self.batch_limit)
             progress.seconds["data_wait"] += time.perf_counter() - began

@@ -17,7 +17,7 @@ from raytrainer.config.changes import is_free
 from raytrainer.config.loading import parse_yaml
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder, output_folder
-from raytrainer.storage.formats import RUN
+from raytrainer.storage.formats import RUN, SWEEP
 
 CONFIG = "config.yaml"
 _COMMAND_LOCK, _WRITER_LOCK = ".command.lock", ".writer.lock"
@@ -41,6 +41,10 @@ class RunState:
 
     @classmethod
     def read(cls, folder: Folder) -> Self:
+        if folder.has(SWEEP.file):
+            raise UserError(
+                f"{folder} is a sweep; name one of its trials, or run raytrainer tune {folder}/{CONFIG}"
+            )
         if not folder.has(RUN.file):
             raise UserError(f"{folder} is not a run folder: it has no {RUN.file}")
         stored = RUN.read(folder)

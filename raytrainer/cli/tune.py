@@ -1,0 +1,75 @@
+import argparse
+import shlex
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from raytrainer.cli.arguments import Parser
+from raytrainer.config import load_config, preset_names
+from raytrainer.config.schema import section_types
+
+if TYPE_CHECKING:
+    from raytrainer.sweeps.findings import SweepResult
+
+_ROWS = 10
+
+
+def add_arguments(parser: Parser) -> None:
+    presets = ", ".join(preset_names())
+    parser.add_argument(
+        "config", nargs="?", metavar="PRESET | FILE.yaml", help=f"by default quickstart: {presets}"
+    )
+    parser.add_argument("--fresh", action="store_true", help="start a new sweep beside an existing one")
+    parser.add_keys(sorted(section_types(), key=lambda name: name != "tune"))
+
+
+def run(args: argparse.Namespace) -> int:
+    config = load_config(args.config, args.keys)
+    from raytrainer.api.sweeps import tune
+
+    result = tune(config, fresh=args.fresh)
+    folder = Path(result.dir)
+    folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    if result.best:
+        _print_ranking(result, folder)
+        _print_winner(result, folder)
+    if not result.stopped_by:
+        return 0
+    print(f"\nStopped by {result.stopped_by}, with every trial saved. To go on, repeat the command or run:")
+    print(f"  raytrainer tune {shlex.quote(str(folder / 'config.yaml'))}")
+    number = getattr(signal, result.stopped_by, None)
+    return 128 + number if number else 0
+
+
+def _print_ranking(result: "SweepResult", folder: Path) -> None:
+    from raytrainer.sweeps.table import table_lines, tally
+
+    trials = result.trials
+    shown = [trial for rank, trial in enumerate(trials) if rank < _ROWS or trial.baseline]
+    print("", *table_lines(shown, result.keys), sep="\n")
+    steps = sum(trial.step for trial in trials)
+    print(f"{len(trials)} trials ({tally(trials)}) and {steps:,} steps; see {folder / 'trials.csv'}")
+    if result.importance:
+        print("\nImportance: " + ", ".join(f"{key} {share:.0%}" for key, share in result.importance.items()))
+    for warning in result.warnings:
+        print(f"Warning: {warning}")
+
+
+def _print_winner(result: "SweepResult", folder: Path) -> None:
+    from raytrainer.sweeps.space import listed
+
+    best, yours = result.best, next((trial for trial in result.trials if trial.baseline), None)
+    assert best and best.loss is not None
+    against = ""
+    if yours is best:
+        against = "; nothing beat your config"
+    elif yours and yours.state == "finished" and yours.loss:
+        against = f", {1 - best.loss / yours.loss:.1%} below your config's"
+    print(f"\nThe best is {best.name}, with a loss of {best.loss:.4f}{against}.")
+    if len(result.schedule) > 1:
+        print("Its weights were trained on changing values, of which best.yaml holds the last:")
+        for step, values in result.schedule:
+            print(f"  from step {step}: {listed(values)}")
+    print("To train its config, or to use it as it is:")
+    print(f"  raytrainer train {shlex.quote(str(folder / 'best.yaml'))}")
+    print(f"  raytrainer sample {shlex.quote(str(folder))}")

@@ -1,0 +1,84 @@
+"""What runs in a Tune actor, one leg after another."""
+
+import contextlib
+import faulthandler
+import gc
+import os
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+import ray.tune
+import torch
+
+from raytrainer.cluster.link import POLL_S
+from raytrainer.cluster.resources import Request
+from raytrainer.cluster.runner import RayRunner
+from raytrainer.generation.devices import choose_device
+from raytrainer.sweeps.legs import Leg, Outcome, in_this_process, train_leg
+from raytrainer.tasks import Task, register_task
+
+
+def run_leg(
+    values: Mapping[str, Leg],
+    request: Request,
+    halts: Any,
+    environment: Mapping[str, str],
+    tasks: Mapping[str, type[Task]],
+) -> None:
+    leg = values["leg"]
+    os.environ.update(environment)
+    for name, task in tasks.items():
+        register_task(name, task)
+    with contextlib.closing(_Line(leg, halts, watched=request.workers == 1)) as line:
+        if line.halted():
+            outcome = Outcome("stopped")
+        elif request.workers == 1:
+            outcome = _alone(leg, request, line)
+        else:
+            config = leg.config.with_values({"run.threads": request.threads})
+            with contextlib.closing(RayRunner(config, lambda message: None)) as runner:
+                outcome = train_leg(leg, runner.train, line.report, line.halted)
+    ray.tune.report({"outcome": outcome})
+
+
+def _alone(leg: Leg, request: Request, line: "_Line") -> Outcome:
+    """In the actor itself, which saves the many seconds that a TorchTrainer takes to start."""
+    name = leg.config.run.device
+    use_mps = name == "mps" or (name == "auto" and torch.mps.is_available())
+    device = choose_device("cuda" if request.gpus else "mps" if use_mps else "cpu")
+    try:
+        return train_leg(leg, in_this_process(device, request.threads), line.report, line.halted)
+    finally:
+        if "torch._dynamo" in sys.modules:  # it compiles only so many variants of one function
+            torch.compiler.reset()
+        if request.gpus:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+class _Line:
+    """A leg's line to the command. If `watched`, the process dies when the leg hangs, and Tune retries it."""
+
+    def __init__(self, leg: Leg, halts: Any, watched: bool) -> None:
+        self._leg, self._halts, self._watched = leg, halts, watched
+        self._next_poll = 0.0
+
+    def report(self, losses: list[float]) -> None:
+        ray.tune.report({"losses": losses})  # returns once the command has judged them
+        self._next_poll = 0.0
+
+    def halted(self) -> str | None:
+        if time.monotonic() < self._next_poll:
+            return None
+        self._next_poll = time.monotonic() + POLL_S
+        if self._watched and sys.__stderr__:
+            faulthandler.dump_traceback_later(
+                self._leg.config.run.hang_seconds, exit=True, file=sys.__stderr__
+            )
+        return ray.get(self._halts.reason.remote(self._leg.number))
+
+    def close(self) -> None:
+        faulthandler.cancel_dump_traceback_later()
