@@ -93,7 +93,7 @@ def test_a_sound_model_gets_an_upload_a_player_and_a_spectrogram(page, tmp_path)
     page.on("console", lambda message: problems.append(message.text))
     with serving(music_run()) as server:
         page.goto(server.url)
-        expect(page.locator("#min_p")).to_have_value("0.0515")
+        expect(page.locator("#seconds")).to_have_attribute("max", "120")
         page.get_by_label("Audio prompt").set_input_files(write_song(tmp_path / "song.flac", 1))
         page.locator("#seconds").fill("0.5")
         page.get_by_role("button", name="Generate").click()
