@@ -37,6 +37,8 @@ class Model:
         self.transformer = self.task.build_model().requires_grad_(False).eval()
         self.transformer.load_weights(stored.weights)
         self.transformer.to(self.device)
+        if self.device.type == "cuda" and self.makes_sound and (codec := self.sound_task.output_codec):
+            codec.to(str(self.device))
         if quantize:
             int8.quantize(self.transformer)
         else:

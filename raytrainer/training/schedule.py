@@ -18,7 +18,10 @@ class Schedule:
     def of(cls, config: ScheduleConfig, steps: int) -> Self:
         warmup = int(config.warmup_share * steps) if config.warmup_steps is None else config.warmup_steps
         if warmup >= steps:
-            raise UserError(f"schedule.warmup_steps ({warmup}) must be below the run's {steps} steps")
+            raise UserError(
+                f"schedule.warmup_steps ({warmup}) must be below the run's {steps} steps; "
+                "lower it, or set schedule.warmup_share"
+            )
         if config.decay_end_step and config.decay_end_step <= warmup:
             raise UserError(f"schedule.decay_end_step must lie after the {warmup} steps of warm-up")
         return cls(config, steps, warmup)

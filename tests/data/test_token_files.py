@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from raytrainer import UserError, load_config, prepare, train
+from raytrainer import UserError, load, load_config, prepare, train
 from raytrainer.tokenizers.audio.layout import Layout
 from tests.music import FOUR_LEVELS, random_codes
 from tests.support import TINY, events
+from tests.tokenizers.audio.test_snac import saved
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +48,21 @@ def test_shards_train_with_no_download_and_a_failed_sample_is_reported(tmp_path)
     status = train(load_config("music-tiny", TINY | values | {"train.steps": 1, "sample.count": 1}))
     assert status.state == "finished"
     assert "could not be fetched" in str(events(tmp_path / "run", "sample_failed"))
+
+
+def test_a_model_of_shards_fetches_its_codec_to_make_sound(tmp_path, monkeypatch):
+    write_shards(tmp_path / "in", Layout((1, 2, 4), 4096))
+    values = {
+        "data.path": tmp_path / "in",
+        "run.dir": tmp_path / "run",
+        "model.context": 24,
+        "train.steps": 1,
+    }
+    model = load(train(load_config("music-tiny", TINY | values)).dir)
+    sound = model.generate_sound(seconds=0.1)
+    assert sound.codes.shape == (2, 7)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *args, **kwargs: saved(tmp_path, "24khz"))
+    assert len(sound.samples) == 2400
 
 
 def changed(tokens, position, token):

@@ -30,6 +30,7 @@ class PublishedSnac(Codec):
     def __init__(self, name: str) -> None:
         self.name = name
         self.sample_rate, self.group_samples, self.layout = PUBLISHED[name]
+        self._device = "cpu"
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> Self:
@@ -42,17 +43,17 @@ class PublishedSnac(Codec):
         return super().describe().replace(self.kind, self.name, 1)
 
     def with_weights(self) -> Codec:
-        return self._fetched
+        return self._fetched.to(self._device)
 
     def to(self, device: str) -> Self:
-        self._fetched.to(device)
+        self._device = device
         return self
 
     def encode_piece(self, sound: np.ndarray) -> np.ndarray:
-        return self._fetched.encode_piece(sound)
+        return self.with_weights().encode_piece(sound)
 
     def decode_piece(self, codes: np.ndarray, seed: int, lead: np.ndarray) -> np.ndarray:
-        return self._fetched.decode_piece(codes, seed, lead)
+        return self.with_weights().decode_piece(codes, seed, lead)
 
     @cached_property
     def _fetched(self) -> Codec:

@@ -77,8 +77,9 @@ class SnacCodec(Codec):
         }
 
     def to(self, device: str) -> Self:
-        self.device = torch.device(device)
-        self.model.to(self.device)
+        if torch.device(device) != self.device:
+            self.device = torch.device(device)
+            self.model.to(self.device)
         return self
 
     def code_vectors(self) -> np.ndarray:
