@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from raytrainer.config import Config
 from raytrainer.data.corpus import Corpus
 from raytrainer.data.sources import plan_preparation
+from raytrainer.errors import UserError
 from raytrainer.storage import output_folder
+from raytrainer.tokenizers.pair import CodePair
 
 Location = str | os.PathLike[str]
 
@@ -18,9 +20,9 @@ def prepare(
     tokenizer: str | None = None,
     val_fraction: float = Config().data.val_fraction,
     vocab_size: int = Config().data.vocab_size,
-    coarse: str = Config().data.coarse,
-    fine: str = Config().data.fine,
-    frame_ratio: int = Config().data.frame_ratio,
+    coarse: str | None = None,
+    fine: str | None = None,
+    frame_ratio: int | None = None,
     workers: int | None = None,
 ) -> Corpus:
     """Tokenize files and folders into the folder `out`.
@@ -28,7 +30,11 @@ def prepare(
     Ray Data does it in up to `workers` tasks at once, by default one for each CPU; 0 does it in this process.
     """
     data = {"tokenizer": tokenizer, "val_fraction": val_fraction, "vocab_size": vocab_size}
-    data |= {"coarse": coarse, "fine": fine, "frame_ratio": frame_ratio}
+    streams = {"coarse": coarse, "fine": fine, "frame_ratio": frame_ratio}
+    if given := {key: value for key, value in streams.items() if value is not None}:
+        if tokenizer not in (None, CodePair.kind):
+            raise UserError(f"{next(iter(given))} describes paired streams; drop it, or the tokenizer")
+        data |= given | {"tokenizer": CodePair.kind}
     config = Config().with_values({"data": data, "run.workers": min(workers or 0, 1)})
     plan = plan_preparation([inputs] if isinstance(inputs, str | os.PathLike) else inputs, config.data)
     folder = output_folder(out)

@@ -31,9 +31,7 @@ def add_arguments(parser: Parser) -> None:
         ("--fine", data.fine, "SHAPE", "the fine stream's CODEBOOKSxCODES or codec"),
         ("--frame-ratio", data.frame_ratio, "N", "fine frames to a coarse one"),
     ):
-        parser.add_argument(
-            flag, default=default, metavar=metavar, help=f"of paired: {text} (default {default})"
-        )
+        parser.add_argument(flag, metavar=metavar, help=f"{text} (default {default}); implies paired")
     parser.add_argument(
         "--run.workers",
         dest="workers",

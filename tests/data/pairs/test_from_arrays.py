@@ -32,7 +32,7 @@ def stored_tracks(corpus, split):
 
 
 def test_every_form_gives_the_same_whole_tracks(tmp_path, monkeypatch):
-    monkeypatch.setattr(from_arrays, "_SHARD_CODES", 300)
+    monkeypatch.setattr(from_arrays, "_SHARD_CODES", 200)
     folders, indexed = write_folders(tmp_path / "a"), write_indexed(tmp_path / "b")
     forms = [folders, [folders / "coarse", folders / "fine"], indexed, sorted(indexed.glob("*.npy"))]
     corpora = [prepare(form, tmp_path / f"out-{number}") for number, form in enumerate(forms)]
@@ -108,6 +108,16 @@ def test_a_bad_index_is_explained(old, new, said, tmp_path):
 def test_a_stream_is_a_shape_or_a_codec_that_needs_no_fitting(name, said, tmp_path):
     with pytest.raises(UserError, match=said):
         prepare(write_folders(tmp_path / "codes"), tmp_path / "out", coarse=name)
+
+
+def test_the_command_knows_paired_folders_and_refuses_their_flags_for_other_data(tmp_path, capsys):
+    codes = write_folders(tmp_path / "codes", {"only": (np.zeros((5, 12), int), np.zeros((20, 16), int))})
+    command = ["prepare", str(codes), "--out", str(tmp_path / "out"), "--run.workers", "0"]
+    assert raytrainer.main([*command, "--tokenizer", "mel", "--fine", "3x10"]) == 2
+    assert raytrainer.main(command) == 0
+    said = capsys.readouterr()
+    assert "fine describes paired streams" in said.err
+    assert "coarse 12x4096 (codec unknown), fine 16x1024" in said.out and "train fine-tiny" in said.out
 
 
 def test_training_windows_start_once_at_every_frame_and_stop_at_their_track(tmp_path):
