@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -164,21 +164,17 @@ class MusicTask(SoundTask):
 
     def _read(self, source: Source, max_seconds: float | None) -> tuple[np.ndarray, int]:
         """The codes to go on from, and the source's length in samples."""
-        codec, sizes = self.tokenizer, []
+        codec = self.tokenizer
         if (codes := read_codes(source)) is not None:
             self.layout.check_codes(codes, str(source))
             if max_seconds is not None and len(codes) > max_seconds * codec.groups_per_second:
                 raise UserError(f"{source} is longer than {max_seconds:g} seconds; trim it")
             return codes, len(codes) * codec.group_samples
-
-        def counted() -> Iterator[np.ndarray]:
-            for piece in stream_audio(source, codec.sample_rate, max_seconds=max_seconds):
-                sizes.append(len(piece))
-                yield piece
-
-        codes = codec.encode(counted())
+        codes, samples = codec.encode_counting(
+            stream_audio(source, codec.sample_rate, max_seconds=max_seconds)
+        )
         # The last codes describe the silence after the recording too, and a model would continue that.
-        return codes[: max(0, sum(sizes) // codec.group_samples - 1)], sum(sizes)
+        return codes[: max(0, samples // codec.group_samples - 1)], samples
 
 
 def _layout_within(context: int, codec: Codec) -> Layout:

@@ -17,6 +17,7 @@ from raytrainer.model.wave import ABSENT
 from raytrainer.tasks import make_task
 from raytrainer.tokenizers.text import ByteTokenizer
 from tests.generation.models import VARIANTS, randomize, tiny_task
+from tests.serving.servers import serving
 from tests.support import json_lines, series
 
 WAVE = {"task.name": "wave"}
@@ -126,13 +127,15 @@ def test_it_wins_where_the_previous_block_decides_the_next(tiny, tmp_path):
     assert series(wave, "wave/mix")[0] == 0 and abs(last["wave/mix"]) > 0.05
 
 
-def test_a_run_samples_scores_exports_and_keeps_its_shape(tiny, tmp_path):
+def test_a_run_samples_scores_exports_serves_and_keeps_its_shape(tiny, tmp_path):
     run = raytrainer.train(tiny(WAVE | {"sample.count": 1})).dir
     assert list((tmp_path / "run" / "samples").glob("*text-1.txt"))
     scores = raytrainer.evaluate(run)
     assert scores["val/loss_without_previous"] == series(run, "val/loss_without_previous")[-1]
     export = raytrainer.export(run, tmp_path / "export")
     texts = {raytrainer.load(model).generate("The ", seed=1, max_tokens=60) for model in (run, export)}
+    with serving(export) as server:
+        texts.add(server.text(prompt="The ", seed=1, max_tokens=60, temperature=0.8))
     assert len(texts) == 1
     with pytest.raises(UserError, match="not wave ones"):
         raytrainer.export(run, tmp_path / "hf", "hf")

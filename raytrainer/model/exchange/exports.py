@@ -1,6 +1,7 @@
 """An export: a model for inference, without its training state or anything about where it was trained."""
 
 import dataclasses
+from itertools import product
 from typing import Literal
 
 from raytrainer.config import Config
@@ -19,7 +20,8 @@ _EXPORT_FILES = {
     MANIFEST,
     f"{WEIGHTS}.safetensors",
     "characters.json",
-    *(f"{codec}.{ending}" for codec in ("mel", "snac") for ending in ("json", "safetensors")),
+    "pair.json",
+    *map("".join, product(("", "coarse.", "fine."), ("mel", "snac"), (".json", ".safetensors"))),
     OwnCode.code,
     hf_export.GENERATION_CONFIG,
     hf_import.WEIGHTS,

@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 
+from raytrainer.errors import UserError
 from raytrainer.tasks.fine.delay import NO_CODE, undelay
 from raytrainer.tasks.fine.layout import Layout
 from raytrainer.tasks.prompts import Prompt, Token
@@ -98,4 +99,6 @@ class FinePrompt(Prompt):
         return [step, *walk.opening(window + 1, [*tokens[start:], step])]
 
     def window_start(self, tokens: Sequence[Token], context: int) -> int:
+        if context < (needed := self.walk.layout.positions):
+            raise UserError(f"a context of {context} cannot hold a window of this model; allow {needed}")
         return len(tokens) - len(tokens) % self.walk.span

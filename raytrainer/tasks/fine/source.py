@@ -1,7 +1,5 @@
 """The coarse codes of what a user gives to be refined."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from raytrainer.errors import UserError
@@ -20,11 +18,5 @@ def read_coarse(pair: CodePair, source: Source, max_seconds: float | None) -> tu
         return codes, seconds
     if (codec := pair.coarse.codec) is None:
         raise UserError(f"this model's coarse codec is not known, so give a .npy of its codes, not {source}")
-    sizes = []
-
-    def counted() -> Iterator[np.ndarray]:
-        for piece in stream_audio(source, codec.sample_rate, max_seconds=max_seconds):
-            sizes.append(len(piece))
-            yield piece
-
-    return codec.encode(counted()), sum(sizes) / codec.sample_rate
+    codes, samples = codec.encode_counting(stream_audio(source, codec.sample_rate, max_seconds=max_seconds))
+    return codes, samples / codec.sample_rate

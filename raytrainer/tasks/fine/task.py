@@ -107,12 +107,11 @@ class FineTask(SoundTask):
 
     def sound_prompt(self, request: SoundRequest) -> Prompt:
         if request.source is None:
-            raise UserError(
-                "this model refines what it is given; give an audio file or a .npy of coarse codes"
-            )
+            raise UserError("this model needs prompt audio to refine; give an audio file or a .npy of codes")
         if request.max_tokens:
             raise UserError("this model's sound is as long as what it is given; for less, give seconds")
-        coarse, seconds = read_coarse(self.tokenizer, request.source, request.max_source_seconds)
+        limits = (request.max_source_seconds, None if request.seconds else request.max_seconds)
+        coarse, seconds = read_coarse(self.tokenizer, request.source, min(filter(None, limits), default=None))
         if request.seconds and request.seconds < seconds:
             coarse, seconds = coarse[: self.tokenizer.coarse_frames(request.seconds)], request.seconds
         return self.prompt(coarse, seconds)

@@ -82,6 +82,17 @@ class Codec(Tokenizer):
             codes.append(self.encode_piece(stretch)[kept])
         return np.concatenate(codes, dtype=np.int32)
 
+    def encode_counting(self, pieces: Iterable[np.ndarray]) -> tuple[np.ndarray, int]:
+        """The codes of a recording given in pieces, and its length in samples."""
+        sizes = []
+
+        def counted() -> Iterator[np.ndarray]:
+            for piece in pieces:
+                sizes.append(len(piece))
+                yield piece
+
+        return self.encode(counted()), sum(sizes)
+
     def decode(self, codes: np.ndarray, *, samples: int | None = None, seed: int = 0) -> np.ndarray:
         """The sound of `codes`, cut to `samples` if the original length is known."""
         return np.concatenate([np.empty(0, np.float32), *self.decode_stream(codes, seed=seed)])[:samples]

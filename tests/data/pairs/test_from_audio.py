@@ -12,12 +12,13 @@ from raytrainer.tokenizers.audio.layout import Layout
 from raytrainer.tokenizers.audio.reading import read_audio
 from tests.music import songs, write_song
 from tests.pairs import SHAPES, tiny_fine, write_folders
+from tests.serving.servers import serving
 
 
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):
     out = tmp_path_factory.mktemp("paired") / "data"
-    return raytrainer.prepare(songs(), out, tokenizer="paired", coarse="2x8", fine="3x10", workers=0)
+    return raytrainer.prepare(songs(), out, coarse="2x8", fine="3x10", workers=0)
 
 
 def test_audio_becomes_two_streams_of_the_same_instants(corpus):
@@ -39,6 +40,24 @@ def test_a_run_turns_an_audio_file_into_sound_of_its_length(coarse_as_fine, corp
     song, out = write_song(tmp_path / "song.wav", seconds=0.51), tmp_path / "out.wav"
     assert raytrainer.main(["sample", run, "--prompt-audio", str(song), "--out", str(out)]) == 0
     assert len(read_audio(out, 24_000)) == len(read_audio(song, 24_000))
+
+
+def test_the_audio_route_refines_audio_and_codes_within_its_limits(corpus, tmp_path):
+    run = raytrainer.train(tiny_fine(str(corpus.folder), tmp_path / "run", {"train.steps": 2})).dir
+    short, long = write_song(tmp_path / "short.wav", 0.3), write_song(tmp_path / "long.wav", 0.6)
+    np.save(codes := tmp_path / "coarse.npy", np.zeros((7, 2), int))
+    with serving(run, max_seconds=0.5) as server:
+
+        def post(path, **fields):
+            upload = path and {"prompt_audio": path.read_bytes()}
+            return server.http.post("/v1/audio/generations", data={"seed": 1, **fields}, files=upload)
+
+        for path, kind in ((short, "wav"), (codes, "npy")):
+            expected = raytrainer.load(run).generate_sound(path, seed=1).file(f"sound.{kind}")
+            assert post(path, response_format=kind).content == expected
+        assert post(long, seconds=0.25, response_format="json").json()["seconds"] == 0.25
+        assert "longer than 0.5 seconds" in post(long).json()["error"]["message"]
+        assert "needs prompt audio" in post(None).json()["error"]["message"]
 
 
 def test_data_of_another_kind_is_refused_with_the_remedy(corpus, text_file, tmp_path):
