@@ -22,9 +22,9 @@ _TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process's life, 
 
 
 def joins_cluster() -> bool:
-    return not is_private() and (
-        ray.is_initialized() or os.environ.get("RAY_ADDRESS", "") not in ("", "local")
-    )
+    if ray.is_initialized():
+        return not is_private()
+    return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
 
 
 def is_private() -> bool:

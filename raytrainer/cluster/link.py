@@ -28,6 +28,8 @@ class Crashed:
     rank: int
     summary: str
     traceback: str
+    lost_peer: bool
+    """Whether it only noticed another worker's death."""
 
 
 class RayLink:

@@ -145,6 +145,8 @@ class _Watch:
 
     def _note_crash(self, crash: Crashed) -> None:
         self._journal.folder.append(LOG, crash.traceback)
+        if crash.lost_peer:
+            return
         if (crash.rank, crash.summary) in self._crashes_without_progress:
             where = f"{self._journal.folder}/{LOG}"
             raise RunFailed(

@@ -1,6 +1,7 @@
 """The TorchTrainer, and the function that each of its workers runs."""
 
 import contextlib
+import re
 import traceback
 import uuid
 from dataclasses import dataclass
@@ -66,9 +67,9 @@ def _work(job: Job, request: Request, supervisor: Any) -> None:
         except (UserError, RunFailed) as error:  # raised, it would be retried
             link.send(Ended(error))
         except Exception as error:
-            link.send(
-                Crashed(rank, f"{type(error).__name__}: {error}".splitlines()[0], traceback.format_exc())
-            )
+            summary = f"{type(error).__name__}: {error}".splitlines()[0]
+            lost_peer = isinstance(error, dist.DistError) or bool(re.search("(?i)gloo|nccl|by peer", summary))
+            link.send(Crashed(rank, summary, traceback.format_exc(), lost_peer))
             raise
 
 
