@@ -2,17 +2,29 @@
 
     python benchmarks/previous_block.py tinyshakespeare.txt --seconds 30
 
-A short trial of each model finds the steps that fill the time, so that each schedule ends with its run.
+The two models take their steps in turn, so that a busy machine slows both alike. A short trial finds how
+many steps fill the time, so that each schedule ends with its run.
 """
 
 import argparse
-import json
 import tempfile
+import time
 from pathlib import Path
 
-import raytrainer
+import torch
 
-TRIAL_STEPS = 100
+import raytrainer
+from raytrainer.storage import Folder
+from raytrainer.training.loop import train_steps
+from raytrainer.training.messages import DirectLink
+from raytrainer.training.planning import plan_new
+from raytrainer.training.run import Run
+from raytrainer.training.scoring import Scorer
+from raytrainer.training.warm_start import start_weights
+from raytrainer.training.world import World
+
+TASKS = ("text", "wave")
+WARMING_STEPS, TRIAL_STEPS = 10, 100
 
 
 def main() -> None:
@@ -21,20 +33,39 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    for task in ("text", "wave"):
-        values = {"task.name": task, "data.path": options.text, "run.seed": options.seed}
-        *_, before, after = train(values | {"train.steps": 2 * TRIAL_STEPS, "log.every": TRIAL_STEPS})
-        steps = round(options.seconds * TRIAL_STEPS / (after["time/train_s"] - before["time/train_s"]))
-        last = train(values | {"train.steps": steps, "eval.windows": None})[-1]
-        shown = ("time/train_s", "val/loss", "val/loss_without_previous", "wave/mix")
-        print(f"{task}: {steps} steps,", ", ".join(f"{key} {last[key]:.3f}" for key in shown if key in last))
+    with tempfile.TemporaryDirectory() as scratch:
+        values = {"data.path": options.text, "data.tokenizer": "char", "run.seed": options.seed}
+
+        def runs(*lengths: int) -> list[Run]:
+            keys = ({"task.name": task, "train.steps": n} for task, n in zip(TASKS, lengths, strict=True))
+            return [new_run(values | own, Folder.at(scratch)) for own in keys]
+
+        train_in_turn(runs(WARMING_STEPS, WARMING_STEPS))
+        trial_seconds = train_in_turn(runs(TRIAL_STEPS, TRIAL_STEPS))
+        both = runs(*(round(options.seconds * TRIAL_STEPS / seconds) for seconds in trial_seconds))
+        for task, run, seconds in zip(TASKS, both, train_in_turn(both), strict=True):
+            held_out = run.job.task.windows(run.job.corpus, "val", training=False)
+            scores = Scorer(run.job.task, run.model, run.world).metrics("val", held_out) | run.model.gauges()
+            shown = (f"{key} {value:.3f}" for key, value in scores.items() if "loss" in key or "mix" in key)
+            print(f"{task}: {run.progress.step} steps in {seconds:.1f} s,", ", ".join(shown))
 
 
-def train(values: dict[str, object]) -> list[dict[str, float]]:
-    with tempfile.TemporaryDirectory() as folder:
-        quiet = {"run.dir": folder, "run.workers": 0, "sample.count": 0, "eval.every": 0, "eval.windows": 16}
-        raytrainer.train(raytrainer.load_config("wave-tiny", {"data.tokenizer": "char"} | quiet | values))
-        return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+def new_run(values: dict[str, object], folder: Folder) -> Run:
+    job = plan_new(raytrainer.load_config("wave-tiny", values), folder).job()
+    run = Run(job, World(torch.device("cpu")), DirectLink())
+    start_weights(run)
+    return run
+
+
+def train_in_turn(runs: list[Run]) -> list[float]:
+    """Each run's seconds. The next step is always that of the run with the smaller share done."""
+    loops, seconds = [train_steps(run) for run in runs], [0.0] * len(runs)
+    for _ in range(sum(run.job.schedule.steps for run in runs)):
+        done = [run.progress.step / run.job.schedule.steps for run in runs]
+        behind, began = done.index(min(done)), time.perf_counter()
+        next(loops[behind])
+        seconds[behind] += time.perf_counter() - began
+    return seconds
 
 
 if __name__ == "__main__":

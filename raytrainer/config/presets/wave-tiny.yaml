@@ -1,4 +1,4 @@
-# The previous-block summary on a small modern model: about half a minute on two cores.
+# The previous-block summary on a small modern model: under a minute on two cores.
 task: {name: wave}
 model: {layers: 2, width: 64, context: 64}
 train: {steps: 1000, batch_size: 16}
