@@ -118,8 +118,8 @@ class Design:
         changes = {change.key: change.value for change in self.changes(job)}
         return Job.of(job.config.with_values(changes), job.folder, job.corpus)
 
-    def check_every(self, job: Job) -> int:
-        return math.ceil(job.schedule.steps / self.config.tune.checks)
+    def check_every(self, steps: int) -> int:
+        return math.ceil(steps / self.config.tune.checks)
 
     def as_trial(self, job: Job, folder: Folder) -> Config:
         """A rollback would hide a rate that is too high by lowering it, so a trial just diverges."""
@@ -128,7 +128,7 @@ class Design:
             {
                 "run.dir": str(folder),
                 "rollback": {"enabled": True, "limit": 0},
-                "eval": {"every": self.check_every(job), "every_in_warmup": None, "tiers": ()},
+                "eval": {"every": self.check_every(job.schedule.steps), "every_in_warmup": None, "tiers": ()},
                 "sample.count": 0,
                 "hub.repo": None,
                 "train.max_minutes": None,

@@ -1,5 +1,6 @@
 """Trains one leg of a trial: from its newest checkpoint to its end, its round's end, or a halt."""
 
+import contextlib
 import dataclasses
 import traceback
 from collections.abc import Callable
@@ -64,7 +65,8 @@ def train_leg(
     except (UserError, RunFailed) as error:
         outcome = Outcome("diverged" if isinstance(error, Diverged) else "failed", str(error))
     except Exception:
-        leg.folder.append(LOG, traceback.format_exc())
+        with contextlib.suppress(OSError):
+            leg.folder.append(LOG, traceback.format_exc())
         raise
     if not RUN.is_in(leg.folder):
         return outcome
@@ -76,7 +78,7 @@ def in_this_process(device: torch.device, threads: int | None) -> Trainer:
         before = torch.get_num_threads()
         torch.set_num_threads(threads or before)
         try:
-            return train_job(job, World(device), DirectLink(journal.listener, stop.wanted))
+            return train_job(job, World(device), _AskingLink(journal.listener, stop.wanted))
         finally:
             torch.set_num_threads(before)
 
@@ -106,6 +108,12 @@ def _losses(leg: Leg) -> list[float]:
     """From the folder, which also knows the checks of earlier legs. The untrained model's is no check."""
     lines = (line for _, line in lines_backwards(leg.folder, METRICS) if "train/loss" in line)
     return [line[leg.metric] for line in lines if line.get(leg.metric) is not None][::-1]
+
+
+class _AskingLink(DirectLink):
+    def beat(self) -> None:
+        """Asking is a leg's sign of life, so it asks during a long validation too."""
+        self.should_stop()
 
 
 class _Halt(Stop):

@@ -42,7 +42,7 @@ class Sweep:
             if pruner:
                 pruner.behind(trial)
         if design.search == "pbt" and ledger.round_end is None:
-            ledger.round_end = design.check_every(base)
+            ledger.round_end = design.check_every(base.schedule.steps)
         self.folder.write(CONFIG, with_lasting_data(design.config, base).to_yaml().encode())
         self._save()
         self._pass_on_progress()
@@ -58,7 +58,8 @@ class Sweep:
         return failed >= _FAILURES_TO_GIVE_UP and not any(trial.losses for trial in self.trials)
 
     def has_work(self) -> bool:
-        return self._next_trial() is not None
+        unended = not all(trial.ended for trial in self.trials)
+        return not self.hopeless and (unended or (self._affords_another() and self._new_trial() is not None))
 
     def next_leg(self) -> Leg | None:
         """None if there is nothing to do, at least until a leg comes back."""
@@ -81,7 +82,7 @@ class Sweep:
         trial = self.trials[number]
         trial.losses = losses
         if self._pruner and self._pruner.behind(trial) and not trial.baseline:
-            trial.state = "pruned"
+            trial.state, trial.step = "pruned", len(losses) * self.design.check_every(trial.steps)
         self._save()
         return trial.state == "pruned"
 
@@ -147,7 +148,7 @@ class Sweep:
             return False
         for heir in population.evolve(self.trials, self.design.space, self.design.config.run.seed, step):
             self.say(f"step {step}: {heir.name} {_inheritance(heir)}")
-        self.ledger.round_end = step + self.design.check_every(self._base)
+        self.ledger.round_end = step + self.design.check_every(self._base.schedule.steps)
         self._save()  # the decision first, so that a crash in the copying cannot change it
         self._pass_on_progress()
         return True
