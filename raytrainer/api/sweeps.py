@@ -35,7 +35,7 @@ def tune(
         ledger = earlier_ledger(folder, design.config, plan.data.fingerprint)
         with _tuner_for(config, display.say) as tuner:
             base = plan.job(tuner.map)
-            ledger = ledger or Ledger(base.corpus.fingerprint, list(design.space))
+            ledger = ledger or Ledger(design.config.nested(), base.corpus.fingerprint, list(design.space))
             sweep = Sweep(design, base, ledger, _pruner_for(design), display.say)
             display.say(_introduction(sweep))
             for note in design.notes(base):

@@ -53,7 +53,7 @@ def findings(sweep: Sweep, stopped_by: str | None) -> SweepResult:
 
 def edge_warnings(space: Space, best: Trial) -> Iterator[str]:
     for key, value in best.values.items():
-        if (side := _edge(space[key], value)) and _can_pass(key, space[key], side):
+        if (side := _edge(space[key], value)) and _can_pass(key, space[key], value, side):
             yield (
                 f"the best {key}, {show(value)}, lies at the {side} edge of {space[key]}; "
                 "a wider range in tune.space may find a better one"
@@ -86,10 +86,10 @@ def _edge(dimension: Interval | Options, value: object) -> str | None:
     return "lower" if low else "upper" if high else None
 
 
-def _can_pass(key: str, dimension: Interval | Options, side: str) -> bool:
+def _can_pass(key: str, dimension: Interval | Options, value: float, side: str) -> bool:
     """There is no widening a range that ends where the key does, as a weight decay's does at 0."""
     ends = (dimension.low, dimension.high) if isinstance(dimension, Interval) else dimension.values
-    end, sign = (min(ends), -1) if side == "lower" else (max(ends), 1)
+    end, sign = (min(value, *ends), -1) if side == "lower" else (max(value, *ends), 1)
     try:
         convert(key, end + sign * (1 if isinstance(end, int) else 1e-12), key_types()[key])
     except UserError:

@@ -20,7 +20,7 @@ from raytrainer.storage import Folder, output_folder
 from raytrainer.storage.formats import SWEEP
 from raytrainer.sweeps.space import Values, show
 from raytrainer.sweeps.trials import Trial, best_of, ranked
-from raytrainer.training.run_folder import default_name, read_config
+from raytrainer.training.run_folder import default_name
 
 BEST, TABLE = "best.yaml", "trials.csv"
 _LOCK = ".sweep.lock"
@@ -29,6 +29,8 @@ _BUDGETS = ("tune.trials", "tune.runs", "tune.minutes", "tune.concurrent")
 
 @dataclass
 class Ledger:
+    config: dict[str, Any]
+    """As the sweep began. config.yaml is the user's to edit, so changes are judged against this."""
     data_fingerprint: str
     keys: list[str]
     """The searched ones."""
@@ -44,7 +46,7 @@ class Ledger:
             trial.values = _typed(trial.values)
             for past in trial.rounds:
                 past["values"] = _typed(past["values"])
-        return cls(stored["data_fingerprint"], stored["keys"], trials, stored["round_end"])
+        return cls(stored["config"], stored["data_fingerprint"], stored["keys"], trials, stored["round_end"])
 
     def write(self, folder: Folder) -> None:
         best = best_of(self.trials)
@@ -76,7 +78,8 @@ def earlier_ledger(folder: Folder, config: Config, data_fingerprint: str) -> Led
     """That of the sweep which this command goes on with. Trials of another config would not compare."""
     if not folder.has(SWEEP.file):
         return None
-    ledger, was, now = Ledger.read(folder), _defining(read_config(folder)), _defining(config)
+    ledger = Ledger.read(folder)
+    was, now = _defining(Config().with_values(ledger.config)), _defining(config)
     changed = [
         f"{key} (was {was[key]}, now {now[key]})" for key in now if _plain(now[key]) != _plain(was[key])
     ]
@@ -95,6 +98,7 @@ def sweeping(folder: Folder) -> Iterator[None]:
     """Held by the command for its whole life."""
     if folder.names() and not (folder.has(SWEEP.file) or folder.has(_LOCK)):
         raise UserError(f"{folder} holds other files than a sweep's; choose a new or empty run.dir")
+    existed = folder.parent.has(folder.name)
     folder.require_writable("run.dir")
     with contextlib.ExitStack() as held:
         try:
@@ -107,7 +111,7 @@ def sweeping(folder: Folder) -> Iterator[None]:
             yield
         finally:
             if folder.names() == [_LOCK]:  # a refused command leaves nothing
-                folder.parent.remove(folder.name)
+                folder.remove(_LOCK) if existed else folder.parent.remove(folder.name)
 
 
 def _defining(config: Config) -> dict[str, Any]:

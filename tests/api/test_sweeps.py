@@ -248,6 +248,10 @@ def test_a_folder_keeps_to_one_sweep(sweep, tiny, tmp_path):
     sweep({"tune.trials": 1})
     with pytest.raises(UserError, match=r"cannot change train.steps \(was 10, now 11\); start a new one"):
         sweep({"tune.trials": 1, "train.steps": 11})
+    stored = tmp_path / "sweep" / "config.yaml"
+    stored.write_text(stored.read_text().replace("checks: 2", "checks: 3"))
+    with pytest.raises(UserError, match=r"cannot change tune\.checks"):
+        raytrainer.tune(stored)
     assert sweep({"tune.trials": 1, "train.steps": 11}, fresh=True).dir == str(tmp_path / "sweep-2")
     with pytest.raises(UserError, match="holds other files"):
         raytrainer.train(tiny(name="sweep"))

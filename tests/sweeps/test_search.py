@@ -92,6 +92,8 @@ def test_an_edge_is_warned_of_only_where_the_range_could_grow():
         return [text.split(";")[0] for text in edge_warnings(space, best)]
 
     assert warned(0.01, 0.0, 1, "gelu") == []
+    above_zero = {"optim.weight_decay": Interval(0.001, 1.0, log=True)}
+    assert not list(edge_warnings(above_zero, Trial(0, {"optim.weight_decay": 0.0}, baseline=True)))
     assert warned(0.9, 0.5, 4, "gelu") == [
         "the best optim.lr, 0.9, lies at the upper edge of 0.0001 to 1 (log)",
         "the best model.layers, 4, lies at the upper edge of 1, 2, 4",
