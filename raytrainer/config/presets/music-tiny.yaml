@@ -1,4 +1,4 @@
-# Learns from an hour of music in about a minute on two cores. Give it --data.path.
+# Learns from an hour of music in about two minutes on two cores. Give it --data.path.
 task: {name: music}
 music: {codebook_start: true}
 model: {layers: 2, width: 64, context: 171, tied: true, dropout: 0.1}
