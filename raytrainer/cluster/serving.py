@@ -33,6 +33,8 @@ class Replica:
     def __init__(
         self, settings: ServeSettings, key_digest: bytes | None, tasks: Mapping[str, type[Task]]
     ) -> None:
+        if is_private():
+            _keep_replica_on_loopback()
         for name, task in tasks.items():
             register_task(name, task)
         self._context = serve.get_replica_context()
@@ -59,6 +61,14 @@ class Replica:
                 )
                 return [family for answer in answers if isinstance(answer, list) for family in answer]
         return await self.own_metrics()
+
+
+def _keep_replica_on_loopback() -> None:
+    """Once a replica is built, Serve opens a gRPC port for it on every interface. No option changes that."""
+    from ray.serve._private import replica
+
+    bind = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, address: bind(server, "127.0.0.1:0")
 
 
 def build_app(args: Mapping[str, Any]) -> serve.Application:

@@ -79,7 +79,7 @@ class ModelCard(TypedDict):
     step: int
     chat: bool
     limits: dict[str, int | float]
-    sample: dict[str, float | str]
+    sample: dict[str, int | float | str]
 
 
 class ModelList(TypedDict):

@@ -61,6 +61,14 @@ def test_pages_and_limits_through_the_proxy(server):
     assert server.complete(prompt="a" * 2**20).status_code == 413
 
 
+def test_nothing_listens_beyond_loopback(server):
+    addresses = set()
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            addresses |= {one.laddr.ip for one in process.net_connections() if one.status == "LISTEN"}
+    assert addresses - {"::1", "::ffff:127.0.0.1"} == {"127.0.0.1"}
+
+
 def test_a_client_that_leaves_frees_its_place_even_if_it_does_not_stream(server):
     with pytest.raises(httpx.ReadTimeout):
         server.http.post("/v1/completions", json=ENDLESS, timeout=1)
