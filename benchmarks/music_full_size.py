@@ -4,8 +4,8 @@
     python benchmarks/music_full_size.py cache
 
 `step` trains for one step on made-up .npy shards in SNAC's 44 kHz layout, one window at a time.
-`cache` generates a chunk of 2161 tokens from nothing. Recomputing the prefix for all of them would take most
-of an hour on a CPU, so that is timed at evenly spaced positions, each standing for those around it.
+`cache` generates a chunk of 2161 tokens from nothing. Recomputing the prefix for all of them is far too
+slow on a CPU, so that is timed at evenly spaced positions, each standing for those around it.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-# 49 million parameters on windows of three chunks, for GPUs and many hours of music. Give it --data.path.
+# 50 million parameters on windows of three chunks, for GPUs and many hours of music. Give it --data.path.
 task: {name: music}
 music: {softmax: full}
 data: {val_fraction: 0.02}
