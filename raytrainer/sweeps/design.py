@@ -85,7 +85,7 @@ class Design:
     def describe_budget(self) -> str:
         minutes = self.config.tune.minutes
         limits = (
-            self.most_trials != _MOST_TRIALS and f"{self.most_trials} trials",
+            self.most_trials != _MOST_TRIALS and f"{self.most_trials} trial{'s' * (self.most_trials > 1)}",
             self.most_runs and f"the steps of {self.most_runs} full trials",
             minutes and f"{minutes:g} minutes",
         )

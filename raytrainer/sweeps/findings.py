@@ -29,7 +29,7 @@ class SweepResult:
     best: Trial | None
     best_config: Config | None
     importance: dict[str, float]
-    """Shares of 1, the largest first. Empty with one key or fewer than six trials."""
+    """Shares of 1, the largest first. Empty with one key or too few trials."""
     schedule: list[tuple[int, Values]]
     """With pbt, the values that trained the best weights, each with the step from which they held."""
     warnings: list[str]

@@ -18,7 +18,8 @@ _LEAST_TRIALS, _MOST_TRIALS, _DRAWS = 6, 300, 1000
 def importance(space: Space, trials: Sequence[Trial]) -> dict[str, float]:
     """Shares of 1, the largest first."""
     gaps = _gaps([trial for trial in trials if trial.values.keys() == space.keys()][:_MOST_TRIALS], trials)
-    if len(gaps) < _LEAST_TRIALS or len(space) < 2 or len({gap for _, gap in gaps}) < 2:
+    needed = max(_LEAST_TRIALS, 2 * len(space) + 1)  # with fewer, any key could explain the losses
+    if len(gaps) < needed or len(space) < 2 or len({gap for _, gap in gaps}) < 2:
         return {}
     from sklearn.gaussian_process import GaussianProcessRegressor, kernels  # slow to import
 
