@@ -22,7 +22,7 @@ _RUNS, _POPULATION, _MOST_TRIALS = 8, 8, 1000
 _OPENING = 6
 # Keys that neither the data nor another key's default depends on.
 _LEAVES = ("optim.", "schedule.", "clip.", "panic.", "grokfast.", "skip.", "train.", "run.")
-_RESCORING = ("data.", "task.", "model.context", "init.model")
+_RESCORING = ("data.", "task.", "model.context", "init.model", "fine.frames", "fine.coarse_as_fine")
 _FIXED_IN_PBT = ("data.", "run.seed", "train.batch_size", *LENGTH_KEYS)
 
 
