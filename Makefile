@@ -7,8 +7,10 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 quickstart: install
 	$(BIN)/raytrainer train
 
+# The tests on Ray need every core, so they run alone.
 test: install-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m 'not ray' --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m ray
 
 lint: install-dev
 	$(BIN)/ruff check .

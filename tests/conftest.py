@@ -25,6 +25,7 @@ def pytest_configure(config):
     settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
         if "ray_cluster" in item.fixturenames:

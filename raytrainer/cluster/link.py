@@ -36,6 +36,8 @@ class RayLink:
     def __init__(self, supervisor: Any, rank: int) -> None:
         self._supervisor = supervisor
         self._identity = (rank, ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid())
+        group = ray.util.get_current_placement_group()
+        self._reservation = group.id if group else None
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._beats, self._stop = 0, False
         self._closing = threading.Event()
@@ -63,4 +65,6 @@ class RayLink:
 
     def _post(self) -> None:
         messages = [self._outbox.get() for _ in range(self._outbox.qsize())]
-        self._stop = ray.get(self._supervisor.post.remote(Pulse(*self._identity, self._beats), messages))
+        self._stop = ray.get(
+            self._supervisor.post.remote(Pulse(*self._identity, self._beats, self._reservation), messages)
+        )

@@ -19,6 +19,8 @@ class Pulse:
     pid: int
     beats: int
     """Grows as its main thread gets further."""
+    reservation: Any = None
+    """The id of its placement group."""
 
 
 @dataclass

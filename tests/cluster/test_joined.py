@@ -3,6 +3,7 @@
 import socket
 
 import pytest
+import ray
 
 import raytrainer
 from raytrainer.cluster.resources import size_request
@@ -27,6 +28,14 @@ def test_ray_data_prepares_the_same_files_as_one_process(ray_cluster, tmp_path, 
     assert {name: there.read(name) for name in there.names()} == {
         name: here.read(name) for name in here.names()
     }
+
+
+def test_a_run_that_fails_in_a_connected_process_gives_its_cpus_back(ray_cluster, tiny):
+    config = tiny({"run.workers": 1, "optim.lr": 1e4, "rollback.limit": 0, "train.steps": 40})
+    with pytest.raises(raytrainer.RunFailed, match="diverged"):
+        raytrainer.train(config)
+    assert len(events(config.run.dir, "start")) == 1  # and was not retried
+    wait_for(lambda: ray.available_resources().get("CPU") == 2, seconds=30)
 
 
 def test_a_request_for_gpus_waits_aloud_and_never_falls_back(ray_cluster, tiny):

@@ -1,0 +1,106 @@
+"""Follows the news from a run's workers: passes it on, and acts on crashes, hangs and waits."""
+
+import contextlib
+import time
+from typing import Any, cast
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raytrainer.cluster.link import Crashed, Ended
+from raytrainer.cluster.resources import Request
+from raytrainer.cluster.supervisor import News, Pulse
+from raytrainer.cluster.watchdog import Watchdog, kill_worker
+from raytrainer.errors import RunFailed
+from raytrainer.training.journal import LOG, Journal
+from raytrainer.training.messages import Ending, Started, Stepped
+
+_SAY_WAITING_S = 30
+_PROGRESS_STEPS = 100  # steps are reported only now and then, so a replay may seem to get a little further
+
+
+class Watch:
+    def __init__(self, journal: Journal, request: Request, watchdog: Watchdog) -> None:
+        self._journal, self._request, self._watchdog = journal, request, watchdog
+        self._starts = self._furthest = self._furthest_at_crash = 0
+        self._crash: Crashed | None = None
+        self._crashes_without_progress: set[tuple[int, str]] = set()
+        self._said_waiting_at = time.monotonic() - _SAY_WAITING_S
+        self._idle_since = time.monotonic()
+        self.training = False
+
+    def follow(self, news: News) -> Ending | None:
+        for message in news.messages:
+            match message:
+                case Ended(Exception() as error):
+                    raise error
+                case Ended(ending):
+                    return cast(Ending, ending)
+                case Crashed():
+                    self._note_crash(message)
+                case _:
+                    self._pass_on(message)
+        now = time.monotonic()
+        if hung := self._watchdog.hung(news.pulses, now):
+            self._restart(hung)
+        heard = any(age < _SAY_WAITING_S for _, age in news.pulses.values())
+        self.training = heard and self._starts > 0
+        if heard:
+            self._idle_since = now
+        else:
+            self._say_if_waiting(now)
+        return None
+
+    def failure(self, fitting: Any) -> RunFailed:
+        try:
+            ray.get(fitting)
+        except ray.exceptions.RayError as error:
+            self._journal.folder.append(LOG, str(error))
+        cause = self._crash.summary if self._crash else "their processes died"
+        return RunFailed(f"the workers failed more often than run.max_restarts allows ({cause}); see {LOG}")
+
+    def _pass_on(self, message: Any) -> None:
+        if isinstance(message, Started):
+            if self._starts:
+                self._journal.event("restart", "the workers were replaced", message.step)
+            self._starts += 1
+        elif isinstance(message, Stepped) and message.step > self._furthest:
+            self._furthest = message.step
+            if self._furthest > self._furthest_at_crash + _PROGRESS_STEPS:
+                self._crashes_without_progress.clear()
+        self._journal.listener(message)
+
+    def _note_crash(self, crash: Crashed) -> None:
+        self._journal.folder.append(LOG, crash.traceback)
+        if crash.lost_peer:
+            return
+        if (crash.rank, crash.summary) in self._crashes_without_progress:
+            where = f"{self._journal.folder}/{LOG}"
+            raise RunFailed(
+                f"worker {crash.rank} failed twice in the same way ({crash.summary}); see {where}"
+            )
+        self._crash, self._furthest_at_crash = crash, self._furthest
+        self._crashes_without_progress.add((crash.rank, crash.summary))
+        self._journal.event("crash", f"worker {crash.rank} failed ({crash.summary}); restarting the workers")
+
+    def _restart(self, hung: Pulse) -> None:
+        there = NodeAffinitySchedulingStrategy(hung.node, soft=False)
+        killing = ray.remote(kill_worker).options(num_cpus=0, scheduling_strategy=there).remote(hung.pid)
+        with contextlib.suppress(ray.exceptions.RayError):  # its node is gone, which Ray Train sees too
+            if ray.get(killing, timeout=60):
+                self._journal.event(
+                    "hang",
+                    f"worker {hung.rank} (process {hung.pid} on {hung.host}) made no progress for "
+                    f"{self._watchdog.patience_s:g} s (run.hang_seconds); restarting the workers",
+                )
+
+    def _say_if_waiting(self, now: float) -> None:
+        if now - self._said_waiting_at < _SAY_WAITING_S or now - self._idle_since < 2:
+            return
+        groups = ray.util.placement_group_table().values()
+        free, request = ray.available_resources(), self._request
+        short = free.get("CPU", 0) < request.cpus * request.workers or request.gpus
+        if short and any(group["state"] == "PENDING" for group in groups):
+            self._said_waiting_at = now
+            has = f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs"
+            self._journal.event("waiting", f"waiting for workers: {request}; the cluster has {has} free")
