@@ -10,7 +10,7 @@ from commands import metrics, timed, train_command
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=200)
     args = parser.parse_args()
 
     speeds: dict[int, list[float]] = {0: [], 1: []}

@@ -86,6 +86,7 @@ def _private(options: Mapping[str, Any]) -> Iterator[None]:
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+        "RAY_TRAIN_METRICS_ENABLED": "0",  # there is no dashboard to show them
         "GLOO_SOCKET_IFNAME": _loopback_interface(),
         "NCCL_SOCKET_IFNAME": _loopback_interface(),
         "PYTHONUSERBASE": site.getuserbase(),
@@ -99,10 +100,20 @@ def _private(options: Mapping[str, Any]) -> Iterator[None]:
             with environment({"HOME": str(home)}), _children_deaf_to(signal.SIGTERM, signal.SIGHUP):
                 ray.init(address="local", include_dashboard=False, runtime_env=for_workers, **options)
             started = set(psutil.Process().children()) - before
+            if not options["log_to_driver"]:
+                _end_log_monitor(started)
             yield
         finally:
             _shut_down(started)
             ray_constants.ENABLE_RAY_CLUSTER = was_open
+
+
+def _end_log_monitor(started: set[psutil.Process]) -> None:
+    """It polls every log file for a driver that shows none, on the cores that train."""
+    for process in started:
+        with contextlib.suppress(psutil.Error):
+            if any(word.endswith("log_monitor.py") for word in process.cmdline()):
+                process.kill()
 
 
 def _shut_down(started: set[psutil.Process]) -> None:

@@ -8,8 +8,8 @@ from raytrainer.errors import UserError
 
 _STEPS = 600
 _SIZE = {
-    "layers": 3,
-    "width": 128,
+    "layers": 2,
+    "width": 96,
     "mlp_ratio": 4.0,
     "rope_base": 10_000.0,
     "norm_eps": 1e-5,

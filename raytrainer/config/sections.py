@@ -72,9 +72,9 @@ class ModelConfig:
     style: Literal["modern", "classic"] | None = None
     """The family of defaults: modern, or classic (GPT-2)."""
     layers: Count | None = None
-    """Transformer blocks. By default 3."""
+    """Transformer blocks. By default 2."""
     width: Count | None = None
-    """Channels of the residual stream. By default 128."""
+    """Channels of the residual stream. By default 96."""
     heads: Count | None = None
     """Attention heads. By default one for every 32 channels, or every 64 above a width of 256."""
     context: Count = 128
