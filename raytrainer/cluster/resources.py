@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from raytrainer.config.sections import RunConfig
+from raytrainer.config.run import RunConfig
 from raytrainer.errors import UserError
 
 

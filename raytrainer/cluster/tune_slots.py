@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from raytrainer.cluster.resources import Request, size_request
-from raytrainer.config.sections import RunConfig
+from raytrainer.config.run import RunConfig
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,14 @@ from typing import Any, Self, get_type_hints
 
 import yaml
 
-from raytrainer.config import guards, outputs, sections
+from raytrainer.config import guards, outputs
+from raytrainer.config.data import DataConfig, TaskConfig
 from raytrainer.config.fine import FineConfig
+from raytrainer.config.model import InitConfig, ModelConfig
 from raytrainer.config.music import MusicConfig
+from raytrainer.config.optim import OptimConfig, ScheduleConfig
+from raytrainer.config.run import RunConfig
+from raytrainer.config.train import TrainConfig
 from raytrainer.config.tune import TuneConfig
 from raytrainer.config.values import convert
 from raytrainer.config.wave import WaveConfig
@@ -21,17 +26,17 @@ LENGTH_KEYS = ("train.steps", "train.tokens", "train.epochs")
 
 @dataclass(frozen=True)
 class Config:
-    run: sections.RunConfig = field(default_factory=sections.RunConfig)
-    data: sections.DataConfig = field(default_factory=sections.DataConfig)
-    task: sections.TaskConfig = field(default_factory=sections.TaskConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    task: TaskConfig = field(default_factory=TaskConfig)
     music: MusicConfig = field(default_factory=MusicConfig)
     fine: FineConfig = field(default_factory=FineConfig)
     wave: WaveConfig = field(default_factory=WaveConfig)
-    model: sections.ModelConfig = field(default_factory=sections.ModelConfig)
-    init: sections.InitConfig = field(default_factory=sections.InitConfig)
-    train: sections.TrainConfig = field(default_factory=sections.TrainConfig)
-    optim: sections.OptimConfig = field(default_factory=sections.OptimConfig)
-    schedule: sections.ScheduleConfig = field(default_factory=sections.ScheduleConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    init: InitConfig = field(default_factory=InitConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     clip: guards.ClipConfig = field(default_factory=guards.ClipConfig)
     panic: guards.PanicConfig = field(default_factory=guards.PanicConfig)
     grokfast: guards.GrokfastConfig = field(default_factory=guards.GrokfastConfig)
@@ -102,7 +107,7 @@ class Config:
             raise UserError(f"clip.min ({self.clip.min}) must not exceed clip.max ({self.clip.max})")
         if self.sample.top_k_start and not self.sample.top_k:
             raise UserError("sample.top_k_start eases towards sample.top_k; set that too")
-        if self.init.model is None and self.init != sections.InitConfig():
+        if self.init.model is None and self.init != InitConfig():
             raise UserError("the init keys describe a warm start; set init.model too")
 
 

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import numpy as np
 import torch
 
-from raytrainer.config.sections import DataConfig
+from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import SPLITS, Corpus
 from raytrainer.data.files import Found
 from raytrainer.data.preparation import (

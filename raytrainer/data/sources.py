@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from raytrainer.config.sections import DataConfig
+from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import Corpus
 from raytrainer.data.files import Found, find_files, standard_library
 from raytrainer.data.pairs.arrays import find_tracks

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from raytrainer.config.sections import DataConfig
+from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import SPLITS, Corpus
 from raytrainer.data.documents import Document, Piece, character_border, pieces, scan
 from raytrainer.data.files import Found

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrainer.config.sections import DataConfig
+from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import SPLITS, Corpus
 from raytrainer.data.files import Found
 from raytrainer.data.preparation import Mapper, Preparation, describe_skipped, fingerprint_of, with_progress

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from raytrainer.config.sections import OptimConfig
+from raytrainer.config.optim import OptimConfig
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from raytrainer.config.sections import ScheduleConfig
+from raytrainer.config.optim import ScheduleConfig
 from raytrainer.errors import UserError
 
 

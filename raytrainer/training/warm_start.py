@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from raytrainer.config import Config
-from raytrainer.config.sections import InitConfig
+from raytrainer.config.model import InitConfig
 from raytrainer.errors import UserError
 from raytrainer.model.exchange.layout import VOCABULARY_TABLES
 from raytrainer.model.sources import read_model

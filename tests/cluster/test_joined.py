@@ -9,7 +9,7 @@ import raytrainer
 from raytrainer.cluster.resources import size_request
 from raytrainer.cluster.supervisor import Pulse
 from raytrainer.cluster.watchdog import Watchdog
-from raytrainer.config.sections import RunConfig
+from raytrainer.config.run import RunConfig
 from raytrainer.data import text
 from tests.cluster.support import config_file, running
 from tests.support import events, made_up_text, wait_for

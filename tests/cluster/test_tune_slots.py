@@ -2,7 +2,7 @@ import pytest
 
 from raytrainer import UserError
 from raytrainer.cluster.tune_slots import size_slots
-from raytrainer.config.sections import RunConfig
+from raytrainer.config.run import RunConfig
 
 LAPTOP, SERVER, GPUS = [{"CPU": 2}], [{"CPU": 16}], [{"CPU": 2, "GPU": 2}]
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from raytrainer import UserError, main, prepare
-from raytrainer.config.sections import DataConfig
+from raytrainer.config.data import DataConfig
 from raytrainer.data.audio import AudioPreparation
 from raytrainer.data.sources import open_data, plan_preparation
 from raytrainer.data.text import TextPreparation

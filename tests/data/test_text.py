@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from raytrainer import UserError, prepare
-from raytrainer.config.sections import DataConfig
+from raytrainer.config.data import DataConfig
 from raytrainer.data import documents, shards, text
 from raytrainer.data.corpus import Corpus
 from raytrainer.data.sources import open_data

@@ -7,7 +7,7 @@ import tokenizers
 import transformers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from raytrainer.config.sections import DataConfig
+from raytrainer.config.data import DataConfig
 from raytrainer.data.sources import open_data
 from raytrainer.tokenizers.subword import SubwordTokenizer
 from tests.model.exchange.support import TEXT, cached_model

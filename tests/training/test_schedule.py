@@ -1,7 +1,7 @@
 import pytest
 
 from raytrainer import UserError
-from raytrainer.config.sections import ScheduleConfig
+from raytrainer.config.optim import ScheduleConfig
 from raytrainer.training.schedule import Schedule
 
 

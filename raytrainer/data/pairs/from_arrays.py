@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from raytrainer.config.sections import DataConfig
+from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import SPLITS, Corpus
 from raytrainer.data.pairs.arrays import Track
 from raytrainer.data.pairs.streams import aligned, choose_stream, paired

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from raytrainer.config.sections import DataConfig
+from raytrainer.config.data import DataConfig
 from raytrainer.data.audio import TrackPreparation, own_device
 from raytrainer.data.corpus import Corpus
 from raytrainer.data.files import Found

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from raytrainer.config import Config, settle
-from raytrainer.config.sections import InitConfig, ModelConfig
+from raytrainer.config.model import InitConfig, ModelConfig
 from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.exchange.families import GPT2
