@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from raytrainer.config.optim import OptimConfig
-
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+from raytrainer.training.muon import muon_updates
 
 
 @dataclass(frozen=True)
@@ -81,31 +80,10 @@ class Optimizer:
         gradients, momenta = self.gradients(names), self._slots(names, "momentum")
         torch._foreach_lerp_(momenta, gradients, 1 - self.config.momentum)
         directions = torch._foreach_lerp(gradients, momenta, self.config.momentum)  # Nesterov
-        alike: dict[tuple[int, ...], list[tuple[Tensor, Tensor]]] = {}
-        for name, direction in zip(names, directions, strict=True):
-            alike.setdefault(tuple(sorted(direction.shape)), []).append((self.parameters[name], direction))
-        for pairs in alike.values():
-            updates = orthogonalize(torch.stack([_wide(direction) for _, direction in pairs]))
-            for (matrix, _), update in zip(pairs, updates, strict=True):
-                if weight_decay:
-                    matrix.mul_(1 - lr * weight_decay)
-                _wide(matrix).sub_(update, alpha=lr * max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5)
-
-
-def orthogonalize(matrices: Tensor) -> Tensor:
-    """Five Newton-Schulz steps bring the singular values of each (rows <= columns) matrix near 1."""
-    a, b, c = _NEWTON_SCHULZ
-    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
-    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
-        x = x.bfloat16()
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
-
-
-def _wide(matrix: Tensor) -> Tensor:
-    return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+        matrices = [self.parameters[name] for name in names]
+        if weight_decay:
+            torch._foreach_mul_(matrices, 1 - lr * weight_decay)
+        torch._foreach_sub_(matrices, muon_updates(directions), alpha=lr)
 
 
 def _group_of(config: OptimConfig, matrix: bool, in_block: bool, table: bool) -> Group:

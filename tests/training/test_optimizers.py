@@ -6,7 +6,8 @@ import torch
 from raytrainer.config import settle
 from raytrainer.tasks import make_task
 from raytrainer.tokenizers.text import ByteTokenizer
-from raytrainer.training.optimizers import Optimizer, orthogonalize
+from raytrainer.training.muon import orthogonalize
+from raytrainer.training.optimizers import Optimizer
 
 
 def stepped_beside(config, reference_of):
