@@ -80,7 +80,7 @@ class _Group:
 
 
 class CacheStep:
-    """What the model sees as its `Cache` during one forward pass."""
+    """What the model sees as its `Past` during one forward pass."""
 
     def __init__(self, cache: SlotCache, spans: Sequence[_Span]) -> None:
         self._cache, self._spans, self._device = cache, spans, cache.keys.device
@@ -106,7 +106,7 @@ class CacheStep:
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def with_history(self, site: str, x: Tensor, count: int) -> Tensor:
+    def earlier(self, site: str, x: Tensor, count: int) -> list[Tensor]:
         history = self._cache.history
         if site not in history:
             history[site] = x.new_zeros(len(self._cache.filled), count, *x.shape[2:])
@@ -115,7 +115,7 @@ class CacheStep:
         slots, sources, last_rows = self._history_indices[count]
         recent = torch.cat([history[site][slots].flatten(0, 1), x[:, 0]])[sources]
         history[site][slots] = recent[last_rows, 1:]
-        return recent
+        return [recent[:, count - back, None] for back in range(1, count + 1)]
 
     def _index_history(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """Where each row finds its past, in the spans' stored positions followed by the step's rows."""

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raytrainer.model.cache import Cache
 from raytrainer.model.ends import Batch, Score
 from raytrainer.model.layers import Linear, Table
 from raytrainer.model.losses import IGNORE, head_loss
+from raytrainer.model.past import Past
 
 UNUSED = 0
 """The row that adds nothing. It fills the positions that have fewer codes than others."""
@@ -20,7 +20,7 @@ class SummedEmbedding(nn.Module):
         super().__init__()
         self.codes = Table(rows, width)
 
-    def forward(self, rows: Tensor, cache: Cache | None) -> Tensor:
+    def forward(self, rows: Tensor, past: Past) -> Tensor:
         """(B, T, codes) to (B, T, C)."""
         sums = F.embedding_bag(rows.flatten(0, 1), self.codes.weight, mode="sum", padding_idx=UNUSED)
         return sums.unflatten(0, rows.shape[:2])

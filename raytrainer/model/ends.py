@@ -6,12 +6,12 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from raytrainer.model.architecture import Architecture
-from raytrainer.model.cache import Cache, with_history
 from raytrainer.model.layers import Linear, Table
 from raytrainer.model.losses import IGNORE, head_loss
+from raytrainer.model.past import Past
 
 Batch = Mapping[str, Tensor]
-"""`inputs`, `targets`, in training `noise`, and whatever a task adds. The first axis is the window."""
+"""By window: `inputs`, `targets`, in training `noise`, maybe `documents`, and whatever a task adds."""
 
 _NGRAM_FACTOR, _NGRAM_PRIME = 1_000_003, 2**31 - 1
 
@@ -32,12 +32,11 @@ class TokenEmbedding(nn.Module):
         )
         self.ngram_rows = arch.ngram_rows
 
-    def forward(self, ids: Tensor, cache: Cache | None) -> Tensor:
+    def forward(self, ids: Tensor, past: Past) -> Tensor:
         x = self.tokens(ids)
         if self.ngram_rows:
-            recent = with_history(cache, "ids", ids + 1, 2)  # 0 stands for "before the start"
-            hashed = recent[:, 2:]
-            for table, earlier in zip(self.ngrams, (recent[:, 1:-1], recent[:, :-2]), strict=True):
+            hashed = ids + 1  # 0 stands for "before the start"
+            for table, earlier in zip(self.ngrams, past.earlier("ids", hashed, 2), strict=True):
                 hashed = (hashed * _NGRAM_FACTOR + earlier) % _NGRAM_PRIME
                 x = x + table(hashed * 48_271 % _NGRAM_PRIME % self.ngram_rows)
         return x

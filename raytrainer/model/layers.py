@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from raytrainer.model import kernels
 from raytrainer.model.architecture import Architecture
-from raytrainer.model.cache import Cache, with_history
 from raytrainer.model.dropout import dropout
+from raytrainer.model.past import Past
 
 Rotation = tuple[Tensor, Tensor]
 """Cosines and signed sines, each (B or 1, 1, T, D)."""
@@ -69,8 +69,8 @@ class TokenShift(nn.Module):
         self.mix = nn.Parameter(torch.linspace(0, 1, width))
         self.site = site
 
-    def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
-        before = with_history(cache, self.site, x, 1)[:, :-1]
+    def forward(self, x: Tensor, past: Past) -> Tensor:
+        (before,) = past.earlier(self.site, x, 1)
         return torch.lerp(x, before, self.mix.to(x.dtype))
 
 
@@ -84,15 +84,12 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(arch.head_size, arch.norm_eps) if arch.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(arch.head_size, arch.norm_eps) if arch.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, rotation: Rotation | None, cache: Cache | None) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation | None, past: Past) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_size)).split(self.head_counts, dim=2)
         q, k, v = (part.transpose(1, 2) for part in (self.q_norm(q), self.k_norm(k), v))  # (B, heads, T, D)
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
-        if cache is None:
-            y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
-        else:
-            y = cache.attend(self.layer, q, k, v)
+        y = past.attend(self.layer, q, k, v)
         return self.out(y.transpose(1, 2).flatten(2))
 
 
@@ -127,14 +124,12 @@ class Block(nn.Module):
         self.mlp_shift = TokenShift(arch.width, f"mlp{layer}") if arch.token_shift else None
         self.mlp = MLP(arch)
 
-    def forward(
-        self, x: Tensor, rotation: Rotation | None, noise: Tensor | None, cache: Cache | None
-    ) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation | None, noise: Tensor | None, past: Past) -> Tensor:
         y = self.attention_norm(x)
         if self.attention_shift is not None:
-            y = self.attention_shift(y, cache)
-        x = x + dropout(self.attention(y, rotation, cache), self.dropout, noise, site=2 * self.layer + 1)
+            y = self.attention_shift(y, past)
+        x = x + dropout(self.attention(y, rotation, past), self.dropout, noise, site=2 * self.layer + 1)
         y = self.mlp_norm(x)
         if self.mlp_shift is not None:
-            y = self.mlp_shift(y, cache)
+            y = self.mlp_shift(y, past)
         return x + dropout(self.mlp(y), self.dropout, noise, site=2 * self.layer + 2)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from raytrainer.model.architecture import Architecture
-from raytrainer.model.cache import Cache
 from raytrainer.model.dropout import dropout
 from raytrainer.model.ends import Batch, Score, TokenEmbedding, TokenHead
 from raytrainer.model.layers import Block, Linear, Rotary, Table, make_norm
+from raytrainer.model.past import Past, WholeWindows
 
 
 class Transformer(nn.Module):
@@ -34,26 +34,24 @@ class Transformer(nn.Module):
     def forward(self, batch: Batch) -> Score:
         return self.head(self.hidden(batch), batch)
 
-    def logits(self, batch: Batch, cache: Cache | None = None) -> Tensor:
+    def logits(self, batch: Batch, cache: Past | None = None) -> Tensor:
         return self.head.logits(self.hidden(batch, cache))
 
-    def hidden(self, batch: Batch, cache: Cache | None = None) -> Tensor:
+    def hidden(self, batch: Batch, cache: Past | None = None) -> Tensor:
         """(B, T, C): what the head sees."""
         return self.norm(self.residual(batch, cache))
 
-    def residual(self, batch: Batch, cache: Cache | None = None) -> Tensor:
+    def residual(self, batch: Batch, cache: Past | None = None) -> Tensor:
         """(B, T, C): the residual stream after the last block."""
         inputs, noise = batch["inputs"], batch.get("noise")
-        positions = (
-            torch.arange(inputs.shape[1], device=inputs.device)[None] if cache is None else cache.positions
-        )
-        x = self.embed(inputs, cache)
+        past = cache or WholeWindows(inputs, batch.get("documents"))
+        x = self.embed(inputs, past)
         if self.positions is not None:
-            x = x + self.positions(positions)
+            x = x + self.positions(past.positions)
         x = dropout(x, self.arch.dropout, noise, site=0)
-        rotation = None if self.rotary is None else self.rotary(positions)
+        rotation = None if self.rotary is None else self.rotary(past.positions)
         for block in self.blocks:
-            x = block(x, rotation, noise, cache)
+            x = block(x, rotation, noise, past)
         return x
 
     def condition(self, extras: Batch) -> Batch:

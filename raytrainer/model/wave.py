@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raytrainer.model.architecture import Architecture
-from raytrainer.model.cache import Cache
 from raytrainer.model.ends import Batch
 from raytrainer.model.layers import Linear
+from raytrainer.model.past import Past, WholeWindows
 from raytrainer.model.transformer import Transformer
 
 ABSENT = -1
@@ -42,13 +42,13 @@ class WaveTransformer(Transformer):
 
     def condition(self, extras: Batch) -> Batch:
         previous = extras["previous"]
-        x = self.embed(previous.clamp(min=0), None)
+        x = self.embed(previous.clamp(min=0), WholeWindows(previous))
         if self.positions is not None:
             x = x + self.positions.weight
         # An absent block is summarised too and given no share, so every step reaches every weight.
         return {"summary": self.tree(x), "share": self.mix * (previous[:, :1, None] != ABSENT)}
 
-    def residual(self, batch: Batch, cache: Cache | None = None) -> Tensor:
+    def residual(self, batch: Batch, cache: Past | None = None) -> Tensor:
         x = super().residual(batch, cache)
         before = batch if "summary" in batch else self.condition(batch)
         return torch.lerp(x, before["summary"].to(x.dtype), before["share"].to(x.dtype))

@@ -46,6 +46,29 @@ def test_no_variant_sees_the_future_or_another_window(keys):
 
 
 @pytest.mark.parametrize("keys", VARIANTS, ids=str)
+def test_each_document_of_a_window_is_read_as_if_it_stood_alone(keys):
+    model, ids = scrambled(keys), torch.randint(49, (2, 12))
+    documents = torch.tensor([[7] * 4 + [8] + [9] * 7, [3] * 10 + [4] * 2])
+    packed = model.logits({"inputs": ids, "documents": documents})
+    for document in documents.unique():
+        inside = documents == document
+        torch.testing.assert_close(packed[inside], model.logits({"inputs": ids[inside][None]})[0])
+        changed = model.logits({"inputs": ids + inside, "documents": documents})
+        assert (changed != packed).any(-1).equal(inside)
+
+
+def test_other_document_borders_need_no_new_graph():
+    graphs, model, ids = [], scrambled({"ngram_rows": 64}), torch.randint(49, (2, 12))
+    compiled = torch.compile(
+        model.hidden, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    for length in (3, 5):
+        batch = {"inputs": ids, "documents": torch.arange(24).view(2, 12) // length}
+        torch.testing.assert_close(compiled(batch), model.hidden(batch))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("keys", VARIANTS, ids=str)
 def test_the_loss_is_that_of_the_logits_and_reaches_every_parameter(keys):
     model, ids = scrambled(keys).eval(), torch.randint(50, (2, 13))
     batch = {"inputs": ids[:, :-1], "targets": ids[:, 1:]}
