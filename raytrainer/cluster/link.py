@@ -53,6 +53,9 @@ class RayLink:
     def stop_wanted(self) -> bool:
         return self._stop
 
+    def save_wanted(self) -> bool:
+        return False
+
     def close(self) -> None:
         self._closing.set()
         self._thread.join()

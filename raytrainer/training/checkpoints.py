@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from raytrainer.model.stored import StoredModel
@@ -25,6 +25,7 @@ from raytrainer.training.progress import Progress, needed_checkpoints
 from raytrainer.training.run import Run
 
 GROKFAST = "/grokfast"
+_BEAT_S = 0.25
 
 
 class Checkpoints:
@@ -33,22 +34,20 @@ class Checkpoints:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
         self._newest: str | None = None
-        self._saved_at = time.monotonic()
 
     @property
     def name_now(self) -> str:
         return checkpoint_name(self._run.progress.step, self._run.progress.timeline)
 
-    @property
-    def overdue(self) -> bool:
-        return time.monotonic() - self._saved_at > 60 * self._run.config.checkpoint.minutes
-
     def save(self, milestone: bool = False) -> None:
         """Copy the state now, and write it while training goes on."""
         run = self._run
-        if not run.world.leads or self._newest == self.name_now:
+        if self._newest == self.name_now:
             return
         self.wait()
+        self._newest, run.saved_at = self.name_now, time.monotonic()
+        if not run.world.leads:
+            return
         state = run.optimizer.state | {name + GROKFAST: mean for name, mean in run.grokfast_averages.items()}
         weights, state = (
             {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
@@ -59,16 +58,18 @@ class Checkpoints:
             "progress": dataclasses.asdict(run.progress),
             "guards": dataclasses.asdict(run.guards.state),
         }
-        self._newest, self._saved_at = self.name_now, time.monotonic()
         self._writing = self._thread.submit(self._write, stored, self._newest, fields, milestone)
 
     def check(self) -> None:
         """Raise what a finished write raised."""
         if self._writing and self._writing.done():
-            self.wait()
+            self._writing.result()
 
     def wait(self) -> None:
+        """All workers must call it. Storage that is out may take minutes, which is no hang."""
         writing, self._writing = self._writing, None
+        while self._run.world.any(bool(writing and wait([writing], _BEAT_S).not_done)):
+            self._run.link.beat()
         if writing:
             writing.result()
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,14 +30,23 @@ from raytrainer.training.world import World
 _FLOPS_THAT_REPAY_COMPILING = 1e16
 
 
+class Wishes(NamedTuple):
+    """What a worker knows from its link or its clock. All act on it if it is true on any."""
+
+    stop: bool = False
+    save_now: bool = False
+    save_overdue: bool = False
+
+
 class Run:
     def __init__(self, job: Job, world: World, link: Link, reader: SegmentReader = Share.read) -> None:
         config = job.config
         self.job, self.config, self.world, self.link = job, config, world, link
         self.progress = Progress()
         self.step_tokens = config.train.batch_size * config.model.context
-        self.stopping = False
-        """Whether any worker was asked to stop, as of the last step."""
+        self.wishes = Wishes()
+        """Those of all workers, as of the last step."""
+        self.saved_at = time.monotonic()
 
         windows = job.task.windows(job.corpus, "train", training=True)
         self.order = Order(len(windows), config.train.batch_size, config.run.seed, windows.block)
@@ -94,9 +103,7 @@ class Run:
         loss_scale = self.guards.state.loss_scale.value if self.guards.scales_loss else 1.0
         summed_loss, count = self._accumulate(micro_batches, loss_scale / self.step_tokens)
         norm = self._norm() if self.world.leads else torch.zeros_like(count)
-        stop = torch.full_like(count, self.link.stop_wanted())
-        loss, scored, length, stops = self.world.sum(torch.stack([summed_loss, count, norm, stop])).tolist()
-        self.stopping = stops > 0
+        loss, scored, length = self._agree(summed_loss, count, norm)
         correction = self.step_tokens / max(scored, 1) / loss_scale
         self._scale_gradients(correction)
         return loss / max(scored, 1), length * correction
@@ -136,6 +143,17 @@ class Run:
                 (loss * (scale * self.world.size)).backward()  # DDP divides by the number of workers
             totals += torch.stack([loss.detach(), score.counts.sum()])
         return totals
+
+    def _agree(self, *values: Tensor) -> list[float]:
+        """Sum `values` over the workers and pool their wishes. Only here does a step wait for the device."""
+        overdue = time.monotonic() - self.saved_at > 60 * self.config.checkpoint.minutes
+        self.wishes = Wishes(self.link.stop_wanted(), self.link.save_wanted(), overdue)
+        if self.world.size == 1:
+            return torch.stack(values).tolist()
+        votes = (torch.full_like(values[0], wish) for wish in self.wishes)
+        sums = self.world.sum(torch.stack([*values, *votes])).tolist()
+        self.wishes = Wishes(*map(bool, sums[len(values) :]))
+        return sums[: len(values)]
 
     def _norm(self) -> Tensor:
         return torch.stack(torch._foreach_norm(self.optimizer.gradients())).norm()

@@ -63,7 +63,9 @@ class Session:
                     self._say(kind, text)
                 if trouble := report.verdict.diverged or self._close_step(report):
                     self._roll_back(trouble)
-                if run.stopping:
+                if run.wishes.save_now:
+                    self._save_and_wait()
+                if run.wishes.stop:
                     break
             self.checkpoints.save()
             self.checkpoints.wait()
@@ -109,7 +111,7 @@ class Session:
         with self.meter.clock("save"):
             self.checkpoints.check()
             needed = keeping.mark(run, self.checkpoints.name_now, report.loss if report else None, val_loss)
-            if needed or self.checkpoints.overdue:
+            if needed or run.wishes.save_overdue:
                 self.checkpoints.save(milestone=keeping.is_milestone(run))
         return None
 
@@ -151,11 +153,14 @@ class Session:
             f"rolled back from step {failed_at}: {trouble}. Batches {then.batch} to {progress.batch - 1} are "
             f"passed over, and the peak rate is now {guards.lr_scale:.0%} of optim.lr",
         )
-        with self.meter.clock("save"):
-            self.checkpoints.save()
-            self.checkpoints.wait()  # the metrics may be cut only once no resume can land beyond the cut
+        self._save_and_wait()  # the metrics may be cut only once no resume can land beyond the cut
         if self.journal:
             self.journal.cut_back(progress.step)
+
+    def _save_and_wait(self) -> None:
+        with self.meter.clock("save"):
+            self.checkpoints.save()
+            self.checkpoints.wait()
 
     def _say(self, kind: str, text: str) -> None:
         if self.journal:

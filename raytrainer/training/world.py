@@ -30,6 +30,10 @@ class World:
             dist.all_reduce(values)
         return values
 
+    def any(self, flag: bool) -> bool:
+        """Whether it is true on any worker. It waits for all of them."""
+        return bool(self.sum(torch.full((), float(flag), device=self.device))) if self.size > 1 else flag
+
     def gather(self, value: T) -> list[T]:
         """Every worker's value, by rank. It waits for all of them."""
         values: list[Any] = [value] * self.size
