@@ -122,14 +122,14 @@ def main() -> None:
         os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
         unbroken, broken = Path(scratch, "unbroken"), Path(scratch, "broken")
         timed(train_command("shakespeare", keys | {"run.dir": unbroken}))
-        victim = Victim(train_command("shakespeare", keys | {"run.dir": broken}), Folder(broken))
+        victim = Victim(train_command("shakespeare", keys | {"run.dir": broken}), Folder.at(broken))
         try:
             tally = attack(victim, sorted(draw.sample(range(1, steps - 200), args.kills)), draw)
             finished = victim.driver.wait() == 0
         finally:
             victim.driver.kill()
         ours, theirs = (
-            StoredModel.read(next(committed(Folder(run)))[0]).weights for run in (broken, unbroken)
+            StoredModel.read(next(committed(Folder.at(run)))[0]).weights for run in (broken, unbroken)
         )
         losses = [[line.get("train/loss") for line in metrics(run)] for run in (broken, unbroken)]
 

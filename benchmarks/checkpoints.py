@@ -19,9 +19,9 @@ ONE_STEP = {"train.max_minutes": 1e-9}
 def saving_cost(run: Path) -> None:
     status = raytrainer.train({"run.dir": run, "run.workers": 0})
     last = metrics(run)[-1]
-    checkpoint, _ = next(committed(Folder(run)))
+    checkpoint, _ = next(committed(Folder.at(run)))
     stored, began = StoredModel.read(checkpoint, optimizer=True), time.perf_counter()
-    stored.write(Folder(run) / "copy")
+    stored.write(Folder.at(run) / "copy")
     written, waited = time.perf_counter() - began, last["time/save_s"]
     print(
         f"the loop waited for saves {waited:.3f} s of {status.total_s:.1f} s: {waited / status.total_s:.2%}"
@@ -32,7 +32,7 @@ def saving_cost(run: Path) -> None:
 def stopped_at(run: Path, step: int) -> None:
     """A real run of one step, whose checkpoint and metrics are then rewritten as those of `step`."""
     raytrainer.train({"run.dir": run, "run.workers": 0, "train.steps": 2_000_000, **ONE_STEP})
-    checkpoint, manifest = next(committed(Folder(run)))
+    checkpoint, manifest = next(committed(Folder.at(run)))
     progress = manifest["progress"] | {"step": step, "batch": step}
     stored = StoredModel.read(checkpoint, optimizer=True)
     StoredModel(stored.config, stored.tokenizer, stored.weights, step, stored.optimizer).write(

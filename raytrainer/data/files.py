@@ -24,7 +24,7 @@ def find_files(inputs: Sequence[str | os.PathLike[str]]) -> list[Found]:
     found: dict[Path, Found] = {}
     for given in inputs:
         path = Folder.at(given).path
-        if not Folder(path.parent).has(path.name):
+        if not Folder.at(path.parent).has(path.name):
             raise UserError(f"{given} does not exist; name a file or a folder of data")
         for file in _walk(path) if path.is_dir() else [path]:
             found.setdefault(file.resolve(), Found(file, named=file == path))
@@ -39,7 +39,7 @@ def standard_library() -> list[Found]:
 
 def _walk(root: Path, leave_out: frozenset[str] | set[str] = frozenset()) -> Iterator[Path]:
     for parent, folders, files in os.walk(root):
-        here = Folder(Path(parent))
+        here = Folder.at(Path(parent))
         folders[:] = sorted(
             name
             for name in folders

@@ -68,7 +68,7 @@ def _read_repo(repo: HubRepo, optimizer: bool) -> StoredModel:
     """Small files come first, so a model that we refuse costs no large download."""
     path = repo.fetch([MANIFEST, *hf_import.SMALL_FILES])
     same_commit = HubRepo(repo.name, path.name)
-    if MODEL.is_in(folder := Folder(path)):
+    if MODEL.is_in(folder := Folder.at(path)):
         same_commit.fetch(list(MODEL.read_committed(folder)["files"]))
         return StoredModel.read(folder, optimizer)
     return hf_import.read_hf(path, same_commit.fetch)

@@ -1,156 +1,170 @@
-"""A folder of files, behind the few operations that an object store could offer too."""
+"""A folder of files, on a disk or in an object store, behind the operations that both can offer."""
 
 import contextlib
 import json
 import os
-import shutil
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Self
-
-import filelock
+from typing import Any, BinaryIO
 
 from raytrainer.errors import UserError
 
-_PARTIAL = ".partial"
+PARTIAL = ".partial"
+"""The suffix of a file that is being written."""
 
 
-@dataclass(frozen=True)
-class Folder:
+def is_uri(location: object) -> bool:
+    return isinstance(location, str) and "://" in location
+
+
+class Folder(ABC):
     """An absolute location, so it means the same in every worker. It need not exist yet."""
 
-    path: Path
+    is_local: bool
 
-    @classmethod
-    def at(cls, location: str | os.PathLike[str]) -> Self:
-        if "://" in str(location):
-            raise UserError(f"{location} is a URI; only local or mounted folders are supported")
-        return cls(Path(os.path.normpath(Path(location).expanduser().absolute())))
+    @staticmethod
+    def at(location: str | os.PathLike[str]) -> "Folder":
+        """A path, or an s3:// or gs:// URI."""
+        if is_uri(location):
+            from raytrainer.storage.remote import RemoteFolder
 
-    def __str__(self) -> str:
-        return str(self.path)
+            return RemoteFolder.parse(str(location))
+        from raytrainer.storage.local import LocalFolder
 
-    def __truediv__(self, name: str) -> "Folder":
-        return Folder(self.path / name)
+        return LocalFolder(Path(os.path.normpath(Path(location).expanduser().absolute())))
+
+    @staticmethod
+    def locate(file: str | os.PathLike[str]) -> tuple["Folder", str]:
+        """The folder that holds a file, and its name there."""
+        place = Folder.at(file)
+        return place.parent, place.name
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> "Folder": ...
 
     @property
-    def name(self) -> str:
-        return self.path.name
+    @abstractmethod
+    def path(self) -> Path:
+        """Of a local folder only."""
 
     @property
-    def parent(self) -> "Folder":
-        return Folder(self.path.parent)
+    @abstractmethod
+    def name(self) -> str: ...
 
-    def has(self, name: str) -> bool:
-        with self._permitted():
-            return (self.path / name).exists()
+    @property
+    @abstractmethod
+    def parent(self) -> "Folder": ...
 
+    def exists(self) -> bool:
+        """Whether there is a folder or a file at this very location."""
+        return self.parent.has(self.name)
+
+    def as_typed(self) -> str:
+        """The shortest way to name it in a command."""
+        return str(self)
+
+    @abstractmethod
+    def has(self, name: str) -> bool: ...
+
+    @abstractmethod
     def names(self) -> list[str]:
         """The files and folders directly inside, sorted, less those that are being written."""
-        try:
-            with self._permitted():
-                return sorted(entry.name for entry in self.path.iterdir() if entry.suffix != _PARTIAL)
-        except (FileNotFoundError, NotADirectoryError):
-            return []
 
-    @contextlib.contextmanager
-    def _permitted(self) -> Iterator[None]:
-        try:
-            yield
-        except PermissionError as error:
-            raise UserError(
-                f"cannot open {self} ({error.strerror}); choose a folder that you may use"
-            ) from None
+    @abstractmethod
+    def walk(self) -> Iterator[tuple[str, int]]:
+        """The relative name and the size of every file below, sorted by name."""
 
+    @abstractmethod
+    def size(self, name: str) -> int: ...
+
+    @abstractmethod
     def open(self, name: str) -> BinaryIO:
-        return (self.path / name).open("rb")
+        """Seekable, and it fetches little more than is read."""
 
-    def read(self, name: str) -> bytes:
-        return (self.path / name).read_bytes()
+    @abstractmethod
+    def read(self, name: str) -> bytes: ...
 
     def read_json(self, name: str) -> Any:
         return json.loads(self.read(name))
 
-    def write(self, name: str, content: bytes) -> None:
+    @abstractmethod
+    def local_copy(self, name: str) -> Path:
+        """A file or folder for a library that needs a path: the thing itself, or a copy in the cache."""
+
+    @abstractmethod
+    def writer(self, name: str) -> contextlib.AbstractContextManager[BinaryIO]:
         """Replace the file in one go: a reader, or a crash, finds the old content or the new."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        partial = self.path / f".{name}.{uuid.uuid4().hex[:8]}{_PARTIAL}"
-        try:
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path / name)
-        finally:
-            partial.unlink(missing_ok=True)
+
+    def write(self, name: str, content: bytes) -> None:
+        with self.writer(name) as file:
+            file.write(content)
 
     def write_json(self, name: str, value: Any) -> None:
         self.write(name, json.dumps(value, indent=1).encode() + b"\n")
 
+    @abstractmethod
     def append(self, name: str, line: str) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as file:
-            file.write(line + "\n")
+        """For .jsonl and .log files. Several processes may append to one."""
 
+    @abstractmethod
     def sync(self, name: str) -> None:
-        """Make the appended lines outlast a loss of power."""
-        with (self.path / name).open("ab") as file:
-            os.fsync(file.fileno())
+        """Make the lines that this process appended outlast its machine."""
 
+    @abstractmethod
+    def consolidate(self, name: str) -> None:
+        """Make the appended lines one plain file. No other process may be appending."""
+
+    @abstractmethod
+    def truncate(self, name: str, size: int) -> None:
+        """No other process may be appending."""
+
+    @abstractmethod
     def rename(self, name: str, new_name: str) -> None:
         """Not atomic everywhere, so only for setting aside, never for committing."""
-        self.remove(new_name)
-        (self.path / name).replace(self.path / new_name)
 
-    def truncate(self, name: str, size: int) -> None:
-        os.truncate(self.path / name, size)
-
+    @abstractmethod
     def remove(self, name: str) -> None:
         """Remove a file, or a folder with all that it holds. Neither has to exist."""
-        target = self.path / name
-        if target.is_dir():
-            shutil.rmtree(target, ignore_errors=True)
-        else:
-            target.unlink(missing_ok=True)
 
     def require_writable(self, option: str) -> None:
         """Create the folder, or say which `option` should name another."""
-        probe = f".probe-{uuid.uuid4().hex[:8]}{_PARTIAL}"
+        probe = f".probe-{uuid.uuid4().hex[:8]}{PARTIAL}"
         try:
             self.write(probe, b"probe")
             self.remove(probe)
         except OSError as error:
-            raise UserError(f"cannot write to {self} ({error.strerror}); choose another {option}") from None
+            why = error.strerror or error
+            raise UserError(f"cannot write to {self} ({why}); choose another {option}") from None
 
-    @contextlib.contextmanager
-    def lock(self, name: str, wait_s: float) -> Iterator[None]:
-        """Keep other processes out. The system frees a dead holder's lock. Raises TimeoutError."""
-        with filelock.FileLock(self.path / name, timeout=wait_s):
-            yield
+    @abstractmethod
+    def lock(self, name: str, wait_s: float) -> contextlib.AbstractContextManager[None]:
+        """Keep other processes out, until this one leaves or dies.
 
-    def is_locked(self, name: str) -> bool:
-        if not self.has(name):
-            return False
-        try:
-            with self.lock(name, wait_s=0):
-                return False
-        except TimeoutError:
-            return True
-        except OSError:  # a read-only copy, which nobody can be writing
-            return False
+        Raises TimeoutError if a living one holds it for `wait_s` seconds; -1 waits for ever.
+        """
+
+    @abstractmethod
+    def is_locked(self, name: str) -> bool: ...
 
 
 def output_folder(location: str | os.PathLike[str]) -> Folder:
     """Like `Folder.at`, but never inside the copy of a job's working directory, which Ray deletes."""
     folder = Folder.at(location)
-    if "working_dir_files" in folder.path.parts and "runtime_resources" in folder.path.parts:
+    if folder.is_local and {"working_dir_files", "runtime_resources"} <= set(folder.path.parts):
         return Folder.at(Path("~/raytrainer") / os.path.relpath(folder.path))
     return folder
 
 
 def cache_folder() -> Folder:
-    """Where files that can be made again are kept."""
-    if chosen := os.environ.get("RAYTRAINER_CACHE"):
+    """Where prepared data is kept. Many nodes need one that they all reach."""
+    chosen = os.environ.get("RAYTRAINER_CACHE")
+    return Folder.at(chosen) if chosen else local_cache_folder()
+
+
+def local_cache_folder() -> Folder:
+    """Where this machine keeps files that can be made again."""
+    if (chosen := os.environ.get("RAYTRAINER_CACHE")) and not is_uri(chosen):
         return Folder.at(chosen)
     return Folder.at(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "raytrainer"

@@ -26,7 +26,7 @@ def checkpoint(tmp_path):
     values = {"data.path": "/diaries", "run.dir": "/diaries/run", "sample.temperature": 0.3}
     state = {f"{name}/exp_avg": torch.ones_like(tensor) for name, tensor in stored.weights.items()}
     stored = dataclasses.replace(stored, config=stored.config.with_values(values), optimizer=state)
-    stored.write(Folder(tmp_path / "checkpoint"))
+    stored.write(Folder.at(tmp_path / "checkpoint"))
     return tmp_path / "checkpoint"
 
 

@@ -16,7 +16,7 @@ from tests.model.exchange.their_gpt import TheirGPT
 
 @pytest.fixture
 def pretrained(tmp_path):
-    write_hf(tiny_stored(tiny_bpe(), style="classic"), Folder(tmp_path / "pretrained"))
+    write_hf(tiny_stored(tiny_bpe(), style="classic"), Folder.at(tmp_path / "pretrained"))
     return tmp_path / "pretrained"
 
 

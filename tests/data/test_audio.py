@@ -148,7 +148,7 @@ def test_ray_writes_the_same_tokens(tmp_path, ray_cluster):
 
     local = prepared_songs()
     plan = plan_preparation([songs()], DataConfig(), local.tokenizer())
-    remote = plan.build(Folder(tmp_path), map_on_cluster)
+    remote = plan.build(Folder.at(tmp_path), map_on_cluster)
     for split in ("train", "val"):
         np.testing.assert_equal(tracks_of(remote, split), tracks_of(local, split))
 

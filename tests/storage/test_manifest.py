@@ -11,8 +11,8 @@ THING = Format("thing", 2)
 
 @pytest.fixture
 def folder(tmp_path):
-    THING.commit(Folder(tmp_path), {"a.bin": b"abc"}, {"step": 3, "pair": (1.5, 2)})
-    return Folder(tmp_path)
+    THING.commit(Folder.at(tmp_path), {"a.bin": b"abc"}, {"step": 3, "pair": (1.5, 2)})
+    return Folder.at(tmp_path)
 
 
 def test_a_commit_reads_back(folder):

@@ -202,7 +202,7 @@ def test_cutting_back_metrics_drops_later_and_torn_lines(tmp_path):
     lines = [json.dumps({"step": step, "filler": "x" * 90}) + "\n" for step in range(3000)]
     (tmp_path / "metrics.jsonl").write_text("".join(lines) + '{"step": 30')
     for step in (5000, 2999, 1200, 0, -1):
-        Journal(Folder(tmp_path), print).cut_back(step)
+        Journal(Folder.at(tmp_path), print).cut_back(step)
         assert (tmp_path / "metrics.jsonl").read_text() == "".join(lines[: step + 1])
 
 

@@ -35,7 +35,7 @@ def private_code_cache(tmp_path, monkeypatch):
 
 
 def through_transformers(stored, folder, trust=True):
-    write_hf(stored, Folder(folder))
+    write_hf(stored, Folder.at(folder))
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder, trust_remote_code=trust, output_loading_info=True
     )
@@ -99,7 +99,7 @@ def test_our_code_follows_left_padding_beams_and_labels(tmp_path):
 @pytest.mark.parametrize("make", [ByteTokenizer, lambda: CharTokenizer(TEXT), tiny_bpe])
 def test_the_tokenizer_keeps_its_ids_even_when_transformers_saves_it_again(tmp_path, make):
     ours, out = make(), tmp_path / "out"
-    write_hf(tiny_stored(ours, style="classic"), Folder(out))
+    write_hf(tiny_stored(ours, style="classic"), Folder.at(out))
     theirs = transformers.AutoTokenizer.from_pretrained(out)
     assert theirs(TEXT).input_ids == ours.encode(TEXT).tolist()
     assert (theirs.decode(theirs(TEXT).input_ids), theirs.eos_token_id) == (TEXT, ours.end_of_text)
@@ -109,7 +109,7 @@ def test_the_tokenizer_keeps_its_ids_even_when_transformers_saves_it_again(tmp_p
 
 def test_we_never_run_the_code_in_a_folder(tmp_path):
     stored = tiny_stored(ByteTokenizer())
-    write_hf(stored, Folder(tmp_path))
+    write_hf(stored, Folder.at(tmp_path))
     (tmp_path / "modeling_raytrainer.py").write_text("raise SystemExit('the code ran')")
     assert_same_weights(read_model(tmp_path), stored)
 
@@ -125,5 +125,5 @@ def test_only_text_models_have_this_format(tmp_path):
     stored = tiny_stored(ByteTokenizer())
     music = dataclasses.replace(stored, config=stored.config.with_values({"task.name": "music"}))
     with pytest.raises(UserError, match="use the raytrainer format"):
-        write_hf(music, Folder(tmp_path / "out"))
+        write_hf(music, Folder.at(tmp_path / "out"))
     assert not (tmp_path / "out").exists()
