@@ -1,5 +1,8 @@
+import contextlib
 import os
+import shutil
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
@@ -45,6 +48,30 @@ def ray_cluster():
         environment = {**os.environ, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
         del environment["RAYTRAINER_PRIVATE_RAY"]
         yield environment
+
+
+@pytest.fixture(scope="session")
+def s3_relay(tmp_path_factory):
+    """One S3 server for all tests, and the environment that leads to it."""
+    from tests.storage.s3_server import Relay, seaweed, settings
+
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS is not installed")
+    with (
+        seaweed(tmp_path_factory.mktemp("s3")) as port,
+        contextlib.closing(Relay(port)) as relay,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        for name, value in settings(relay.port).items():
+            patch.setenv(name, value)
+        yield relay
+
+
+@pytest.fixture
+def s3(s3_relay):
+    """The URI of an empty folder."""
+    yield f"s3://bucket/{uuid.uuid4().hex[:8]}"
+    s3_relay.is_cut, s3_relay.cut_on = False, None
 
 
 @pytest.fixture(scope="session")

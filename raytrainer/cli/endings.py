@@ -1,8 +1,8 @@
 """What `train` and `resume` share: one flag, and their last words."""
 
+import fnmatch
 import shlex
 import signal
-from pathlib import Path
 
 from raytrainer.cli.arguments import Parser
 from raytrainer.storage import Folder
@@ -23,8 +23,8 @@ def add_allow_change(parser: Parser) -> None:
 
 def conclude(status: RunStatus) -> int:
     """Say how the run ended and what to try next. Returns the exit status."""
-    folder = Path(status.dir)
-    run = shlex.quote(str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder))
+    folder = Folder.at(status.dir)
+    run = shlex.quote(folder.as_typed())
     if status.state == "stopped":
         print(
             f"Stopped by {status.reason}, saved at step {status.saved_step or 0} of {status.steps}. To go on:"
@@ -35,10 +35,10 @@ def conclude(status: RunStatus) -> int:
 
     from raytrainer.training.listeners.display import printable
 
-    for sample in sorted((folder / "samples").glob(f"step-{status.step:08d}-*")):
-        print(
-            f"\n{printable(sample.read_text('utf-8'))}\n" if sample.suffix == ".txt" else f"sample: {sample}"
-        )
+    samples = folder / "samples"
+    for name in fnmatch.filter(samples.names(), f"step-{status.step:08d}-*"):
+        is_text = name.endswith(".txt")
+        print(f"\n{printable(samples.read(name).decode())}\n" if is_text else f"sample: {samples / name}")
     best = (
         ""
         if status.best_loss is None
@@ -48,6 +48,6 @@ def conclude(status: RunStatus) -> int:
     print(f"  raytrainer sample {run}")
     print(f"  raytrainer eval {run}")
     print(f"  raytrainer resume {run} --train.steps {2 * status.steps}")
-    if read_config(Folder.at(folder)).data.path is None:
+    if read_config(folder).data.path is None:
         print("  raytrainer train --data.path YOUR_FILES")
     return 0

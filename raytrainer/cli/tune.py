@@ -1,12 +1,12 @@
 import argparse
 import shlex
 import signal
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from raytrainer.cli.arguments import Parser
 from raytrainer.config import load_config, preset_names
 from raytrainer.config.schema import section_types
+from raytrainer.storage import Folder
 
 if TYPE_CHECKING:
     from raytrainer.sweeps.findings import SweepResult
@@ -28,34 +28,33 @@ def run(args: argparse.Namespace) -> int:
     from raytrainer.api.sweeps import tune
 
     result = tune(config, fresh=args.fresh)
-    folder = Path(result.dir)
-    folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    folder = Folder.at(result.dir).as_typed()
     if result.best:
         _print_ranking(result, folder)
         _print_winner(result, folder)
     if not result.stopped_by:
         return 0
     print(f"\nStopped by {result.stopped_by}, with every trial saved. To go on, repeat the command or run:")
-    print(f"  raytrainer tune {shlex.quote(str(folder / 'config.yaml'))}")
+    print(f"  raytrainer tune {shlex.quote(folder + '/config.yaml')}")
     number = getattr(signal, result.stopped_by, None)
     return 128 + number if number else 0
 
 
-def _print_ranking(result: "SweepResult", folder: Path) -> None:
+def _print_ranking(result: "SweepResult", folder: str) -> None:
     from raytrainer.sweeps.table import table_lines, tally
 
     trials = result.trials
     shown = [trial for rank, trial in enumerate(trials) if rank < _ROWS or trial.baseline]
     print("", *table_lines(shown, result.keys), sep="\n")
     steps = sum(trial.step for trial in trials)
-    print(f"{len(trials)} trials ({tally(trials)}) and {steps:,} steps; see {folder / 'trials.csv'}")
+    print(f"{len(trials)} trials ({tally(trials)}) and {steps:,} steps; see {folder}/trials.csv")
     if result.importance:
         print("\nImportance: " + ", ".join(f"{key} {share:.0%}" for key, share in result.importance.items()))
     for warning in result.warnings:
         print(f"Warning: {warning}")
 
 
-def _print_winner(result: "SweepResult", folder: Path) -> None:
+def _print_winner(result: "SweepResult", folder: str) -> None:
     from raytrainer.sweeps.space import listed
 
     best, yours = result.best, next((trial for trial in result.trials if trial.baseline), None)
@@ -71,5 +70,5 @@ def _print_winner(result: "SweepResult", folder: Path) -> None:
         for step, values in result.schedule:
             print(f"  from step {step}: {listed(values)}")
     print("To train its config, or to use it as it is:")
-    print(f"  raytrainer train {shlex.quote(str(folder / 'best.yaml'))}")
-    print(f"  raytrainer sample {shlex.quote(str(folder))}")
+    print(f"  raytrainer train {shlex.quote(folder + '/best.yaml')}")
+    print(f"  raytrainer sample {shlex.quote(folder)}")

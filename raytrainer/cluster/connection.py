@@ -15,7 +15,7 @@ import ray
 from ray._private import ray_constants
 
 from raytrainer.errors import UserError
-from raytrainer.storage import cache_folder
+from raytrainer.storage import local_cache_folder
 
 _PRIVATE = "RAYTRAINER_PRIVATE_RAY"
 _TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process's life, so every cluster gets this one
@@ -74,7 +74,7 @@ def _joined(options: Mapping[str, Any]) -> Iterator[None]:
 @contextlib.contextmanager
 def _private(options: Mapping[str, Any]) -> Iterator[None]:
     # Ray asks the clouds' metadata addresses where it is, unless its home holds this file.
-    home = cache_folder() / "ray-home"
+    home = local_cache_folder() / "ray-home"
     home.require_writable("RAYTRAINER_CACHE")
     home.write("ray_bootstrap_config.yaml", b"provider:\n  type: local\n")
     settings = {

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import PurePath
 
 from raytrainer.config import Config
 from raytrainer.errors import UserError, did_you_mean
@@ -32,7 +32,8 @@ def read_model(
             return _read_repo(repo, optimizer)
     if is_torch_file(location):
         with _naming(location):
-            return read_nanogpt(Path(location).expanduser().absolute(), optimizer, hint or Config())
+            folder, name = Folder.locate(location)
+            return read_nanogpt(folder.local_copy(name), optimizer, hint or Config())
     folder = Folder.at(location)
     if SWEEP.is_in(folder):
         return _read_run(_best_trial(folder), optimizer)
@@ -42,8 +43,8 @@ def read_model(
         return StoredModel.read(folder, optimizer)
     if folder.has(hf_import.CONFIG):
         with _naming(location):
-            return hf_import.read_hf(folder.path)
-    if not folder.parent.has(folder.name):
+            return hf_import.read_hf(folder.parent.local_copy(folder.name))
+    if not folder.exists():
         remedy = did_you_mean(folder.name, folder.parent.names()) or "; a Hugging Face name is OWNER/NAME"
         raise UserError(f"{location} does not exist{remedy}")
     raise UserError(
@@ -52,8 +53,9 @@ def read_model(
 
 
 def is_torch_file(location: str | os.PathLike[str]) -> bool:
-    path = Path(location).expanduser()
-    return path.suffix in (".pt", ".pth", ".ckpt", ".bin") and path.is_file()
+    if PurePath(location).suffix not in (".pt", ".pth", ".ckpt", ".bin"):
+        return False
+    return (place := Folder.at(location)).exists() and not place.names()
 
 
 @contextlib.contextmanager

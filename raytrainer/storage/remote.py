@@ -155,7 +155,10 @@ class RemoteFolder(Folder):
 
     def _grown(self, name: str) -> GrowingFile | None:
         """The file, if lines have been appended that its plain object lacks."""
-        if name.endswith(growing.SUFFIXES) and (file := growing_file(self.bucket, self._key(name))).has_parts():
+        if (
+            name.endswith(growing.SUFFIXES)
+            and (file := growing_file(self.bucket, self._key(name))).has_parts()
+        ):
             return file
         return None
 

@@ -7,7 +7,6 @@ import hashlib
 import io
 import itertools
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -18,6 +17,7 @@ from raytrainer.config.values import convert
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder, output_folder
 from raytrainer.storage.formats import SWEEP
+from raytrainer.storage.occupying import occupying
 from raytrainer.sweeps.space import Values, show
 from raytrainer.sweeps.trials import Trial, best_of, ranked
 from raytrainer.training.run_folder import default_name
@@ -93,25 +93,9 @@ def earlier_ledger(folder: Folder, config: Config, data_fingerprint: str) -> Led
     return ledger
 
 
-@contextlib.contextmanager
-def sweeping(folder: Folder) -> Iterator[None]:
+def sweeping(folder: Folder) -> contextlib.AbstractContextManager[None]:
     """Held by the command for its whole life."""
-    if folder.names() and not (folder.has(SWEEP.file) or folder.has(_LOCK)):
-        raise UserError(f"{folder} holds other files than a sweep's; choose a new or empty run.dir")
-    existed = folder.parent.has(folder.name)
-    folder.require_writable("run.dir")
-    with contextlib.ExitStack() as held:
-        try:
-            held.enter_context(folder.lock(_LOCK, wait_s=1))
-        except TimeoutError:
-            raise UserError(
-                f"another process is tuning {folder}; stop it, or choose another run.dir"
-            ) from None
-        try:
-            yield
-        finally:
-            if folder.names() == [_LOCK]:  # a refused command leaves nothing
-                folder.remove(_LOCK) if existed else folder.parent.remove(folder.name)
+    return occupying(folder, SWEEP, _LOCK, "tuning")
 
 
 def _defining(config: Config) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 from raytrainer.storage import Folder
 from raytrainer.training.messages import Event, Listener, Measured
 
-METRICS, EVENTS, LOG = "metrics.jsonl", "events.jsonl", "train.log"
+GROWING = METRICS, EVENTS, LOG = "metrics.jsonl", "events.jsonl", "train.log"
 _BLOCK = 2**16
 
 

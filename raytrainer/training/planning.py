@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -95,14 +94,14 @@ def plan_resumed(
     if stored.data.tokenizer is None and config.data.tokenizer == tokenizer.kind:
         config = config.with_values({"data.tokenizer": None})  # it only spells out the default
     config = inherit(_located(config, folder), stored)
-    if config.init.model and not Path(config.init.model).exists():
+    if config.init.model and not Folder.at(config.init.model).exists():
         config = _with_vanished_source(config, stored)
     config = task_class(stored.task.name).complete(config, tokenizer)
     refuse_changes(config, stored, allowed)
     config = settle(config)
 
     prepared, path = Folder.at(state.data_folder), config.data.path
-    if path and path == stored.data.path and not Path(path).exists() and DATA.is_in(prepared):
+    if path and path == stored.data.path and not Folder.at(path).exists() and DATA.is_in(prepared):
         data: Corpus | Preparation = Corpus.open(prepared)  # the raw files are gone, but their tokens are not
     else:
         data = _checked_data(config, tokenizer)
@@ -130,7 +129,7 @@ def _located(config: Config, folder: Folder) -> Config:
     paths = {"run.dir": str(folder)}
     if config.data.path:
         paths["data.path"] = str(Folder.at(config.data.path))
-    if config.init.model and Path(config.init.model).expanduser().exists():
+    if config.init.model and Folder.at(config.init.model).exists():
         paths["init.model"] = str(Folder.at(config.init.model))
     return config.with_values(paths)
 

@@ -9,15 +9,17 @@ import re
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any, Self
 
 from raytrainer.config import Config
 from raytrainer.config.changes import is_free
 from raytrainer.config.loading import parse_yaml
-from raytrainer.errors import UserError
+from raytrainer.errors import RunFailed, UserError
 from raytrainer.storage import Folder, output_folder
 from raytrainer.storage.formats import RUN, SWEEP
+from raytrainer.storage.occupying import locked, occupying
+from raytrainer.training.journal import GROWING
 
 CONFIG = "config.yaml"
 _COMMAND_LOCK, _WRITER_LOCK = ".command.lock", ".writer.lock"
@@ -74,30 +76,28 @@ def default_name(config: Config) -> str:
     chosen = {
         key: value for key, value in config.flat().items() if value != defaults[key] and not is_free(key)
     }
-    label = re.sub(r"[^\w-]+", "-", Folder.at(config.data.path).path.stem) if config.data.path else "stdlib"
-    if config.data.path:
-        chosen["data.path"] = str(Path(config.data.path))
+    path = config.data.path
+    label = re.sub(r"[^\w-]+", "-", PurePath(Folder.at(path).name).stem) if path else "stdlib"
+    if path:
+        chosen["data.path"] = str(PurePath(path))
     return f"{label}-{hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]}"
 
 
 @contextlib.contextmanager
 def commanding(folder: Folder) -> Iterator[None]:
     """Held by the command for its whole life."""
-    if folder.names() and not (folder.has(RUN.file) or folder.has(_COMMAND_LOCK)):
-        raise UserError(f"{folder} holds other files; choose a new or empty run.dir")
-    existed = folder.parent.has(folder.name)
-    folder.require_writable("run.dir")
-    try:
-        with _locked(folder, _COMMAND_LOCK, wait_s=1):
-            yield
-    finally:
-        if folder.names() == [_COMMAND_LOCK] and not is_running(folder):  # a refused command leaves nothing
-            folder.remove(_COMMAND_LOCK) if existed else folder.parent.remove(folder.name)
+    with occupying(folder, RUN, _COMMAND_LOCK, "training"), _flushing(folder):
+        yield
+        if not folder.is_locked(_WRITER_LOCK):
+            for name in GROWING:
+                folder.consolidate(name)
 
 
-def writing(folder: Folder) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def writing(folder: Folder) -> Iterator[None]:
     """Held by whoever writes checkpoints. A killed command's worker lives on briefly, so this waits."""
-    return _locked(folder, _WRITER_LOCK, wait_s=120)
+    with locked(folder, _WRITER_LOCK, "training", wait_s=120), _flushing(folder):
+        yield
 
 
 def is_running(folder: Folder) -> bool:
@@ -105,12 +105,10 @@ def is_running(folder: Folder) -> bool:
 
 
 @contextlib.contextmanager
-def _locked(folder: Folder, name: str, wait_s: float) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(folder.lock(name, wait_s))
-        except TimeoutError:
-            raise UserError(
-                f"another process is training {folder}; stop it, or choose another run.dir"
-            ) from None
+def _flushing(folder: Folder) -> Iterator[None]:
+    try:
         yield
+    finally:
+        with contextlib.suppress(OSError, RunFailed):  # the first error is the one to report
+            for name in GROWING:
+                folder.sync(name)

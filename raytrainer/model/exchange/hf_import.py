@@ -51,7 +51,9 @@ def read_hf(folder: Path, fetch: Callable[[Sequence[str]], object] | None = None
         fetch(files)
     tensors = {name: tensor for file in files for name, tensor in _read_tensors(folder / file).items()}
     stored = StoredModel(config, tokenizer, _translate(family, arch, tensors))
-    return _restore(stored, HF_EXPORT.read(Folder.at(folder))) if (folder / HF_EXPORT.file).exists() else stored
+    return (
+        _restore(stored, HF_EXPORT.read(Folder.at(folder))) if (folder / HF_EXPORT.file).exists() else stored
+    )
 
 
 def _translate(family: Family, arch: Architecture, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

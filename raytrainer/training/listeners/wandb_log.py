@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from raytrainer.config import Config
-from raytrainer.storage import Folder
+from raytrainer.storage import Folder, local_cache_folder
 from raytrainer.training.messages import Measured, Message, Sampled
 from raytrainer.training.samples import SAMPLES
 
@@ -24,7 +24,7 @@ class WandbLog:
             self._run = wandb.init(
                 id=run_id,
                 resume="allow",
-                dir=str(folder),
+                dir=str(folder if folder.is_local else local_cache_folder()),
                 project=config.wandb.project,
                 entity=config.wandb.entity,
                 name=config.wandb.name or folder.name,
@@ -63,7 +63,9 @@ class WandbLog:
         for name in sample.files:
             ending = name.rsplit(".", 1)[-1]
             if kind := {"wav": wandb.Audio, "png": wandb.Image}.get(ending):
-                media[f"samples/{sample.name}_{ending}"] = kind(f"{self._folder / SAMPLES}/{name}")
+                media[f"samples/{sample.name}_{ending}"] = kind(
+                    str((self._folder / SAMPLES).local_copy(name))
+                )
         return media
 
     @contextlib.contextmanager
