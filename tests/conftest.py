@@ -16,9 +16,16 @@ os.environ.update(
     RAYTRAINER_CACHE=_CACHE.name,
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
+    # No test may reach a real bucket, or ask a cloud for keys.
+    AWS_ENDPOINT_URL="http://127.0.0.1:1",
+    AWS_ACCESS_KEY_ID="none",
+    AWS_SECRET_ACCESS_KEY="none",
+    AWS_EC2_METADATA_DISABLED="true",
+    STORAGE_EMULATOR_HOST="http://127.0.0.1:1",
     PYTHONPATH=os.pathsep.join([str(ROOT), str(ROOT / "tests" / "plugins")]),
 )
-os.environ.pop("RAY_ADDRESS", None)
+for name in ("RAY_ADDRESS", "AWS_ENDPOINT_URL_S3", "AWS_SESSION_TOKEN"):
+    os.environ.pop(name, None)
 
 
 def pytest_configure(config):

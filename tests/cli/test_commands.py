@@ -39,7 +39,7 @@ def test_the_commands_work_in_turn(text_file, tmp_path, monkeypatch, capsys):
         ("train --data.path short.txt", "shorter than one window of 128 tokens"),
         ("train --data.path short.txt --run.dir short.txt/run", "cannot write to"),
         ("train --run.dir .", "holds other files"),
-        ("train --run.dir s3://bucket/run", "is a URI"),
+        ("train --run.dir ftp://host/run", "give a path, s3://"),
         ("train --optim.lrr 1", "did you mean optim.lr?"),
         ("train --frsh", "did you mean --fresh?"),
         ("train --train.steps many", "train.steps takes a whole number"),
