@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from raytrainer.data.corpus import Stream
+from raytrainer.data.stream import BLOCK, Stream
 from raytrainer.data.windows import Rows
 from raytrainer.tokenizers.audio.layout import Layout
 
@@ -43,7 +43,7 @@ class ChunkWindows:
 
     @property
     def block(self) -> int:
-        return max(1, self.stream.row_group // (self.hop * self.layout.chunk_tokens))
+        return max(1, BLOCK // (self.hop * self.layout.chunk_tokens))
 
     def read(self, indices: np.ndarray) -> Rows:
         track = np.searchsorted(self.first_windows, indices, side="right") - 1

@@ -3,63 +3,16 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self
 
-import numpy as np
-
-from raytrainer.data.shards import ROW_GROUP, Shard, read_row_groups, read_starts
+from raytrainer.data.shards import Shard
+from raytrainer.data.stream import Stream
 from raytrainer.storage import Damaged, Folder
 from raytrainer.storage.formats import DATA
 from raytrainer.tokenizers import stored as stored_tokenizers
 from raytrainer.tokenizers.base import Tokenizer
 
 SPLITS = ("train", "val")
-
-
-@dataclass(frozen=True)
-class Stream:
-    """One named stream of a split, as if its shards were one array."""
-
-    folder: Folder
-    name: str
-    shards: tuple[Shard, ...]
-    row_group: int
-
-    @cached_property
-    def _offsets(self) -> np.ndarray:
-        return np.cumsum([0, *(shard.lengths[self.name] for shard in self.shards)])
-
-    def __len__(self) -> int:
-        return int(self._offsets[-1])
-
-    def document_starts(self) -> np.ndarray:
-        pairs = zip(self.shards, self._offsets, strict=False)
-        return np.concatenate(
-            [read_starts(self.folder, shard, self.name) + offset for shard, offset in pairs]
-        )
-
-    def read(self, starts: np.ndarray, length: int) -> np.ndarray:
-        """(len(starts), length) tokens, with -1 beyond either end. Each row group is fetched once."""
-        spans = np.full((len(starts), length), -1, dtype=np.int32)
-        order = np.argsort(starts)
-        ascending = starts[order]
-        for index, shard in enumerate(self.shards):
-            begin, end = self._offsets[index : index + 2]
-            touching = ascending[slice(*np.searchsorted(ascending, [begin - length + 1, end]))]
-            if not touching.size or begin == end:
-                continue
-            first, last = (
-                (np.clip(touching + at, begin, end - 1) - begin) // self.row_group for at in (0, length - 1)
-            )
-            groups = sorted({group for a, b in zip(first, last, strict=True) for group in range(a, b + 1)})
-            fetched = read_row_groups(self.folder, shard.file(self.name), groups)
-            for group, tokens in zip(groups, fetched, strict=True):
-                at = begin + group * self.row_group
-                for row in order[slice(*np.searchsorted(ascending, [at - length + 1, at + len(tokens)]))]:
-                    low, high = max(starts[row], at), min(starts[row] + length, at + len(tokens))
-                    spans[row, low - starts[row] : high - starts[row]] = tokens[low - at : high - at]
-        return spans
 
 
 @dataclass(frozen=True)
@@ -99,7 +52,6 @@ class Corpus:
             "fingerprint": fingerprint,
             "recipe": recipe,
             "tokenizer": entry,
-            "row_group": ROW_GROUP,
             "summary": summary,
         }
         DATA.write(folder, {**fields, "splits": splits})
@@ -120,7 +72,7 @@ class Corpus:
         return tuple(Shard(**entry) for entry in self.manifest["splits"][split])
 
     def stream(self, split: str, name: str = "tokens") -> Stream:
-        return Stream(self.folder, name, self.shards(split), self.manifest["row_group"])
+        return Stream(self.folder, name, self.shards(split))
 
     def describe(self) -> str:
         sizes = (

@@ -1,6 +1,12 @@
-"""One shard: a Parquet file for each named token stream, and one of document offsets."""
+"""One shard: a file for each named token stream, and one of document offsets.
 
+A stream is a `.npy` array of small frames, each with a checksum. Every token thus lies at a known byte,
+and a reader fetches only the frames that it wants: no index, no footer.
+"""
+
+import contextlib
 import io
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,8 +16,12 @@ import pyarrow.parquet as pq
 
 from raytrainer.storage import Damaged, Folder
 
-ROW_GROUP = 2**15
-"""Tokens in a row group, the least that a reader fetches."""
+FRAME = 64
+"""Tokens in a frame, the least that a reader fetches."""
+_HEADER = 128
+
+Span = tuple[int, int]
+"""The first of some neighbouring tokens, and the one after their last."""
 
 
 @dataclass(frozen=True)
@@ -21,9 +31,41 @@ class Shard:
     """How many start in this shard."""
     lengths: dict[str, int]
     """Tokens by stream."""
+    types: dict[str, str]
+    """NumPy's name for each stream's integers."""
 
     def file(self, part: str) -> str:
-        return f"{self.name}.{part}.parquet"
+        return f"{self.name}.{part}.{'parquet' if part == 'documents' else 'npy'}"
+
+    def files(self, folder: Folder) -> list[tuple[Folder, str]]:
+        """Where its tokens lie, given the folder of its manifest."""
+        return [(folder, self.file(stream)) for stream in self.lengths]
+
+    def read(self, folder: Folder, stream: str, spans: Sequence[Span]) -> list[np.ndarray]:
+        """One request for each span."""
+        kind = _frame_type(self.types[stream])
+        wanted = [range(low // FRAME, -(-high // FRAME)) for low, high in spans]
+        ranges = [
+            (_HEADER + numbers.start * kind.itemsize, len(numbers) * kind.itemsize) for numbers in wanted
+        ]
+        parts = []
+        with _reading(folder, self.file(stream)):
+            contents = folder.read_ranges(self.file(stream), ranges)
+            for (low, high), numbers, content in zip(spans, wanted, contents, strict=True):
+                frames = np.frombuffer(content, kind, len(content) // kind.itemsize)
+                if len(frames) < len(numbers):
+                    raise ValueError("it is cut short")
+                if frames["crc32"].tolist() != _checksums(frames["tokens"], numbers.start):
+                    raise ValueError("a checksum does not match")
+                parts.append(frames["tokens"].ravel()[low % FRAME :][: high - low])
+        return parts
+
+    def starts(self, folder: Folder, stream: str) -> np.ndarray:
+        """The offset of each document that starts in this shard."""
+        with _reading(folder, self.file("documents")):
+            source = pa.BufferReader(folder.read(self.file("documents")))
+            table = pq.ParquetFile(source, page_checksum_verification=True).read([stream], use_threads=False)
+        return table[stream].to_numpy()
 
 
 def write_shard(
@@ -31,15 +73,22 @@ def write_shard(
 ) -> Shard:
     """`starts` gives, for each stream, the offset of each document that starts in this shard."""
     shard = Shard(
-        name, len(next(iter(starts.values()))), {key: len(tokens) for key, tokens in streams.items()}
+        name,
+        documents=len(next(iter(starts.values()))),
+        lengths={stream: len(tokens) for stream, tokens in streams.items()},
+        types={stream: _narrowest(tokens) for stream, tokens in streams.items()},
     )
     for stream, tokens in streams.items():
-        _write(folder, shard.file(stream), {"token": pa.array(tokens, pa.int32())})
-    _write(
-        folder,
-        shard.file("documents"),
-        {key: pa.array(offsets, pa.int64()) for key, offsets in starts.items()},
-    )
+        frames = np.zeros(-(-len(tokens) // FRAME), _frame_type(shard.types[stream]))
+        frames["tokens"] = np.pad(tokens.astype(shard.types[stream]), (0, -len(tokens) % FRAME)).reshape(
+            -1, FRAME
+        )
+        frames["crc32"] = _checksums(frames["tokens"], 0)
+        folder.write(shard.file(stream), _header(frames.dtype, len(frames)) + frames.tobytes())
+    buffer = io.BytesIO()
+    table = pa.table({stream: pa.array(offsets, pa.int64()) for stream, offsets in starts.items()})
+    pq.write_table(table, buffer, compression="zstd", write_statistics=False, write_page_checksum=True)
+    folder.write(shard.file("documents"), buffer.getvalue())
     return shard
 
 
@@ -50,31 +99,35 @@ def write_documents(folder: Folder, name: str, documents: Sequence[Mapping[str, 
     return write_shard(folder, name, {stream: np.concatenate(part) for stream, part in parts.items()}, starts)
 
 
-def read_row_groups(folder: Folder, file: str, groups: Sequence[int]) -> Iterator[np.ndarray]:
-    try:
-        with folder.open(file) as source:
-            parquet = pq.ParquetFile(source, page_checksum_verification=True)
-            for group in groups:
-                yield parquet.read_row_group(group, use_threads=False)["token"].to_numpy()
-    except (OSError, pa.ArrowException) as error:
-        raise Damaged(
-            f"cannot read {folder}/{file} ({str(error).splitlines()[0]}); prepare the data again"
-        ) from None
+def _narrowest(tokens: np.ndarray) -> str:
+    if tokens.min(initial=0) < 0:
+        return "<i4"
+    return np.min_scalar_type(int(tokens.max(initial=0))).newbyteorder("<").str
 
 
-def read_starts(folder: Folder, shard: Shard, stream: str) -> np.ndarray:
-    with folder.open(shard.file("documents")) as source:
-        return pq.ParquetFile(source).read([stream], use_threads=False)[stream].to_numpy()
+def _frame_type(tokens: str) -> np.dtype:
+    return np.dtype([("tokens", tokens, FRAME), ("crc32", "<u4")])
 
 
-def _write(folder: Folder, file: str, columns: Mapping[str, pa.Array]) -> None:
-    buffer = io.BytesIO()
-    pq.write_table(
-        pa.table(columns),
-        buffer,
-        row_group_size=ROW_GROUP,
-        compression="zstd",
-        write_statistics=False,
-        write_page_checksum=True,
+def _header(kind: np.dtype, frames: int) -> bytes:
+    """Of a fixed length, which NumPy's own does not promise."""
+    fields = (
+        repr({"descr": kind.descr, "fortran_order": False, "shape": (frames,)}).ljust(_HEADER - 11) + "\n"
     )
-    folder.write(file, buffer.getvalue())
+    return np.lib.format.magic(1, 0) + len(fields).to_bytes(2, "little") + fields.encode()
+
+
+def _checksums(frames: np.ndarray, first: int) -> list[int]:
+    """Each starts from its frame's number, so that a frame in the wrong place fails too."""
+    content, size = frames.tobytes(), FRAME * frames.itemsize
+    places = enumerate(range(0, len(content), size), first)
+    return [zlib.crc32(content[at : at + size], number) for number, at in places]
+
+
+@contextlib.contextmanager
+def _reading(folder: Folder, file: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, pa.ArrowException) as error:
+        why = getattr(error, "strerror", None) or str(error).splitlines()[0]
+        raise Damaged(f"cannot read {folder}/{file} ({why}); prepare the data again") from None

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from raytrainer.data.corpus import Stream
+from raytrainer.data.stream import BLOCK, Stream
 
 Rows = dict[str, np.ndarray]
 """Named arrays whose first axis is the window."""
@@ -38,7 +38,7 @@ class TokenWindows:
 
     @property
     def block(self) -> int:
-        return max(1, self.stream.row_group // self.context)
+        return max(1, BLOCK // self.context)
 
     def read(self, indices: np.ndarray) -> Rows:
         return {"tokens": self.stream.read(indices * self.context, self.context + 1)}

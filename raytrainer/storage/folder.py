@@ -5,7 +5,7 @@ import json
 import os
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -85,6 +85,10 @@ class Folder(ABC):
 
     @abstractmethod
     def read(self, name: str) -> bytes: ...
+
+    @abstractmethod
+    def read_ranges(self, name: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        """The bytes at each offset and length, and no others. Fewer where the file ends."""
 
     def read_json(self, name: str) -> Any:
         return json.loads(self.read(name))

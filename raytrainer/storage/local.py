@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -64,6 +64,10 @@ class LocalFolder(Folder):
 
     def read(self, name: str) -> bytes:
         return (self.path / name).read_bytes()
+
+    def read_ranges(self, name: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        with (self.path / name).open("rb", buffering=0) as file:
+            return [os.pread(file.fileno(), length, offset) for offset, length in ranges]
 
     def local_copy(self, name: str) -> Path:
         return self.path / name

@@ -7,7 +7,7 @@ import io
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Self, cast
@@ -85,6 +85,10 @@ class RemoteFolder(Folder):
 
     def read(self, name: str) -> bytes:
         return grown.read() if (grown := self._grown(name)) else self.bucket.get(self._key(name))
+
+    def read_ranges(self, name: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        size, fetch = self.bucket.ranges(self._key(name))
+        return [fetch(offset, length) if offset < size and length else b"" for offset, length in ranges]
 
     def local_copy(self, name: str) -> Path:
         top = self._entry(name)

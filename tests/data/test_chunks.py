@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrainer.data.chunks import ChunkWindows
-from raytrainer.data.corpus import Stream
-from raytrainer.data.shards import ROW_GROUP, write_shard
+from raytrainer.data.shards import write_shard
+from raytrainer.data.stream import Stream
 from raytrainer.storage import Folder
 from raytrainer.tokenizers.audio.layout import Layout
 from tests.music import FOUR_LEVELS, random_codes
@@ -18,7 +18,7 @@ def read_all(tracks, stored, layout, overlapping):
     starts = np.cumsum([0, *map(len, flat[:-1])]).tolist()
     with tempfile.TemporaryDirectory() as path:
         shard = write_shard(Folder.at(path), "train", {"tokens": np.concatenate(flat)}, {"tokens": starts})
-        stream = Stream(Folder.at(path), "tokens", (shard,), ROW_GROUP)
+        stream = Stream(Folder.at(path), "tokens", (shard,))
         windows = ChunkWindows.of(stream, stored, layout, overlapping)
         return windows.read(np.arange(len(windows)))["tokens"]
 

@@ -3,7 +3,7 @@ import pytest
 
 from raytrainer import UserError, prepare
 from raytrainer.config.data import DataConfig
-from raytrainer.data import documents, shards, text
+from raytrainer.data import documents, text
 from raytrainer.data.corpus import Corpus
 from raytrainer.data.sources import open_data
 from raytrainer.data.windows import TokenWindows
@@ -33,8 +33,6 @@ def write(folder, files):
 def small_pieces(monkeypatch):
     monkeypatch.setattr(documents, "PIECE_BYTES", 100)
     monkeypatch.setattr(text, "SHARD_BYTES", 1000)
-    monkeypatch.setattr(shards, "ROW_GROUP", 64)
-    monkeypatch.setattr("raytrainer.data.corpus.ROW_GROUP", 64)
 
 
 @pytest.mark.parametrize("tokenizer", ["byte", "char", "bpe"])
@@ -121,7 +119,7 @@ def test_raw_files_are_cached_by_content_tokenizer_and_split(tmp_path):
     assert not any([cached("a.txt"), cached("b.txt", fitted), cached("a.txt", fitted, val_fraction=0.2)])
 
 
-def test_windows_make_each_token_a_target_once_across_shards_and_row_groups(tmp_path, small_pieces):
+def test_windows_make_each_token_a_target_once_across_shards(tmp_path, small_pieces):
     corpus = prepare(write(tmp_path, {"a": made_up_text(5000)}) / "a", tmp_path / "out", workers=0)
     windows = TokenWindows(corpus.stream("train"), context=150, ragged=True)
     shuffled = np.random.default_rng(0).permutation(len(windows))
@@ -133,11 +131,11 @@ def test_windows_make_each_token_a_target_once_across_shards_and_row_groups(tmp_
 
 def test_a_damaged_or_missing_shard_is_named(tmp_path, text_file):
     corpus = prepare(text_file, tmp_path / "out", workers=0)
-    shard = tmp_path / "out" / "train-00000.tokens.parquet"
+    shard = tmp_path / "out" / "train-00000.tokens.npy"
     content = bytearray(shard.read_bytes())
     content[len(content) // 2] ^= 0xFF
     shard.write_bytes(content)
-    with pytest.raises(UserError, match=r"train-00000\.tokens\.parquet"):
+    with pytest.raises(UserError, match=r"train-00000\.tokens\.npy"):
         tokens(corpus, "train")
     shard.unlink()
     with pytest.raises(UserError, match="is missing"):

@@ -5,7 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from raytrainer.data.corpus import Corpus, Stream
+from raytrainer.data.corpus import Corpus
+from raytrainer.data.stream import BLOCK, Stream
 from raytrainer.data.windows import Rows
 from raytrainer.tokenizers.pair import STREAMS, CodePair
 
@@ -39,7 +40,7 @@ class PairedWindows:
 
     @property
     def block(self) -> int:
-        return max(1, self.fine.row_group // (self.frames * self.ratio * self.books[1]))
+        return max(1, BLOCK // (self.frames * self.ratio * self.books[1]))
 
     def read(self, indices: np.ndarray) -> Rows:
         firsts, counts = self._runs()
