@@ -20,16 +20,19 @@ def prepare(
     tokenizer: str | None = None,
     val_fraction: float = Config().data.val_fraction,
     vocab_size: int = Config().data.vocab_size,
+    column: str | None = None,
+    encoding: str | None = None,
     coarse: str | None = None,
     fine: str | None = None,
     frame_ratio: int | None = None,
     workers: int | None = None,
 ) -> Corpus:
-    """Tokenize files and folders into the folder `out`.
+    """Tokenize files, folders and globs into the folder `out`. Each may be a URI. Repeating it resumes it.
 
     Ray Data does it in up to `workers` tasks at once, by default one for each CPU; 0 does it in this process.
     """
     data = {"tokenizer": tokenizer, "val_fraction": val_fraction, "vocab_size": vocab_size}
+    data |= {"column": column, "encoding": encoding}
     streams = {"coarse": coarse, "fine": fine, "frame_ratio": frame_ratio}
     if given := {key: value for key, value in streams.items() if value is not None}:
         if tokenizer not in (None, CodePair.kind):

@@ -7,9 +7,12 @@ from raytrainer.config import Config
 def add_arguments(parser: Parser) -> None:
     data = Config().data
     parser.add_argument(
-        "inputs", nargs="+", metavar="INPUT", help="files and folders of text, audio, or .npy token shards"
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="files, folders, globs or URIs: of text, JSON, CSV, Parquet, Arrow, audio, or token shards",
     )
-    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder, or its URI")
     parser.add_argument(
         "--tokenizer",
         metavar="NAME",
@@ -25,6 +28,20 @@ def add_arguments(parser: Parser) -> None:
         default=data.val_fraction,
         metavar="F",
         help="the share held out (default %(default)s)",
+    )
+    parser.add_argument(
+        "--column",
+        "--data.column",
+        dest="column",
+        metavar="NAME",
+        help="of records and tables, the field of the text, or QUESTION,ANSWER (default: the obvious one)",
+    )
+    parser.add_argument(
+        "--encoding",
+        "--data.encoding",
+        dest="encoding",
+        metavar="NAME",
+        help="of the files that are not Unicode, such as cp1252",
     )
     for flag, default, metavar, text in (
         ("--coarse", data.coarse, "SHAPE", "the coarse stream's CODEBOOKSxCODES or codec"),
@@ -50,6 +67,8 @@ def run(args: argparse.Namespace) -> None:
         tokenizer=args.tokenizer,
         val_fraction=args.val_fraction,
         vocab_size=args.vocab_size,
+        column=args.column,
+        encoding=args.encoding,
         coarse=args.coarse,
         fine=args.fine,
         frame_ratio=args.frame_ratio,

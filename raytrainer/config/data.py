@@ -20,7 +20,8 @@ class DataConfig:
     val_fraction: Annotated[float, Range(0, 1, open_low=True, open_high=True)] = 0.1
     """The share of raw data that is held out for validation."""
     column: str | None = None
-    """Of records and tables, the field that holds the text. By default the obvious one."""
+    """Of records and tables, the field that holds the text, such as body or meta.body, or QUESTION,ANSWER.
+    By default the obvious one."""
     encoding: str | None = None
     """The encoding of raw text files that are not Unicode, such as cp1252. By default they are refused."""
     coarse: str = "12x4096"

@@ -1,6 +1,7 @@
 """Configs from presets and YAML files."""
 
 import os
+import posixpath
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import yaml
 
 from raytrainer.config.schema import Config
 from raytrainer.errors import UserError, did_you_mean
+from raytrainer.storage import Folder, is_uri
 
 _PRESETS = Path(__file__).parent / "presets"
 
@@ -20,8 +22,8 @@ def preset_names() -> list[str]:
 def load_config(
     source: str | os.PathLike[str] | None = None, values: Mapping[str, Any] | None = None
 ) -> Config:
-    """A preset (by default quickstart) or a YAML file, with `values` such as {"optim.lr": 0.01} on top."""
-    return _load(_locate(str(source or "quickstart"), Path()), ()).with_values(values or {})
+    """A preset (by default quickstart), a YAML file or its URI, with `values` on top: {"optim.lr": 1}."""
+    return _load(_locate(str(source or "quickstart"), Folder.at(".")), ()).with_values(values or {})
 
 
 def parse_yaml(content: bytes, origin: object) -> dict[str, Any]:
@@ -49,28 +51,36 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _locate(source: str, beside: Path) -> Path:
+def _locate(source: str, beside: Folder) -> Folder:
+    """The file's own location."""
     if source in preset_names():
-        return _PRESETS / f"{source}.yaml"
-    path = beside / Path(source).expanduser()
-    if path.is_file() and path.suffix.lower() in (".yaml", ".yml", ".json"):
-        return path
-    if path.exists():
+        return Folder.at(_PRESETS / f"{source}.yaml")
+    if is_uri(source) or source.startswith(("/", "~")):
+        file = Folder.at(source)
+    elif beside.is_local:
+        file = Folder.at(beside.path / source)
+    else:
+        scheme, _, key = str(beside).partition("://")
+        file = Folder.at(f"{scheme}://{posixpath.normpath(f'{key}/{source}')}")
+    if not file.exists():
+        hint = did_you_mean(source, preset_names()) or f"; the presets are {', '.join(preset_names())}"
+        raise UserError(f"there is no preset or file {source}{hint}")
+    if not file.name.lower().removesuffix(".txt").endswith((".yaml", ".yml", ".json")):
         raise UserError(f"{source} is not a preset or a YAML file; to train on it, use --data.path {source}")
-    hint = did_you_mean(source, preset_names()) or f"; the presets are {', '.join(preset_names())}"
-    raise UserError(f"there is no preset or file {source}{hint}")
+    return file
 
 
-def _load(path: Path, extending: tuple[Path, ...]) -> Config:
-    if path.resolve() in extending:
-        raise UserError(f"{path} extends itself")
+def _load(file: Folder, extending: tuple[str, ...]) -> Config:
+    identity = str(file.path.resolve() if file.is_local else file)
+    if identity in extending:
+        raise UserError(f"{file.as_typed()} extends itself")
     try:
-        values = parse_yaml(path.read_bytes(), path)
+        values = parse_yaml(file.parent.read(file.name), file.as_typed())
     except OSError as error:
-        raise UserError(f"cannot read {path} ({error.strerror})") from None
+        raise UserError(f"cannot read {file.as_typed()} ({error.strerror})") from None
     parent = values.pop("extends", None)
-    base = _load(_locate(str(parent), path.parent), (*extending, path.resolve())) if parent else Config()
+    base = _load(_locate(str(parent), file.parent), (*extending, identity)) if parent else Config()
     try:
         return base.with_values(values)
     except UserError as error:
-        raise UserError(f"{path}: {error}") from None
+        raise UserError(f"{file.as_typed()}: {error}") from None

@@ -1,108 +1,89 @@
-"""Text files as documents: checked once, then read in pieces, so that none is ever whole in memory."""
+"""Files of any format as documents, and the spans of them that tasks read."""
 
-import codecs
 import hashlib
-import re
-from collections.abc import Iterator, Sequence
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from typing import NamedTuple
 
-from raytrainer.data.files import Found
+from raytrainer.data.readers.faults import BadRecord
+from raytrainer.data.readers.layout import Content, Layout, Misfit, canonical
+from raytrainer.data.readers.records import Bookmark, Record, RecordReader
 from raytrainer.errors import UserError
 
-PIECE_BYTES = 2**18
-# After a lone line feed and before a word, no common tokenizer joins what lies on the two sides.
-_CLEAN_CUT = re.compile(rb"(?<=[!-~])\r?\n(?=[!-~])")
 
+class Passage(NamedTuple):
+    """A record's document, or a piece of a file that is one document."""
 
-@dataclass(frozen=True)
-class Document:
-    path: Path
-    start: int
-    """The offset past any byte-order mark."""
-    size: int
-    digest: str
-
-
-@dataclass(frozen=True)
-class Piece:
-    path: Path
-    start: int
-    stop: int
-    opens: bool
+    content: Content
+    data: bytes
+    """The content in UTF-8. A document's digest is the SHA-256 of its passages' data."""
+    offset: int
     closes: bool
-
-    def text(self) -> str:
-        with self.path.open("rb") as file:
-            file.seek(self.start)
-            return file.read(self.stop - self.start).decode().replace("\r\n", "\n")
+    number: int
 
 
-class _Unusable(Exception):
-    pass
+@dataclass(frozen=True)
+class Source:
+    reader: RecordReader
+    layout: Layout | None
+    """None for a file that is one document."""
+    digest: bytes | None = None
+    """That document's, once it is known."""
 
+    def records(self, start: Bookmark | None = None) -> Iterator[Record]:
+        return self.reader.records(start, self.layout.columns if self.layout else None)
 
-def scan(files: Sequence[Found]) -> tuple[list[Document], dict[str, list[Path]]]:
-    """The documents, and by reason the files that were skipped."""
-    documents: list[Document] = []
-    skipped: dict[str, list[Path]] = {}
-    for path, named in files:
+    def passage(self, record: Record) -> Passage | None:
+        """None for an empty record."""
         try:
-            documents.append(_inspect(path))
-        except _Unusable as reason:
-            if named:
-                raise UserError(f"{path} is {reason}; give a file of UTF-8 text") from None
-            skipped.setdefault(str(reason), []).append(path)
-    return documents, skipped
+            if self.layout is None:
+                text, offset, closes = record.value
+                return Passage(text, text.encode(), offset, closes, record.number)
+            if (content := self.layout.content(record.value)) is None:
+                return None
+            data = content.encode() if isinstance(content, str) else b"\0" + canonical(content).encode()
+            return Passage(content, data, 0, True, record.number)
+        except Misfit as misfit:
+            why = str(misfit)
+        except UnicodeEncodeError as error:
+            why = f"the text holds {error.object[error.start]!a}, which is half of a character"
+        raise BadRecord(f"{self.reader.where(record.number)}: {why}; mend or remove the record")
+
+    def digest_of(self, passage: Passage) -> bytes:
+        return self.digest or hashlib.sha256(passage.data).digest()
 
 
-def _inspect(path: Path) -> Document:
-    digest, decoder, blank = hashlib.sha256(), codecs.getincrementaldecoder("utf-8")(), True
-    try:
-        with path.open("rb") as file:
-            head = file.read(3)
-            if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-                raise _Unusable("UTF-16")
-            start = file.seek(3 if head == codecs.BOM_UTF8 else 0)
-            while block := file.read(2**22):
-                if b"\0" in block:
-                    raise _Unusable("binary")
-                blank = not decoder.decode(block).strip() and blank
-                digest.update(block)
-            decoder.decode(b"", final=True)
-            size = file.tell()
-    except UnicodeDecodeError:
-        raise _Unusable("not UTF-8") from None
-    except OSError as error:
-        raise _Unusable(f"unreadable ({error.strerror})") from None
-    if blank:
-        raise _Unusable("empty")
-    return Document(path, start, size, digest.hexdigest())
+@dataclass(frozen=True)
+class Span:
+    """Consecutive records of one file."""
+
+    source: Source
+    first: int
+    count: int
+    bookmark: Bookmark | None
+    """Without one, a reader gets to `first` by passing over the records before it."""
+    size: int
+    checksum: int
 
 
-def pieces(document: Document, start: int, stop: int) -> Iterator[Piece]:
-    while start < stop:
-        end = stop if stop - start < 2 * PIECE_BYTES else _clean_cut(document.path, start + PIECE_BYTES)
-        yield Piece(document.path, start, end, opens=start == document.start, closes=end == document.size)
-        start = end
+def read_spans(spans: Iterable[Span]) -> Iterator[Iterator[Passage]]:
+    """The passages of each span. One that follows on the one before goes on with the same open file."""
+    records: Iterator[Record] = iter(())
+    reached = None
+    for span in spans:
+        if reached != (span.source, span.first):
+            skipped = 0 if span.bookmark else span.first
+            records = itertools.islice(span.source.records(span.bookmark), skipped, None)
+        yield _checked(span, itertools.islice(records, span.count))
+        reached = (span.source, span.first + span.count)
 
 
-def character_border(path: Path, offset: int) -> int:
-    """The first offset from `offset` on that splits neither a character nor a CRLF."""
-    with path.open("rb") as file:
-        file.seek(offset - 1)
-        around = file.read(5)
-    if around.startswith(b"\r\n"):
-        return offset + 1
-    return offset + next((at for at, byte in enumerate(around[1:]) if byte & 0xC0 != 0x80), len(around) - 1)
-
-
-def _clean_cut(path: Path, offset: int) -> int:
-    with path.open("rb") as file:
-        file.seek(offset)
-        ahead = file.read(PIECE_BYTES // 2)
-    if line_end := _CLEAN_CUT.search(ahead):
-        return offset + line_end.end()
-    if space := re.search(rb"(?<=\S) (?=\S)", ahead):
-        return offset + space.start()
-    return character_border(path, offset)
+def _checked(span: Span, records: Iterator[Record]) -> Iterator[Passage]:
+    checksum = 0
+    for passage in filter(None, map(span.source.passage, records)):
+        checksum = zlib.crc32(passage.data, checksum)
+        yield passage
+    if checksum != span.checksum:
+        raise UserError(f"{span.source.reader.stream.file} changed while it was being prepared; try again")

@@ -1,51 +1,164 @@
-"""Finds a user's files."""
+"""Finds a user's files: by name, folder or glob, on a disk or in an object store."""
 
 import os
+import re
 import sysconfig
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO
 
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
-from raytrainer.storage.formats import DATA, MODEL, RUN
+from raytrainer.storage.formats import DATA, MODEL, RUN, SWEEP
 
+UNFINISHED = ".unfinished"
+"""The file that marks a folder whose preparation has begun and not ended."""
+
+_OWN_FORMATS = (DATA, MODEL, RUN, SWEEP)
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
+_WILDCARD = re.compile(r"[*?[]")
+
+Parts = tuple[str, ...]
+"""A path below the folder that is searched."""
 
 
-class Found(NamedTuple):
-    path: Path
-    named: bool
+@dataclass(frozen=True)
+class Found:
+    folder: Folder
+    name: str
+    size: int
+    named: bool = False
     """Whether the user named this very file, so that a fault in it is an error and not a skip."""
 
+    def __str__(self) -> str:
+        return f"{self.folder}/{self.name}"
 
-def find_files(inputs: Sequence[str | os.PathLike[str]]) -> list[Found]:
-    """The files of `inputs` in a fixed order, less hidden ones and raytrainer's own output."""
-    found: dict[Path, Found] = {}
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix.lower()
+
+    @property
+    def path(self) -> Path:
+        """For a library that needs one. A file in an object store is downloaded."""
+        return self.folder.local_copy(self.name)
+
+    def open(self) -> BinaryIO:
+        return self.folder.open(self.name)
+
+
+class Listing(list[Found]):
+    """Files in a fixed order."""
+
+    def __init__(self) -> None:
+        self.skipped: dict[str, list[Folder]] = {}
+        """By reason, what the search passed over."""
+
+    def skip(self, place: Folder, reason: str) -> None:
+        self.skipped.setdefault(reason, []).append(place)
+
+
+def find_files(inputs: Sequence[str | os.PathLike[str]]) -> Listing:
+    """Each file once, less hidden ones and raytrainer's own output."""
+    listing = Listing()
+    found: dict[str, Found] = {}
     for given in inputs:
-        path = Folder.at(given).path
-        if not Folder.at(path.parent).has(path.name):
-            raise UserError(f"{given} does not exist; name a file or a folder of data")
-        for file in _walk(path) if path.is_dir() else [path]:
-            found.setdefault(file.resolve(), Found(file, named=file == path))
-    return list(found.values())
+        for file in _files_of(given, listing):
+            found.setdefault(os.path.realpath(str(file)) if file.folder.is_local else str(file), file)
+    listing += found.values()
+    return listing
 
 
-def standard_library() -> list[Found]:
+def standard_library() -> Listing:
     """Text that every machine with Python has."""
-    root = Path(sysconfig.get_path("stdlib"))
-    return [Found(file, named=False) for file in _walk(root, _NOT_THE_LIBRARY) if file.suffix == ".py"]
+    listing = Listing()
+    files = _walk(Folder.at(sysconfig.get_path("stdlib")), ("**", "*.py"), Listing(), _NOT_THE_LIBRARY)
+    listing += files
+    return listing
 
 
-def _walk(root: Path, leave_out: frozenset[str] | set[str] = frozenset()) -> Iterator[Path]:
-    for parent, folders, files in os.walk(root):
-        here = Folder.at(Path(parent))
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not name.startswith(".")
-            and name not in leave_out
-            and not any(stored.is_in(here / name) for stored in (DATA, MODEL, RUN))
-        )
-        paths = (here.path / name for name in sorted(files) if not name.startswith("."))
-        yield from filter(Path.is_file, paths)
+def _files_of(given: str | os.PathLike[str], listing: Listing) -> list[Found]:
+    place = Folder.at(given)
+    pattern: Parts = ()
+    while not place.exists() and _WILDCARD.search(str(place)):  # a name such as "notes [1]" is no glob
+        place, pattern = place.parent, (place.name, *pattern)
+    if not pattern and not place.exists():
+        raise UserError(f"{given} does not exist; name a file or a folder of data")
+    if not pattern and not (place.path.is_dir() if place.is_local else place.names()):
+        if place.is_local and not place.path.is_file():
+            raise UserError(f"{given} is a pipe or a device, and data is read twice; save it to a file")
+        return [Found(place.parent, place.name, place.parent.size(place.name), named=True)]
+    files = list(_walk(place, pattern, listing))
+    if pattern and not files:
+        raise UserError(f"{given} matches no file; name a file or a folder of data")
+    return files
+
+
+def _walk(
+    root: Folder, pattern: Parts, listing: Listing, leave_out: Sequence[str] | set[str] = ()
+) -> Iterator[Found]:
+    """A folder's files, then its folders, each by name."""
+    entries = _local_entries(root, listing) if root.is_local else _remote_entries(root)
+
+    def visit(folder: Folder, parts: Parts) -> Iterator[Found]:
+        sizes = entries(parts)
+        if parts and _is_own_output(folder, sizes):
+            return
+        for name, size in sorted(sizes.items(), key=lambda entry: (entry[1] is None, entry[0])):
+            if name in leave_out or not _matches((*parts, name), pattern, on_the_way=size is None):
+                continue
+            if name.startswith(".") and not any(p.startswith(".") and fnmatchcase(name, p) for p in pattern):
+                listing.skip(folder / name, "hidden")
+            elif size is None:
+                yield from visit(folder / name, (*parts, name))
+            else:
+                yield Found(folder, name, size)
+
+    return visit(root, ())
+
+
+_Entries = Callable[[Parts], dict[str, int | None]]
+"""What a folder holds: the size of each file, and None for each folder."""
+
+
+def _local_entries(root: Folder, listing: Listing) -> _Entries:
+    entered: set[str] = set()
+
+    def entries(parts: Parts) -> dict[str, int | None]:
+        path = root.path.joinpath(*parts)
+        if (real := os.path.realpath(path)) in entered:  # links may form a circle
+            return {}
+        entered.add(real)
+        try:
+            with os.scandir(path) as found:
+                usable = (entry for entry in found if os.path.isdir(entry) or os.path.isfile(entry))  # noqa: PTH112, PTH113
+                return {entry.name: None if entry.is_dir() else entry.stat().st_size for entry in usable}
+        except OSError as error:
+            listing.skip(Folder.at(path), f"unreadable ({error.strerror})")
+            return {}
+
+    return entries
+
+
+def _remote_entries(root: Folder) -> _Entries:
+    """From one listing, since a request for each folder would be slow."""
+    tree: dict[Parts, dict[str, int | None]] = {(): {}}
+    for name, size in root.walk():
+        parts = tuple(name.split("/"))
+        for depth, part in enumerate(parts):
+            tree.setdefault(parts[:depth], {})[part] = size if depth == len(parts) - 1 else None
+    return tree.__getitem__
+
+
+def _is_own_output(folder: Folder, names: dict[str, int | None]) -> bool:
+    return UNFINISHED in names or any(kind.file in names and kind.is_in(folder) for kind in _OWN_FORMATS)
+
+
+def _matches(parts: Parts, pattern: Parts, on_the_way: bool) -> bool:
+    """All that lies in a matching folder matches. With `on_the_way`, so do the folders above it."""
+    if not pattern or not parts:
+        return not pattern or on_the_way
+    if pattern[0] == "**":
+        return _matches(parts, pattern[1:], on_the_way) or _matches(parts[1:], pattern, on_the_way)
+    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:], on_the_way)

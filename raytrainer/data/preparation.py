@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,15 +13,18 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from raytrainer.data.corpus import Corpus
+from raytrainer.data.files import UNFINISHED, Found
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder, cache_folder
+from raytrainer.storage.folder import PARTIAL
 from raytrainer.storage.formats import DATA
 from raytrainer.tokenizers.base import Tokenizer
 
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 """`map`, or something that spreads the calls over a cluster. Results keep their order."""
 
-_LOCK = ".preparing"
+_LOCK, _PLAN = ".preparing", "plan"
+_SHARD_FILE = re.compile(r"(train|val)-\d{5,}\..*")
 _Result = TypeVar("_Result")
 
 
@@ -41,6 +45,7 @@ class Preparation(ABC):
     """A hash of the content and the split."""
     recipe: str
     """The tokenizer's fingerprint, or, for one that is still to be fitted, a name for its settings."""
+    reads_local_files = True
 
     @abstractmethod
     def tokenizer(self) -> Tokenizer:
@@ -57,6 +62,14 @@ class Preparation(ABC):
     def current(self, cached: Corpus) -> Corpus:
         """The cached corpus, with what its summary says about files as it is now."""
         return cached
+
+    def runs_anywhere(self, folder: Folder) -> bool:
+        """Whether the tasks that build it in `folder` need no file of this machine."""
+        return not (self.reads_local_files or folder.is_local)
+
+    def _parting(self) -> object:
+        """How the work is cut into parts. Those of an earlier try are kept only if it is the same."""
+        return None
 
     @abstractmethod
     def _write(self, folder: Folder, mapper: Mapper) -> Corpus: ...
@@ -78,16 +91,33 @@ class Preparation(ABC):
             if not self._matches(DATA.read(folder)):
                 raise UserError(f"{folder} holds other prepared data; remove it, or choose another --out")
             return Corpus.open(folder)
-        if folder.names() and not folder.has(_LOCK):
+        if folder.names() and not folder.has(_LOCK) and not folder.has(UNFINISHED):
             raise UserError(f"{folder} holds other files; choose a new or empty folder for --out")
         return None
 
     def build(self, folder: Folder, mapper: Mapper = map) -> Corpus:
         with folder.lock(_LOCK, wait_s=-1):
             try:
-                return self.existing(folder) or self._write(folder, mapper)
+                return self.existing(folder) or self._build(folder, mapper)
             except OSError as error:
                 raise UserError(f"cannot prepare the data in {folder} ({error.strerror or error})") from None
+
+    def _build(self, folder: Folder, mapper: Mapper) -> Corpus:
+        plan = fingerprint_of(self.fingerprint, self.tokenizer().fingerprint(), self._parting()).encode()
+        progress = folder / UNFINISHED
+        if not progress.has(_PLAN) or progress.read(_PLAN) != plan:
+            # The marker stays throughout, or after a kill the folder would seem to hold a user's files.
+            progress.write(_PLAN, b"")
+            for name in set(progress.names()) - {_PLAN}:
+                progress.remove(name)
+            for name in filter(_SHARD_FILE.fullmatch, folder.names()):
+                folder.remove(name)
+            progress.write(_PLAN, plan)
+        corpus = self._write(folder, mapper)
+        for half_written in folder.path.glob(f".*{PARTIAL}") if folder.is_local else ():
+            half_written.unlink(missing_ok=True)
+        folder.remove(UNFINISHED)
+        return corpus
 
 
 def fingerprint_of(*parts: Any) -> str:
@@ -101,13 +131,14 @@ def held_out(digests: Iterable[str], fraction: float) -> set[str]:
     return set(ranked[: min(max(count, 1), len(ranked) - 1)])
 
 
-def describe_skipped(skipped: Mapping[str, Sequence[Path]]) -> dict[str, str]:
+def describe_skipped(skipped: Mapping[str, Sequence[Path | Found | Folder]]) -> dict[str, str]:
     return {f"skipped as {reason}": name_some(paths) for reason, paths in skipped.items()}
 
 
-def name_some(paths: Sequence[Path]) -> str:
+def name_some(paths: Sequence[Path | Found | Folder]) -> str:
     more = f" and {len(paths) - 5:,} more" if len(paths) > 5 else ""
-    return ", ".join(path.name for path in paths[:5]) + more
+    names = (path.name if path.name.isprintable() else ascii(path.name) for path in paths[:5])
+    return ", ".join(names) + more
 
 
 def with_progress(results: Iterable[_Result], sizes: Sequence[int], what: str) -> Iterator[_Result]:

@@ -3,14 +3,14 @@
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.files import Found, find_files, standard_library
+from raytrainer.data.files import UNFINISHED, Found, find_files, standard_library
 from raytrainer.data.pairs.arrays import find_tracks
 from raytrainer.data.preparation import Preparation
+from raytrainer.data.readers.formats import seems_text
 from raytrainer.data.text import TextPreparation
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
@@ -60,7 +60,7 @@ def open_data(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus 
         corpus = Corpus.open(folder)
         _check_tokenizer(corpus, config.tokenizer, tokenizer)
         return corpus
-    elif any(name.endswith(".documents.parquet") for name in folder.names()):
+    elif any(name == UNFINISHED or name.endswith(".documents.parquet") for name in folder.names()):
         raise UserError(f"{folder} was not prepared to the end; repeat its raytrainer prepare command")
     else:
         plan = plan_preparation([config.path], config, tokenizer)
@@ -73,25 +73,17 @@ def open_data(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus 
 def _content(files: Sequence[Found], named: str | None, given: Tokenizer | None) -> str:
     """Text, audio or tokens: whichever has the most bytes, unless the tokenizer can only mean one side."""
     kinds = dict.fromkeys(SUFFIXES, "audio") | {".npy": "tokens"}
-    if not any(path.suffix.lower() in kinds for path, _ in files):
+    if not any(file.suffix in kinds for file in files):
         return "audio" if named == "mel" else "text"
     sizes: Counter[str] = Counter()
-    for path, _ in files:
-        if kind := kinds.get(path.suffix.lower()) or ("text" if _seems_text(path) else None):
-            sizes[kind] += path.stat().st_size
+    for file in files:
+        if kind := kinds.get(file.suffix) or ("text" if seems_text(file) else None):
+            sizes[kind] += file.size
     if sizes["text"] and (isinstance(given, TextTokenizer) or named in ("byte", "char", "bpe")):
         return "text"
     if given is not None or named == "mel":
         del sizes["text"]
     return sizes.most_common(1)[0][0]
-
-
-def _seems_text(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return b"\0" not in file.read(4096)
-    except OSError:
-        return False
 
 
 def _check_tokenizer(corpus: Corpus, named: str | None, required: Tokenizer | None) -> None:

@@ -1,55 +1,59 @@
-"""Prepares text files."""
+"""Prepares text, in any of its formats."""
 
+import itertools
+import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
-
-import numpy as np
 
 from raytrainer.config.data import DataConfig
+from raytrainer.data import survey
 from raytrainer.data.corpus import SPLITS, Corpus
-from raytrainer.data.documents import Document, Piece, character_border, pieces, scan
-from raytrainer.data.files import Found
-from raytrainer.data.preparation import Mapper, Preparation, describe_skipped, fingerprint_of, held_out
-from raytrainer.data.shards import Shard, write_shard
+from raytrainer.data.documents import Span, read_spans
+from raytrainer.data.files import Listing
+from raytrainer.data.preparation import Mapper, Preparation, describe_skipped, fingerprint_of, with_progress
+from raytrainer.data.readers.plain import cut_up
+from raytrainer.data.receipts import Receipts
+from raytrainer.data.shards import Shard
+from raytrainer.data.split import Split
+from raytrainer.data.tokenizing import Part, Tokenizing
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.tokenizers.text import ByteTokenizer, CharTokenizer, TextTokenizer
 
-SHARD_BYTES = 2**24
 _BPE_BYTES = 2**28
-_PIECES_A_CALL = 32
-
-
-@dataclass(frozen=True)
-class _ShardPlan:
-    split: str
-    name: str
-    pieces: list[Piece]
+_BPE_PARTS = 64
+_TASKS_A_FILE = 8
+"""For a file that cannot seek. Each task reads it from the top, so more would cost more than they gain."""
 
 
 class TextPreparation(Preparation):
-    def __init__(
-        self, files: Sequence[Found], where: str, config: DataConfig, given: Tokenizer | None
-    ) -> None:
+    def __init__(self, files: Listing, where: str, config: DataConfig, given: Tokenizer | None) -> None:
         """`given` is the tokenizer of a model that the data must suit; it overrides the config's."""
         self._config = config
-        self._documents, self._skipped = scan(files)
-        if not self._documents:
-            reasons = "".join(f"; {name}: {files}" for name, files in describe_skipped(self._skipped).items())
-            raise UserError(f"{where} holds no text{reasons}")
-        self._pieces = _split(self._documents, config.val_fraction)
         self._tokenizer = given or _ready_made(config.tokenizer or "byte")
+        self._survey = found = survey.survey(files, config)
+        if not found.spans:
+            reasons = "".join(f"; {name}: {files}" for name, files in describe_skipped(found.skipped).items())
+            raise UserError(f"{where} holds no text{reasons}")
+        self._split = Split.of(found.census, config.val_fraction)
+        if found.responses and self._split.cut is not None:
+            raise UserError(f"{where} holds one example, and validation needs another; add more")
+        self._parts = list(_plan_parts(found.spans))
+        self.reads_local_files = any(span.source.reader.stream.file.folder.is_local for span in found.spans)
         if self._tokenizer is not None:
             self.recipe = self._tokenizer.fingerprint()
         else:
             self.recipe = "char" if config.tokenizer == "char" else f"bpe-{config.vocab_size}"
-        digests = [document.digest for document in self._documents]
-        self.fingerprint = fingerprint_of("text", digests, config.val_fraction)
+        template = _template_of(self._tokenizer) if found.responses else None
+        self.fingerprint = fingerprint_of("text", found.digests, config.val_fraction, template)
 
     def most_training_tokens(self) -> int:
-        return sum(piece.stop - piece.start + piece.closes for piece in self._pieces["train"])
+        census = self._survey.census
+        if self._survey.responses:
+            return sys.maxsize  # a chat template adds text of its own
+        held_out = 0 if self._split.cut is None else census.largest.characters - self._split.cut
+        return census.size + (1 - held_out) * census.documents
 
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
@@ -57,33 +61,62 @@ class TextPreparation(Preparation):
         return self._tokenizer
 
     def current(self, cached: Corpus) -> Corpus:
-        return Corpus(cached.folder, {**cached.manifest, "summary": self._summary()})
+        tokens = sum(shard.lengths["tokens"] for split in SPLITS for shard in cached.shards(split))
+        return Corpus(cached.folder, {**cached.manifest, "summary": self._summary(tokens)})
 
-    def _summary(self) -> dict[str, str]:
-        return {"documents": f"{len(self._documents):,}", **describe_skipped(self._skipped)}
+    def _summary(self, tokens: int) -> dict[str, str]:
+        found = self._survey
+        layouts = Counter(str(span.source.layout or "") for span in found.spans)
+        summary = {
+            "documents": f"{found.census.documents:,}",
+            "bytes a token": f"{found.text_bytes / tokens:.2f}",
+            "columns": "; ".join(name for name, _ in layouts.most_common(5) if name),
+            "only responses scored in": f"{found.responses:,} documents" if found.responses else "",
+            "skipped empty records": f"{found.empty_records:,}" if found.empty_records else "",
+        }
+        return {name: said for name, said in summary.items() if said} | describe_skipped(found.skipped)
+
+    def _parting(self) -> object:
+        return [[span.checksum for span in part.spans] for part in self._parts]
+
+    def _texts(self, parts: Sequence[Part], splits: Sequence[str]) -> Iterator[str]:
+        from raytrainer.data.responses import plain_stretches
+
+        spans = [span for part in parts for span in part.spans]
+        for span, passages in zip(spans, read_spans(spans), strict=True):
+            for passage in passages:
+                for split, content, _, _ in self._split.deal(passage, span.source.digest_of(passage)):
+                    if split in splits:
+                        yield from cut_up(content) if isinstance(content, str) else plain_stretches(content)
 
     def _fit_characters(self) -> CharTokenizer:
         characters: set[str] = set()
-        for piece in (*self._pieces["train"], *self._pieces["val"]):
-            characters.update(piece.text())
+        for text in self._texts(self._parts, SPLITS):
+            characters.update(text)
         return CharTokenizer(characters)
 
     def _fit_bpe(self) -> TextTokenizer:
         from raytrainer.tokenizers.subword import SubwordTokenizer
 
-        stride = 1 + self.most_training_tokens() // _BPE_BYTES  # an even sample bounds time and memory
-        texts = (piece.text() for piece in self._pieces["train"][::stride])
+        # An even sample bounds time and memory: of the parts, and of the texts in those.
+        parts = self._parts[:: 1 + len(self._parts) // _BPE_PARTS]
+        stride = 1 + sum(part.size for part in parts) // _BPE_BYTES
+        texts = itertools.islice(self._texts(parts, ["train"]), 0, None, stride)
         return SubwordTokenizer.train(texts, self._config.vocab_size)
 
     def _write(self, folder: Folder, mapper: Mapper) -> Corpus:
         tokenizer = self.tokenizer()
         if not isinstance(tokenizer, TextTokenizer):
             raise UserError(f"the data is text, which the model's {tokenizer.kind} tokenizer cannot read")
-        plans = [plan for split in SPLITS for plan in _plan_shards(split, self._pieces[split])]
-        shards: dict[str, list[Shard]] = {split: [] for split in SPLITS}
-        for plan, shard in zip(plans, mapper(partial(_tokenize, tokenizer, folder), plans), strict=True):
-            shards[plan.split].append(shard)
-        return Corpus.commit(folder, self.fingerprint, self.recipe, tokenizer, shards, self._summary())
+        receipts = Receipts(folder)
+        if tasks := _plan_tasks([self._parts[number] for number in receipts.missing(len(self._parts))]):
+            done = mapper(Tokenizing(tokenizer, self._split, self._survey.responses > 0, receipts), tasks)
+            sizes = [len(task) for task in tasks]
+            list(with_progress(done, sizes, "parts tokenized") if sum(sizes) > 1 else done)
+        written = [receipts.read(part.number) for part in self._parts]
+        shards = {split: [Shard(**each[split]) for each in written if split in each] for split in SPLITS}
+        summary = self._summary(sum(shard.lengths["tokens"] for side in shards.values() for shard in side))
+        return Corpus.commit(folder, self.fingerprint, self.recipe, tokenizer, shards, summary)
 
 
 def _ready_made(name: str) -> Tokenizer | None:
@@ -96,44 +129,36 @@ def _ready_made(name: str) -> Tokenizer | None:
     return SubwordTokenizer.fetch(name)
 
 
-def _split(documents: Sequence[Document], fraction: float) -> dict[str, list[Piece]]:
-    if len({document.digest for document in documents}) == 1:
-        only = documents[0]
-        cut = character_border(only.path, only.start + max(1, int((only.size - only.start) * (1 - fraction))))
-        return {"train": list(pieces(only, only.start, cut)), "val": list(pieces(only, cut, only.size))}
-    digests = {document.digest for document in documents}
-    validating = held_out(digests, fraction)
-    largest = max(documents, key=lambda document: document.size)
-    if largest.size > max(fraction, 0.5) * sum(document.size for document in documents):
-        # A book beside a README must not leave the README to train on.
-        validating = validating - {largest.digest} or {min(digests - {largest.digest})}
-    sides: dict[str, list[Piece]] = {split: [] for split in SPLITS}
-    for document in documents:
-        sides["val" if document.digest in validating else "train"] += pieces(
-            document, document.start, document.size
-        )
-    return sides
+def _template_of(tokenizer: Tokenizer | None) -> str | None:
+    """A tokenizer's fingerprint leaves it out, yet it decides a chat's tokens."""
+    from raytrainer.tokenizers.chat import ChatTemplate
+
+    template = ChatTemplate.of(tokenizer) if tokenizer else None
+    return template.source if template else None
 
 
-def _plan_shards(split: str, all_pieces: Sequence[Piece]) -> Iterator[_ShardPlan]:
-    taken: list[Piece] = []
+def _plan_parts(spans: Sequence[Span]) -> Iterator[Part]:
+    taken: list[Span] = []
     number = size = 0
-    for piece in all_pieces:
-        taken.append(piece)
-        size += piece.stop - piece.start
-        if size >= SHARD_BYTES or piece is all_pieces[-1]:
-            yield _ShardPlan(split, f"{split}-{number:05d}", taken)
+    for span in spans:
+        taken.append(span)
+        size += span.size
+        if size >= survey.SHARD_BYTES or span is spans[-1]:
+            yield Part(number, taken)
             taken, number, size = [], number + 1, 0
 
 
-def _tokenize(tokenizer: TextTokenizer, folder: Folder, plan: _ShardPlan) -> Shard:
-    parts, starts, length = [], [], 0
-    for first in range(0, len(plan.pieces), _PIECES_A_CALL):
-        some = plan.pieces[first : first + _PIECES_A_CALL]
-        for piece, ids in zip(some, tokenizer.encode_batch([piece.text() for piece in some]), strict=True):
-            if piece.opens:
-                starts.append(length)
-                ids = np.insert(ids, 0, tokenizer.start_of_text)
-            parts.append(np.append(ids, np.int32(tokenizer.end_of_text)) if piece.closes else ids)
-            length += len(parts[-1])
-    return write_shard(folder, plan.name, {"tokens": np.concatenate(parts)}, {"tokens": starts})
+def _plan_tasks(parts: Sequence[Part]) -> list[list[Part]]:
+    """A task for each part, but for those that begin deep in a file that cannot seek."""
+    deep = Counter(
+        part.spans[0].source for part in parts if part.spans[0].first and not part.spans[0].bookmark
+    )
+    tasks: list[list[Part]] = []
+    for part in parts:
+        source = part.spans[0].source
+        follows = tasks and tasks[-1][-1].spans[-1].source == source
+        if follows and len(tasks[-1]) * _TASKS_A_FILE <= deep[source]:
+            tasks[-1].append(part)
+        else:
+            tasks.append([part])
+    return tasks

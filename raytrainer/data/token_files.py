@@ -42,8 +42,8 @@ class TokenFilePreparation(Preparation):
     def __init__(
         self, files: Sequence[Found], where: str, config: DataConfig, given: Tokenizer | None
     ) -> None:
-        paths = [path for path, _ in files if path.suffix == ".npy"]
-        self._skipped = {"not .npy": [path for path, _ in files if path.suffix != ".npy"]}
+        paths = [file.path for file in files if file.suffix == ".npy"]
+        self._skipped = {"not .npy": [file for file in files if file.suffix != ".npy"]}
         sides = {split: [path for path in paths if _split_of(path) == split] for split in SPLITS}
         for split, side in sides.items():
             if not side:

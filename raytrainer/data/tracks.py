@@ -62,7 +62,8 @@ class Library:
         self.skipped: Skipped = {}
         self._where = where
         self._tracks: dict[str, Track] = {}
-        for path, _ in files:
+        for file in files:
+            path = file.path if file.suffix in SUFFIXES else Path(file.name)  # only audio is downloaded
             try:
                 track = _inspect(path)
                 if self._tracks.setdefault(track.digest, track) is not track:

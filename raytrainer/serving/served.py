@@ -12,11 +12,11 @@ from raytrainer.generation.loaded import Model
 from raytrainer.generation.packing import pack_for_batches
 from raytrainer.model.stored import StoredModel
 from raytrainer.serving.batcher import Batcher, Order
-from raytrainer.serving.chat import ChatTemplate
 from raytrainer.serving.lanes import Lanes, express_slots
 from raytrainer.serving.metrics import Metrics
 from raytrainer.serving.responses import ModelCard
 from raytrainer.serving.settings import ServeSettings
+from raytrainer.tokenizers.chat import ChatTemplate
 
 _CACHE_BYTES = 2 * 2**30
 

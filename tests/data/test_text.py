@@ -3,8 +3,9 @@ import pytest
 
 from raytrainer import UserError, prepare
 from raytrainer.config.data import DataConfig
-from raytrainer.data import documents, text
+from raytrainer.data import survey
 from raytrainer.data.corpus import Corpus
+from raytrainer.data.readers import streams
 from raytrainer.data.sources import open_data
 from raytrainer.data.windows import TokenWindows
 from tests.support import made_up_text
@@ -31,8 +32,8 @@ def write(folder, files):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(documents, "PIECE_BYTES", 100)
-    monkeypatch.setattr(text, "SHARD_BYTES", 1000)
+    monkeypatch.setattr(streams, "BLOCK", 100)
+    monkeypatch.setattr(survey, "SHARD_BYTES", 1000)
 
 
 @pytest.mark.parametrize("tokenizer", ["byte", "char", "bpe"])
@@ -55,7 +56,7 @@ def test_a_single_document_gives_its_last_tenth_without_cutting_a_character(tmp_
     story = "語" * 1001
     corpus = prepare(write(tmp_path, {"a.txt": story}) / "a.txt", tmp_path / "out", workers=0)
     train, val = (corpus.tokenizer().decode(tokens(corpus, split)) for split in ("train", "val"))
-    assert (train + val, len(val)) == (story, 100)
+    assert (train + val, len(val)) == (story, 101)
 
 
 def test_the_split_is_stable_as_files_are_added_and_keeps_twins_together(tmp_path):

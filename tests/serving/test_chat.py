@@ -2,7 +2,7 @@ import openai
 import pytest
 
 from raytrainer.errors import UserError
-from raytrainer.serving.chat import ChatTemplate
+from raytrainer.tokenizers.chat import ChatTemplate
 from raytrainer.tokenizers.subword import SubwordTokenizer
 from tests.generation.models import write_tiny
 from tests.model.exchange.support import cached_model

@@ -53,7 +53,10 @@ def find_tracks(inputs: Sequence[str | os.PathLike[str]], expected: bool) -> lis
 
     None if `inputs` are not paired arrays. Unless such are `expected`, only their names can tell.
     """
-    paths = [Folder.at(given).path for given in inputs]
+    places = [Folder.at(given) for given in inputs]
+    if not all(place.is_local for place in places) and not (expected and all(p.exists() for p in places)):
+        return None
+    paths = [place.parent.local_copy(place.name) for place in places]
     if len(paths) == 1:
         for suffix in (".npy", ""):
             coarse, fine = (paths[0] / f"{stream}{suffix}" for stream in STREAMS)
@@ -83,7 +86,7 @@ def _matched(coarse_folder: Path, fine_folder: Path) -> list[Track]:
 def _by_name(folder: Path) -> dict[str, Path]:
     if folder.is_file():
         raise UserError(f"{folder} is a file, but the other stream is a folder; give two of a kind")
-    files = [found.path for found in find_files([folder]) if found.path.suffix == ".npy"]
+    files = [found.path for found in find_files([folder]) if found.suffix == ".npy"]
     return {path.relative_to(folder).with_suffix("").as_posix(): path for path in files}
 
 

@@ -31,7 +31,7 @@ class PairedAudioPreparation(TrackPreparation):
     ) -> None:
         """`given` is the pair of a model that the data must suit; it overrides the config's."""
         assert given is None or isinstance(given, CodePair)
-        if not any(path.suffix.lower() in SUFFIXES for path, _ in files):
+        if not any(file.suffix in SUFFIXES for file in files):
             raise UserError(
                 f"{where} holds neither audio nor paired streams; give folders coarse and fine "
                 f"of .npy files, or coarse.npy, fine.npy and {INDEX}"

@@ -1,0 +1,1 @@
+"""Turns files of each format into documents, a little at a time."""

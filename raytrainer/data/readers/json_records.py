@@ -1,0 +1,124 @@
+"""JSON Lines, a JSON array, or objects one after another. Only one record is in memory at a time."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+from raytrainer.data.readers import faults, streams
+from raytrainer.data.readers.faults import BadRecord, too_long
+from raytrainer.data.readers.records import Bookmark, Record
+from raytrainer.data.readers.streams import Stream
+
+# Files that were joined keep their byte-order marks, and people leave commas between or after records.
+_GAP = re.compile(r"[\s\ufeff,\x1a\x1e]*")
+_decode = json.JSONDecoder().raw_decode
+
+
+@dataclass(frozen=True)
+class JsonReader:
+    stream: Stream
+
+    @property
+    def seeks(self) -> bool:
+        return self.stream.seeks
+
+    def where(self, number: int) -> str:
+        return f"{self.stream.file}, line {number}"
+
+    def records(
+        self, start: Bookmark | None = None, columns: Sequence[str] | None = None
+    ) -> Iterator[Record]:
+        position, back, line, in_array = start or (0, 0, 1, False)
+        with self.stream.text(position) as text:
+            window = _Window(text, self.seeks, back, line)
+
+            def bookmark() -> Bookmark:
+                return (*window.place(), in_array)
+
+            while first := window.next_character():
+                if first == ("]" if in_array else "["):
+                    in_array = not in_array
+                    window.advance(window.at + 1)
+                else:
+                    line = window.line
+                    yield Record(self._value(window), line, bookmark)
+            if in_array:
+                raise BadRecord(
+                    f"{self.where(window.line)}: the array is not closed; the file may be cut short"
+                )
+
+    def _value(self, window: "_Window") -> Any:
+        where = self.where
+        while True:
+            try:
+                value, end = _decode(window.text, window.at)
+                break
+            except json.JSONDecodeError as error:
+                # Nothing in JSON spans lines, so more text cannot mend a fault that a line feed follows.
+                hopeless = window.text.find("\n", error.pos) >= 0
+                if not hopeless and len(window.text) - window.at > faults.RECORD_CHARACTERS:
+                    raise too_long(where(window.line)) from None
+                later = window.text.count("\n", window.at, error.pos)
+                if hopeless or not window.extend():
+                    at = f" in line {window.line + later}" if later else ""
+                    why = error.msg.removesuffix(" at").removesuffix(" starting")
+                    raise BadRecord(
+                        f"{where(window.line)}: not valid JSON ({why}{at}); mend or remove the record"
+                    ) from None
+            except RecursionError:
+                raise _too_deep(where(window.line)) from None
+            except ValueError:
+                raise BadRecord(f"{where(window.line)}: a number has too many digits; quote it") from None
+        if end - window.at > faults.RECORD_CHARACTERS:
+            raise too_long(where(window.line))
+        if _is_too_deep(value):
+            raise _too_deep(where(window.line))
+        window.advance(end)
+        return value
+
+
+class _Window:
+    """The text that has been read, of which all from `at` on is still to be parsed."""
+
+    def __init__(self, source: TextIO, seeks: bool, skip: int, line: int) -> None:
+        self._source, self._seeks = source, seeks
+        self.text, self.at, self.line = "", 0, line
+        self._position = self._newest = 0  # where the last read began, in the file and in `text`
+        source.read(skip)
+
+    def extend(self) -> bool:
+        """It doubles, so that a long record is parsed only a few times."""
+        position = self._source.tell() if self._seeks else 0
+        if more := self._source.read(max(streams.BLOCK, len(self.text) - self.at)):
+            self._position, self._newest = position, len(self.text) - self.at
+            self.text, self.at = self.text[self.at :] + more, 0
+        return bool(more)
+
+    def advance(self, to: int) -> None:
+        self.line += self.text.count("\n", self.at, to)
+        self.at = to
+
+    def next_character(self) -> str:
+        while True:
+            gap = _GAP.match(self.text, self.at)
+            self.advance(gap.end() if gap else self.at)
+            if self.at < len(self.text) or not self.extend():
+                return self.text[self.at : self.at + 1]
+
+    def place(self) -> Bookmark:
+        return self._position, self.at - self._newest, self.line
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(faults.NESTING):
+        inner = (item for held in level for item in (held.values() if isinstance(held, dict) else held))
+        if not (level := [item for item in inner if type(item) in (dict, list)]):
+            return False
+    return True
+
+
+def _too_deep(where: str) -> BadRecord:
+    return BadRecord(f"{where}: the record is nested more than {faults.NESTING} deep; flatten or remove it")

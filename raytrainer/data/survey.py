@@ -1,0 +1,210 @@
+"""The one pass over raw text before any work: it finds every fault, and where the tasks can begin."""
+
+import contextlib
+import hashlib
+import itertools
+import logging
+import re
+import sys
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from multiprocessing.pool import ThreadPool
+
+from raytrainer.config.data import DataConfig
+from raytrainer.data.documents import Source, Span
+from raytrainer.data.files import Found, Listing
+from raytrainer.data.readers import faults
+from raytrainer.data.readers.faults import BadRecord, NoText, Unusable, check_expansion, too_long
+from raytrainer.data.readers.formats import COLUMNAR, format_named, format_of, readers
+from raytrainer.data.readers.layout import find_layout
+from raytrainer.data.readers.records import Bookmark, RecordReader
+from raytrainer.data.readers.streams import Stream, encodings, sniff, standard_encoding
+from raytrainer.data.split import Census, Document
+from raytrainer.errors import UserError
+from raytrainer.storage import Folder
+
+log = logging.getLogger(__name__)
+
+SHARD_BYTES = 2**24
+_BYTES_A_RECORD = 16  # so that a span of tiny records is not a huge number of them
+_SAMPLE_RECORDS, _SAMPLE_CHARACTERS = 100, 2**22
+_DOWNLOADS_AT_ONCE = 8
+_ANNOUNCED_BYTES = 2**28
+_CARD = re.compile(r"(readme|license|licence)(\.(md|txt|rst))?", re.IGNORECASE)
+_SAVED_DATASET = re.compile(r"dataset_(info|infos|dict)\.json|state\.json|cache-\w+\.arrow")
+
+
+@dataclass
+class Survey:
+    spans: list[Span] = field(default_factory=list)
+    census: Census = field(default_factory=Census)
+    digests: list[str] = field(default_factory=list)
+    """Of each file's documents, however they are stored."""
+    text_bytes: int = 0
+    responses: int = 0
+    """The documents of which only the responses are scored."""
+    empty_records: int = 0
+    skipped: dict[str, list[Found | Folder]] = field(default_factory=dict)
+    refusal: UserError | None = None
+    """Why the first file was skipped that the user may well have meant."""
+
+    def merge(self, other: "Survey") -> None:
+        self.spans += other.spans
+        self.census.merge(other.census)
+        self.digests += other.digests
+        self.text_bytes += other.text_bytes
+        self.responses += other.responses
+        self.empty_records += other.empty_records
+        self.refusal = self.refusal or other.refusal
+        for reason, files in other.skipped.items():
+            self.skipped.setdefault(reason, []).extend(files)
+
+
+def survey(files: Listing, config: DataConfig) -> Survey:
+    """Files that are mostly records are a dataset. Elsewhere, as in source code, a stray table is text."""
+    size = sum(file.size for file in files)
+    in_records = sum(file.size for file in files if format_named(file) != "text")
+    look = partial(_survey_file, config.column, standard_encoding(config.encoding), 2 * in_records > size)
+    if size > _ANNOUNCED_BYTES:
+        print(f"checking {size / 1e9:,.1f} GB of data", file=sys.stderr)
+    total = Survey(skipped={reason: list(places) for reason, places in files.skipped.items()})
+    with contextlib.ExitStack() as stack:
+        local = all(file.folder.is_local for file in files)
+        mapper = map if local else stack.enter_context(ThreadPool(_DOWNLOADS_AT_ONCE)).imap
+        for surveyed in mapper(look, files):
+            total.merge(surveyed)
+    if total.refusal and not total.spans:
+        raise total.refusal
+    if config.column and total.spans and not any(span.source.layout for span in total.spans):
+        raise UserError(f"no file has records with the column {config.column}; drop data.column")
+    for file in files:
+        if file.name == "dataset_dict.json":
+            log.warning(
+                "all splits of %s are read as one; name its train folder to leave out the rest", file.folder
+            )
+    return total
+
+
+def _survey_file(column: str | None, encoding: str | None, dataset: bool, file: Found) -> Survey:
+    def skipped(reason: str, refusal: UserError | None = None) -> Survey:
+        return Survey(skipped={reason: [file]}, refusal=refusal)
+
+    if dataset and not file.named and _describes_dataset(file):
+        return skipped("metadata")
+    strict = file.named or dataset
+    form = format_named(file)
+    try:
+        stream, head = sniff(file)
+        form = format_of(file, head) if head else "text"
+        tried = ["utf-8"] if form in COLUMNAR else encodings(file, head, encoding)
+        try:
+            return _first_that_reads(stream, form, tried, column, strict)
+        except NoText as error:
+            if file.named or (dataset and form != "json"):
+                raise
+            if dataset or form in COLUMNAR:
+                return skipped("having no text column", error)
+            return _first_that_reads(stream, "text", tried, column, strict)
+    except Unusable as error:
+        if file.named or (dataset and form != "text" and error.reason != "empty"):
+            raise
+        return skipped(error.reason, error if error.reason.startswith("not ") else None)
+
+
+def _describes_dataset(file: Found) -> bool:
+    if _SAVED_DATASET.fullmatch(file.name):
+        return file.name.startswith("dataset_") or file.folder.has("dataset_info.json")
+    return bool(_CARD.fullmatch(file.name))
+
+
+def _first_that_reads(
+    stream: Stream, form: str, tried: Sequence[str], column: str | None, strict: bool
+) -> Survey:
+    """Raises the fault of the likeliest reading that could decode the file."""
+    faults_met: list[UserError] = []
+    for encoding in tried:
+        faults_met.clear()
+        try:
+            for reader in readers(stream, form, encoding, column):
+                try:
+                    return _read(_source(reader, form, column, strict), bounded=form in COLUMNAR)
+                except BadRecord as error:
+                    faults_met.append(error)
+            break
+        except Unusable as error:
+            faults_met.append(error)
+            if not error.reason.startswith("not "):
+                break
+    raise faults_met[0]
+
+
+def _source(reader: RecordReader, form: str, column: str | None, strict: bool) -> Source:
+    if form == "text":
+        return Source(reader, None)
+    file = reader.stream.file
+    try:
+        sample = list(_sample(reader))
+    except BadRecord as error:
+        raise (error if strict else NoText(str(error))) from None
+    if not sample:
+        raise Unusable(f"{file} has no records; give a file that holds some text", "empty")
+    # A lone object, or a list of strings, is more often settings than data.
+    doubtful = form == "json" and not file.named and (len(sample) == 1 or isinstance(sample[0], str))
+    return Source(reader, find_layout(file, sample, column, guess=strict and not doubtful))
+
+
+def _sample(reader: RecordReader) -> Iterator[object]:
+    size = 0
+    for record in itertools.islice(reader.records(), _SAMPLE_RECORDS):
+        yield record.value
+        if (size := size + len(str(record.value))) > _SAMPLE_CHARACTERS:
+            return
+
+
+def _read(source: Source, bounded: bool) -> Survey:
+    """`bounded` is for formats whose reader cannot tell how large a record is before it has it."""
+    reader, file = source.reader, source.reader.stream.file
+    found, documents, document = Survey(), hashlib.sha256(), hashlib.sha256()
+    spans: list[tuple[int, int, Bookmark | None, int, int]] = []
+    bookmark = None
+    first = count = weight = checksum = size = 0
+    blank = True
+    for record in source.records():
+        count += 1
+        if (passage := source.passage(record)) is None:
+            found.empty_records += 1
+            continue
+        content, data = passage.content, passage.data
+        characters = passage.offset + len(content) if isinstance(content, str) else len(data)
+        if bounded:
+            if characters > faults.RECORD_CHARACTERS:
+                raise too_long(reader.where(record.number))
+            check_expansion(file, file.size, found.census.size + len(data))
+        document.update(data)
+        checksum, size, weight = (
+            zlib.crc32(data, checksum),
+            size + len(data),
+            weight + len(data) + _BYTES_A_RECORD,
+        )
+        found.text_bytes += len(data) if isinstance(content, str) else content.size
+        blank = blank and isinstance(content, str) and not content.strip()
+        if passage.closes:
+            found.census.add(Document(size, characters, digest := document.digest()))
+            found.responses += not isinstance(content, str)
+            documents.update(digest)
+            document, size = hashlib.sha256(), 0
+        if weight >= SHARD_BYTES:
+            spans.append((first, count, bookmark, weight, checksum))
+            bookmark = record.after() if reader.seeks else None
+            first, count, weight, checksum = first + count, 0, 0, 0
+    if blank:
+        where = f" in its column {source.layout}" if source.layout and source.layout.paths else ""
+        raise Unusable(f"{file} is empty{where}; give a file that holds some text", "empty")
+    if weight:
+        spans.append((first, count, bookmark, weight, checksum))
+    if source.layout is None:
+        source = replace(source, digest=digest)
+    found.spans, found.digests = [Span(source, *span) for span in spans], [documents.hexdigest()]
+    return found
