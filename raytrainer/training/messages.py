@@ -68,9 +68,6 @@ class Link(Protocol):
 
     def stop_wanted(self) -> bool: ...
 
-    def save_wanted(self) -> bool:
-        """True from the notice that a node is about to go until the next `Saved`."""
-
 
 @dataclass(frozen=True)
 class DirectLink:
@@ -87,6 +84,3 @@ class DirectLink:
 
     def stop_wanted(self) -> bool:
         return self.should_stop()
-
-    def save_wanted(self) -> bool:
-        return False

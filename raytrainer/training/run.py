@@ -34,7 +34,6 @@ class Wishes(NamedTuple):
     """What a worker knows from its link or its clock. All act on it if it is true on any."""
 
     stop: bool = False
-    save_now: bool = False
     save_overdue: bool = False
 
 
@@ -147,7 +146,7 @@ class Run:
     def _agree(self, *values: Tensor) -> list[float]:
         """Sum `values` over the workers and pool their wishes. Only here does a step wait for the device."""
         overdue = time.monotonic() - self.saved_at > 60 * self.config.checkpoint.minutes
-        self.wishes = Wishes(self.link.stop_wanted(), self.link.save_wanted(), overdue)
+        self.wishes = Wishes(self.link.stop_wanted(), overdue)
         if self.world.size == 1:
             return torch.stack(values).tolist()
         votes = (torch.full_like(values[0], wish) for wish in self.wishes)

@@ -63,8 +63,6 @@ class Session:
                     self._say(kind, text)
                 if trouble := report.verdict.diverged or self._close_step(report):
                     self._roll_back(trouble)
-                if run.wishes.save_now:
-                    self._save_and_wait()
                 if run.wishes.stop:
                     break
             self.checkpoints.save()
@@ -153,14 +151,11 @@ class Session:
             f"rolled back from step {failed_at}: {trouble}. Batches {then.batch} to {progress.batch - 1} are "
             f"passed over, and the peak rate is now {guards.lr_scale:.0%} of optim.lr",
         )
-        self._save_and_wait()  # the metrics may be cut only once no resume can land beyond the cut
-        if self.journal:
-            self.journal.cut_back(progress.step)
-
-    def _save_and_wait(self) -> None:
         with self.meter.clock("save"):
             self.checkpoints.save()
-            self.checkpoints.wait()
+            self.checkpoints.wait()  # the metrics may be cut only once no resume can land beyond the cut
+        if self.journal:
+            self.journal.cut_back(progress.step)
 
     def _say(self, kind: str, text: str) -> None:
         if self.journal:

@@ -6,15 +6,11 @@ import signal
 import subprocess
 
 import pytest
-import torch
 
 import raytrainer
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import checkpoint_names
 from raytrainer.training.journal import Journal
-from raytrainer.training.messages import DirectLink, Measured, Saved
-from raytrainer.training.session import train_job
-from raytrainer.training.world import World
 from tests.cluster.support import config_file, running, wait_for_step
 from tests.support import COMMAND, assert_same_run, events, json_lines, last_weights, series
 from tests.training.support import EVERY_GUARD, job_of, train_here, train_on_gloo
@@ -114,22 +110,6 @@ def test_a_signal_saves_even_when_it_has_ended_the_reader_of_the_output(tiny, nu
         process.wait(60)
     status = raytrainer.status(config.run.dir)
     assert (status.state, status.saved_step) == ("stopped", json_lines(config.run.dir)[-1]["step"])
-
-
-def test_a_wanted_save_is_written_before_the_next_step_and_the_run_goes_on(tiny):
-    heard = []
-
-    class Draining(DirectLink):
-        def save_wanted(self):
-            return sum(isinstance(message, Measured) for message in heard) == 4
-
-    def listen(message):
-        if isinstance(message, Measured | Saved):
-            heard.append(message)
-
-    assert train_job(job_of(tiny()), World(torch.device("cpu")), Draining(listen)) == "finished"
-    after = next(at for at, message in enumerate(heard) if isinstance(message, Saved) and message.step == 4)
-    assert heard[after + 1].line["step"] == 5
 
 
 def test_retention_keeps_each_kind_and_nothing_else(tiny):
