@@ -14,7 +14,11 @@ _FREE = (
     "tune.",
     "fine.hop",
     "train.micro_batch_size",
+    "train.sharding",
+    "train.shard_group",
+    "train.activation_checkpointing",
     "train.max_minutes",
+    "train.profile",
 )
 _FIXED = (
     "model.",

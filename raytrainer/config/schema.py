@@ -100,6 +100,8 @@ class Config:
             raise UserError("run.accelerator is a request to Ray; set run.workers to 1 or more")
         if run.device == "mps" and run.workers > 1:
             raise UserError("run.device mps cannot be shared; set run.workers to 0 or 1")
+        if train.shard_group and train.sharding == "none":
+            raise UserError("train.shard_group sizes the groups of train.sharding hybrid; set that too")
         warmup = self.schedule.warmup_steps
         if warmup and train.steps and warmup >= train.steps:
             raise UserError(f"schedule.warmup_steps ({warmup}) must be below train.steps ({train.steps})")

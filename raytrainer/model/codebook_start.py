@@ -7,6 +7,7 @@ from torch import Tensor
 
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.levels import LevelHead
+from raytrainer.model.rows import fill
 from raytrainer.model.transformer import Transformer
 
 _NEIGHBOUR_SHARE = 0.05  # of a level's codes, about this many count as near a code
@@ -30,8 +31,7 @@ class CodebookTransformer(Transformer):
         for level, vectors in enumerate(torch.tensor(self._code_vectors, dtype=torch.float64)):
             shared = _LEVEL_WEIGHT * torch.randn(width, generator=generator)
             rows = F.rms_norm(_fourier_features(vectors, width, generator) + shared, [width])
-            ids = self.head.layout.ids_of(level)
-            table[ids.start : ids.stop].copy_(rows * scale)
+            fill(table, rows * scale, self.head.layout.ids_of(level).start)
 
 
 def _fourier_features(vectors: Tensor, width: int, generator: torch.Generator) -> Tensor:

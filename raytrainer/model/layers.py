@@ -33,10 +33,17 @@ class RMSNorm(nn.Module):
         return kernels.rms_norm(x, self.weight, self.eps)
 
 
+class LayerNorm(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        """Under FSDP the weights may arrive in half precision."""
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        return F.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), bias, self.eps)
+
+
 def make_norm(arch: Architecture) -> nn.Module:
     if arch.norm == "rms":
         return RMSNorm(arch.width, arch.norm_eps)
-    return nn.LayerNorm(arch.width, arch.norm_eps, bias=arch.bias)
+    return LayerNorm(arch.width, arch.norm_eps, bias=arch.bias)
 
 
 class Rotary(nn.Module):

@@ -20,27 +20,28 @@ log = logging.getLogger(__name__)
 
 
 def read_model(
-    location: str | os.PathLike[str], optimizer: bool = False, hint: Config | None = None
+    location: str | os.PathLike[str], optimizer: bool = False, hint: Config | None = None, lazy: bool = False
 ) -> StoredModel:
     """A run or sweep folder (its best checkpoint), a checkpoint, an export, a Hugging Face name or folder,
     or a nanoGPT-style file.
 
     `hint` supplies what a file does not say about its own shape and tokenizer.
+    `lazy` is that of `StoredModel.read`.
     """
     if repo := HubRepo.named_by(location):
         with _naming(repo):
-            return _read_repo(repo, optimizer)
+            return _read_repo(repo, optimizer, lazy)
     if is_torch_file(location):
         with _naming(location):
             folder, name = Folder.locate(location)
             return read_nanogpt(folder.local_copy(name), optimizer, hint or Config())
     folder = Folder.at(location)
     if SWEEP.is_in(folder):
-        return _read_run(_best_trial(folder), optimizer)
+        return _read_run(_best_trial(folder), optimizer, lazy)
     if RUN.is_in(folder):
-        return _read_run(folder, optimizer)
+        return _read_run(folder, optimizer, lazy)
     if folder.has(MANIFEST):
-        return StoredModel.read(folder, optimizer)
+        return StoredModel.read(folder, optimizer, lazy)
     if folder.has(hf_import.CONFIG):
         with _naming(location):
             return hf_import.read_hf(folder.parent.local_copy(folder.name))
@@ -66,13 +67,13 @@ def _naming(source: object) -> Iterator[None]:
         raise UserError(f"cannot load {source}: {error}") from None
 
 
-def _read_repo(repo: HubRepo, optimizer: bool) -> StoredModel:
+def _read_repo(repo: HubRepo, optimizer: bool, lazy: bool) -> StoredModel:
     """Small files come first, so a model that we refuse costs no large download."""
     path = repo.fetch([MANIFEST, *hf_import.SMALL_FILES])
     same_commit = HubRepo(repo.name, path.name)
     if MODEL.is_in(folder := Folder.at(path)):
         same_commit.fetch(list(MODEL.read_committed(folder)["files"]))
-        return StoredModel.read(folder, optimizer)
+        return StoredModel.read(folder, optimizer, lazy)
     return hf_import.read_hf(path, same_commit.fetch)
 
 
@@ -82,11 +83,11 @@ def _best_trial(sweep: Folder) -> Folder:
     return sweep / name
 
 
-def _read_run(run: Folder, optimizer: bool) -> StoredModel:
+def _read_run(run: Folder, optimizer: bool, lazy: bool) -> StoredModel:
     RUN.read(run)
     for checkpoint in best_first(run):
         try:
-            return StoredModel.read(checkpoint, optimizer)
+            return StoredModel.read(checkpoint, optimizer, lazy)
         except Damaged as damage:
             log.warning("%s, so another checkpoint is used", damage)
     raise UserError(f"the run {run} has no whole checkpoint yet")

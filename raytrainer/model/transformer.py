@@ -12,6 +12,7 @@ from raytrainer.model.dropout import dropout
 from raytrainer.model.ends import Batch, Score, TokenEmbedding, TokenHead
 from raytrainer.model.layers import Block, Linear, Rotary, Table, make_norm
 from raytrainer.model.past import Past, WholeWindows
+from raytrainer.model.rows import fill
 
 
 class Transformer(nn.Module):
@@ -69,9 +70,8 @@ class Transformer(nn.Module):
             if not isinstance(module, Linear | Table) or (name == "head.out" and self.arch.tied):
                 continue
             generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-            module.weight.copy_(
-                torch.randn(module.weight.shape, generator=generator) * self._start_std(name, module)
-            )
+            start = torch.randn(module.weight.shape, generator=generator).mul_(self._start_std(name, module))
+            fill(module.weight, start)
             if isinstance(module, Linear) and module.bias is not None:
                 module.bias.zero_()
 

@@ -65,12 +65,22 @@ class Format:
         except (OSError, ValueError, KeyError, TypeError):
             return False
 
-    def commit(self, folder: Folder, files: Mapping[str, bytes], fields: Mapping[str, Any]) -> None:
-        """Write `files`, then a manifest with a checksum of each file and of `fields`."""
+    def commit(
+        self,
+        folder: Folder,
+        files: Mapping[str, bytes],
+        fields: Mapping[str, Any],
+        written: Mapping[str, str] | None = None,
+    ) -> None:
+        """Write `files`, then a manifest with a checksum of each file and of `fields`.
+
+        `written` holds the checksums of files that are there already.
+        """
         folder.remove(self.file)
         for name, content in files.items():
             folder.write(name, content)
-        body = {**fields, "files": {name: checksum(content) for name, content in files.items()}}
+        checksums = {name: checksum(content) for name, content in files.items()}
+        body = {**fields, "files": {**checksums, **(written or {})}}
         self.write(folder, {**body, "checksum": _seal(body)})
 
     def read_committed(self, folder: Folder) -> dict[str, Any]:

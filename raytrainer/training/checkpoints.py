@@ -4,9 +4,14 @@ import contextlib
 import dataclasses
 import itertools
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from raytrainer.model.rows import local
 from raytrainer.model.stored import StoredModel
 from raytrainer.storage import MANIFEST, Damaged, Folder
 from raytrainer.storage.checkpoints import (
@@ -23,9 +28,11 @@ from raytrainer.training.journal import METRICS, Journal
 from raytrainer.training.messages import Saved
 from raytrainer.training.progress import Progress, needed_checkpoints
 from raytrainer.training.run import Run
+from raytrainer.training.snapshots import Snapshot, Writers
 
 GROKFAST = "/grokfast"
 _BEAT_S = 0.25
+Beat = Callable[[], None]
 
 
 class Checkpoints:
@@ -34,31 +41,28 @@ class Checkpoints:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
         self._newest: str | None = None
+        self._writers = Writers(run.parallel.group)
 
     @property
     def name_now(self) -> str:
         return checkpoint_name(self._run.progress.step, self._run.progress.timeline)
 
     def save(self, milestone: bool = False) -> None:
-        """Copy the state now, and write it while training goes on."""
+        """All workers must call it. Copy the state now, and write it while training goes on."""
         run = self._run
         if self._newest == self.name_now:
             return
         self.wait()
         self._newest, run.saved_at = self.name_now, time.monotonic()
-        if not run.world.leads:
+        if not run.parallel.group.first:
             return
-        state = run.optimizer.state | {name + GROKFAST: mean for name, mean in run.grokfast_averages.items()}
-        weights, state = (
-            {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-            for tensors in (run.model.weights(), state)
-        )
-        stored = StoredModel(run.config, run.job.task.tokenizer, weights, run.progress.step, state)
+        snapshot = self._writers.snapshot(run.model.weights(), self._state())
+        stored = StoredModel(run.config, run.job.task.tokenizer, {}, run.progress.step)
         fields = {
             "progress": dataclasses.asdict(run.progress),
             "guards": dataclasses.asdict(run.guards.state),
         }
-        self._writing = self._thread.submit(self._write, stored, self._newest, fields, milestone)
+        self._writing = self._thread.submit(self._write, snapshot, stored, self._newest, fields, milestone)
 
     def check(self) -> None:
         """Raise what a finished write raised."""
@@ -79,24 +83,34 @@ class Checkpoints:
     def load(self, name: str) -> tuple[Progress, GuardState]:
         """Put a checkpoint's tensors into the run, and return the rest of it."""
         run, folder = self._run, self._folder / name
-        stored, manifest = StoredModel.read(folder, optimizer=True), MODEL.read_committed(folder)
-        run.model.load_weights(stored.weights)
-        run.optimizer.load(stored.optimizer)
-        run.grokfast_averages = {
-            key.removesuffix(GROKFAST): mean.to(run.world.device, copy=True)
-            for key, mean in stored.optimizer.items()
-            if key.endswith(GROKFAST)
-        }
+        stored = StoredModel.read(folder, optimizer=True, lazy=True)
+        manifest = MODEL.read_committed(folder)
+        weights = {name: local(weight) for name, weight in run.model.weights().items()}
+        averaged = [key.removesuffix(GROKFAST) for key in stored.optimizer if key.endswith(GROKFAST)]
+        run.grokfast_averages = {name: torch.empty_like(weights[name]) for name in averaged}
+        run.optimizer.clear()  # what the checkpoint lacks starts from zero
+        run.parallel.group.load(stored.weights, weights, run.link.beat)
+        run.parallel.group.load(stored.optimizer, self._state(), run.link.beat)
         self._newest = name
         return Progress(**manifest["progress"]), GuardState.from_json(manifest["guards"])
 
-    def _write(self, stored: StoredModel, name: str, fields: dict[str, Any], milestone: bool) -> None:
-        folder = self._run.job.folder
+    def _state(self) -> dict[str, Tensor]:
+        averages = {name + GROKFAST: mean for name, mean in self._run.grokfast_averages.items()}
+        return self._run.optimizer.state | averages
+
+    def _write(
+        self, snapshot: Snapshot, stored: StoredModel, name: str, fields: dict[str, Any], milestone: bool
+    ) -> None:
+        folder, leads = self._run.job.folder, self._run.world.leads
         try:
+            written = self._writers.write(snapshot, self._folder / name)
+            if not leads:
+                return
             folder.sync(METRICS)  # a checkpoint never gets ahead of its metrics
-            stored.write(self._folder / name, **fields)
+            stored.commit(self._folder / name, written, **fields)
         except OSError:
-            self._folder.remove(name)
+            if leads:
+                self._folder.remove(name)
             raise
         prune(folder, stored.config.checkpoint.keep)
         self._run.link.send(Saved(stored.step, self._folder / name, milestone))
@@ -112,7 +126,7 @@ def prune(run: Folder, keep: int) -> None:
         (run / CHECKPOINTS).remove(name)
 
 
-def recover(journal: Journal) -> Folder | None:
+def recover(journal: Journal, beat: Beat = lambda: None) -> Folder | None:
     """The newest whole checkpoint. Newer ones that are damaged or unfinished are moved out of its way."""
     checkpoints = journal.folder / CHECKPOINTS
     for name in checkpoint_names(journal.folder):
@@ -121,7 +135,7 @@ def recover(journal: Journal) -> Folder | None:
             checkpoints.remove(name)
             continue
         try:
-            _verify(folder)
+            _verify(folder, beat)
             return folder
         except Damaged as damage:
             checkpoints.rename(name, f"damaged-{name}")
@@ -131,17 +145,18 @@ def recover(journal: Journal) -> Folder | None:
     return None
 
 
-def find_anchor(run: Folder, anchor: str | None) -> Folder | None:
+def find_anchor(run: Folder, anchor: str | None, beat: Beat = lambda: None) -> Folder | None:
     """The anchor or, should that be damaged or gone, the newest whole checkpoint before it."""
     for name in checkpoint_names(run):
         if anchor and moment_of(name) <= moment_of(anchor):
             with contextlib.suppress(Damaged):
-                _verify(run / CHECKPOINTS / name)
+                _verify(run / CHECKPOINTS / name, beat)
                 return run / CHECKPOINTS / name
     return None
 
 
-def _verify(checkpoint: Folder) -> None:
+def _verify(checkpoint: Folder, beat: Beat) -> None:
     manifest = MODEL.read_committed(checkpoint)
     for file in manifest["files"]:
         read_checked(checkpoint, manifest, file)
+        beat()

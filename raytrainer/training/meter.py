@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
+from raytrainer.model.rows import local
 from raytrainer.training import hardware
 from raytrainer.training.energy import EnergyMeter
 from raytrainer.training.loop import StepReport
@@ -48,7 +49,8 @@ class Meter:
         run, progress = self._run, self._run.progress
         progress.kwh += self._energy.kwh_since_last()
         line = {"step": progress.step, **(self._of_step(report) if report else {})}
-        line |= run.model.gauges()
+        with run.parallel.outside_training():
+            line |= run.model.gauges()
         line["data/epoch"] = progress.batch * run.order.batch_size / run.order.windows
         line["data/tokens"] = progress.tokens
         line |= {f"time/{activity}_s": round(seconds, 4) for activity, seconds in progress.seconds.items()}
@@ -72,8 +74,9 @@ class Meter:
         for name, parameter in self._run.optimizer.parameters.items():
             if parameter.grad is not None:
                 layer = ".".join(name.split(".")[: 2 if name.startswith("blocks.") else 1])
-                layers.setdefault(layer, []).append(parameter.grad.norm())
-        return {layer: torch.stack(norms).norm().item() for layer, norms in layers.items()}
+                layers.setdefault(layer, []).append(local(parameter.grad))
+        squares = torch.stack([self._run.squared_norm(gradients) for gradients in layers.values()])
+        return dict(zip(layers, self._run.world.sum(squares).sqrt().tolist(), strict=True))
 
 
 class _Rate:

@@ -1,6 +1,9 @@
-"""AdamW and Muon, with their state keyed by parameter name, as a checkpoint stores it."""
+"""AdamW and Muon, with their state keyed by parameter name, as a checkpoint stores it.
 
-from collections.abc import Mapping, Sequence
+Under FSDP, every tensor here but those of `parameters` is this worker's rows alone.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +11,10 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from raytrainer.config.optim import OptimConfig
+from raytrainer.model.lazy import Shapes
+from raytrainer.model.rows import local
 from raytrainer.training.muon import muon_updates
+from raytrainer.training.whole_matrices import ALONE, WholeMatrices
 
 
 @dataclass(frozen=True)
@@ -19,9 +25,9 @@ class Group:
 
 
 class Optimizer:
-    def __init__(self, model: nn.Module, config: OptimConfig) -> None:
+    def __init__(self, model: nn.Module, config: OptimConfig, matrices: WholeMatrices = ALONE) -> None:
         """`config` is settled."""
-        self.config = config
+        self.config, self._matrices = config, matrices
         self.parameters = dict(model.named_parameters())
         self.groups: dict[Group, list[str]] = {}
         self.state: dict[str, Tensor] = {}
@@ -32,13 +38,13 @@ class Optimizer:
             group = _group_of(config, parameter.ndim == 2, name.startswith("blocks."), name in tables)
             self.groups.setdefault(group, []).append(name)
             for slot in ("momentum",) if group.muon else ("exp_avg", "exp_avg_sq"):
-                self.state[f"{name}/{slot}"] = torch.zeros_like(parameter)
+                self.state[f"{name}/{slot}"] = torch.zeros_like(local(parameter))
             if not group.muon:
                 self.state[f"{name}/step"] = torch.zeros((), device=parameter.device)
 
     def gradients(self, names: Sequence[str] | None = None) -> list[Tensor]:
         gradients = [self.parameters[name].grad for name in names or self.parameters]
-        return [gradient for gradient in gradients if gradient is not None]
+        return [local(gradient) for gradient in gradients if gradient is not None]
 
     @torch.no_grad()
     def step(self, lr: float) -> None:
@@ -49,10 +55,8 @@ class Optimizer:
     def clear(self) -> None:
         torch._foreach_zero_(list(self.state.values()))
 
-    def load(self, stored: Mapping[str, Tensor]) -> None:
-        """What `stored` lacks starts from zero."""
-        for key, tensor in self.state.items():
-            tensor.copy_(stored[key]) if key in stored else tensor.zero_()
+    def _weights(self, names: Sequence[str]) -> list[Tensor]:
+        return [local(self.parameters[name]) for name in names]
 
     def _slots(self, names: Sequence[str], slot: str) -> list[Tensor]:
         return [self.state[f"{name}/{slot}"] for name in names]
@@ -60,7 +64,7 @@ class Optimizer:
     def _adamw(self, names: Sequence[str], lr: float, weight_decay: float) -> None:
         assert self.config.betas
         adamw(
-            [self.parameters[name] for name in names],
+            self._weights(names),
             self.gradients(names),
             self._slots(names, "exp_avg"),
             self._slots(names, "exp_avg_sq"),
@@ -77,13 +81,19 @@ class Optimizer:
         )
 
     def _muon(self, names: Sequence[str], lr: float, weight_decay: float) -> None:
-        gradients, momenta = self.gradients(names), self._slots(names, "momentum")
-        torch._foreach_lerp_(momenta, gradients, 1 - self.config.momentum)
-        directions = torch._foreach_lerp(gradients, momenta, self.config.momentum)  # Nesterov
-        matrices = [self.parameters[name] for name in names]
+        torch._foreach_lerp_(self._slots(names, "momentum"), self.gradients(names), 1 - self.config.momentum)
         if weight_decay:
-            torch._foreach_mul_(matrices, 1 - lr * weight_decay)
-        torch._foreach_sub_(matrices, muon_updates(directions), alpha=lr)
+            torch._foreach_mul_(self._weights(names), 1 - lr * weight_decay)
+        for turn in self._matrices.turns({name: tuple(self.parameters[name].shape) for name in names}):
+            self._muon_turn(turn, lr)
+
+    def _muon_turn(self, turn: Sequence[Shapes], lr: float) -> None:
+        directions = {  # Nesterov
+            name: self.gradients([name])[0].lerp(self.state[f"{name}/momentum"], self.config.momentum)
+            for name in self._matrices.needed(turn)
+        }
+        updates = self._matrices.apply(muon_updates, directions, turn)
+        torch._foreach_sub_(self._weights(list(updates)), list(updates.values()), alpha=lr)
 
 
 def _group_of(config: OptimConfig, matrix: bool, in_block: bool, table: bool) -> Group:

@@ -43,7 +43,7 @@ class Reset:
             then = Progress(**manifest["progress"])
             progress.step, progress.batch, progress.tokens = then.step, then.batch, then.tokens
             guards = GuardState().with_windows_of(GuardState.from_json(manifest["guards"]))
-        stored = StoredModel.read(source, optimizer="optimizer" not in parts)
+        stored = StoredModel.read(source, optimizer="optimizer" not in parts, lazy=True)
         progress.timeline += 1
         progress.batch = math.ceil(progress.batch * self.batch_ratio)
         if parts & {"optimizer", "data", "batch"}:

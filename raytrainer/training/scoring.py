@@ -1,6 +1,7 @@
 """Scores a model on fixed windows, each counted once however many workers share them."""
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -50,26 +51,42 @@ class Scorer:
     world: World
     dtype: torch.dtype = torch.float32
     beat: Callable[[], object] = lambda: None
+    lockstep: bool = False
+    """Whether each pass needs all workers, as under FSDP."""
 
     def metrics(self, prefix: str, *parts: Windows, cap: int | None = None) -> dict[str, float]:
         """Over all windows of `parts`, or `cap` of each, spread evenly."""
         mine: Counter[str] = Counter()
         with evaluating(self.model), hardware.autocast(self.world.device, self.dtype):
             for windows in parts:
-                for batch in self._batches(windows, min(cap or len(windows), len(windows))):
+                count = min(cap or len(windows), len(windows))
+                for batch in self._batches(windows, count, self.world.share(count)):
                     mine.update(
                         {name: value.item() for name, value in self.task.measure(self.model, batch).items()}
                     )
                     self.beat()
+                if self.lockstep:
+                    self._keep_company(windows, count)
         totals: Counter[str] = Counter()
         for theirs in self.world.gather(mine):
             totals.update(theirs)
         return {f"{prefix}/{name}": value for name, value in self.task.metrics(totals).items()}
 
-    def _batches(self, windows: Windows, count: int) -> Iterator[Batch]:
-        size, mine = micro_batch_size(self.task.config), self.world.share(count)
+    @property
+    def _batch_size(self) -> int:
+        size = micro_batch_size(self.task.config)
         if self.world.device.type == "cpu":
-            size = min(size, max(1, _CPU_SCORING_TOKENS // self.task.config.model.context))
+            return min(size, max(1, _CPU_SCORING_TOKENS // self.task.config.model.context))
+        return size
+
+    def _keep_company(self, windows: Windows, count: int) -> None:
+        """One pass that does not count, if another worker has one more."""
+        shares = (len(self.world.share(count)), self.world.largest_share(count))
+        if len({math.ceil(share / self._batch_size) for share in shares}) > 1:
+            self.task.measure(self.model, next(self._batches(windows, count, range(1))))
+
+    def _batches(self, windows: Windows, count: int, mine: range) -> Iterator[Batch]:
+        size = self._batch_size
         for first in range(0, len(mine), size * _BATCHES_A_READ):
             chosen = np.array(mine[first : first + size * _BATCHES_A_READ]) * len(windows) // count
             rows = windows.read(chosen)

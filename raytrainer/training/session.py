@@ -52,7 +52,9 @@ class Session:
         self.journal = Journal(run.job.folder, run.link.send) if run.world.leads else None
         self.meter = Meter(run)
         self.checkpoints = Checkpoints(run)
-        self.scorer = Scorer(run.job.task, run.model, run.world, run.dtype, run.link.beat)
+        self.scorer = Scorer(
+            run.job.task, run.model, run.world, run.dtype, run.link.beat, lockstep=run.parallel.group.size > 1
+        )
 
     def train(self) -> Ending:
         run = self.run
@@ -71,7 +73,7 @@ class Session:
 
     def _begin(self) -> None:
         run = self.run
-        newest = run.world.gather(recover(self.journal) if self.journal else None)[0]
+        newest = run.world.gather(recover(self.journal, run.link.beat) if self.journal else None)[0]
         if newest:
             run.progress, run.guards.state = self.checkpoints.load(newest.name)
         elif left_out := start_weights(run):
@@ -103,9 +105,9 @@ class Session:
             line = self.meter.line(report) | scores
             if self.journal:
                 self.journal.metrics(line)
-        if self.journal and keeping.samples(run):
+        if keeping.samples(run):
             with self.meter.clock("sample"):
-                write_samples(run, self.journal)
+                run.parallel.on_leader(self._sample, run.link.beat)
         with self.meter.clock("save"):
             self.checkpoints.check()
             needed = keeping.mark(run, self.checkpoints.name_now, report.loss if report else None, val_loss)
@@ -115,7 +117,7 @@ class Session:
 
     def _validate(self) -> dict[str, float]:
         job, config = self.job, self.config.eval
-        with self.meter.clock("eval"):
+        with self.meter.clock("eval"), self.run.parallel.outside_training():
             held_out = job.task.windows(job.corpus, "val", training=False)
             scores = self.scorer.metrics("val", held_out, cap=config.windows)
             if config.train_windows:
@@ -125,6 +127,10 @@ class Session:
             self._say("grokfast", "validation loss stays above training loss, so Grokfast starts")
         return scores
 
+    def _sample(self) -> None:
+        assert self.journal
+        write_samples(self.run, self.journal)
+
     def _roll_back(self, trouble: str) -> None:
         run, config = self.run, self.config.rollback
         progress, guards, failed_at = run.progress, run.guards.state, run.progress.step
@@ -133,7 +139,8 @@ class Session:
             tried = f", and {guards.rollbacks} rollbacks did not heal it" if guards.rollbacks else ""
             remedy = "check the data, or resume with a lower optim.lr"
             raise Diverged(f"the run diverged at step {failed_at}: {trouble}{tried}; {remedy}")
-        anchor = run.world.gather(find_anchor(self.job.folder, progress.anchor) if self.journal else None)[0]
+        found = find_anchor(self.job.folder, progress.anchor, run.link.beat) if self.journal else None
+        anchor = run.world.gather(found)[0]
         if anchor is None:
             raise Diverged(
                 f"the run diverged at step {failed_at}: {trouble}, and no healthy checkpoint is left"
@@ -164,7 +171,13 @@ class Session:
     def _describe(self, doing: str) -> str:
         run = self.run
         parameters = sum(parameter.numel() for parameter in run.model.parameters())
-        extras = [name for name, on in (("compiled", run.compiled), ("Liger", run.liger)) if on]
+        recomputes = run.config.train.activation_checkpointing
+        parts = {
+            "activation checkpointing": recomputes,
+            "compiled": run.parallel.compiled,
+            "Liger": run.liger,
+        }
+        extras = filter(None, [run.parallel.name, *(name for name, on in parts.items() if on)])
         how = ", ".join([str(run.dtype).removeprefix("torch."), *extras])
         size = (
             f"{doing} {parameters:,} parameters for {self.job.schedule.steps:,} steps of {run.step_tokens:,} "

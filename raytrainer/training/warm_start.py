@@ -9,6 +9,8 @@ from raytrainer.config import Config
 from raytrainer.config.model import InitConfig
 from raytrainer.errors import UserError
 from raytrainer.model.exchange.layout import VOCABULARY_TABLES
+from raytrainer.model.lazy import LazyTensors, Shapes
+from raytrainer.model.rows import local
 from raytrainer.model.sources import read_model
 from raytrainer.model.stored import StoredModel
 from raytrainer.training.run import Run
@@ -18,7 +20,9 @@ _POSITIONS = "positions.weight"
 
 def read_source(config: Config) -> StoredModel:
     assert config.init.model
-    source = read_model(config.init.model, optimizer=config.init.optimizer, hint=config)
+    source = read_model(
+        config.init.model, config.init.optimizer, config, lazy=config.train.sharding != "none"
+    )
     if config.init.optimizer and not source.optimizer:
         raise UserError(f"{config.init.model} holds no optimizer state; turn init.optimizer off")
     return source
@@ -28,15 +32,16 @@ def start_weights(run: Run) -> list[str]:
     """Fill the model. Returns what a warm start left out."""
     config = run.config
     run.model.initialize(config.run.seed)
+    run.link.beat()
     if config.init.model is None:
         return []
     source, own = read_source(config), run.model.weights()
     taken, left_out = fitting_weights(config.init, source.weights, own)
-    run.model.load_weights(own | taken)
+    run.parallel.group.load(taken, {name: local(weight) for name, weight in own.items()}, run.link.beat)
     if config.init.optimizer:
-        whole = {name for name, weight in taken.items() if weight.shape == source.weights[name].shape}
-        state = {key: value for key, value in source.optimizer.items() if key.split("/")[0] in whole}
-        run.optimizer.load(state)
+        whole = dict(taken.shapes.items() & LazyTensors.of(source.weights).shapes.items())
+        state = LazyTensors.of(source.optimizer).only(lambda key: key.split("/")[0] in whole)
+        run.parallel.group.load(state, run.optimizer.state, run.link.beat)
         left_out += sorted(
             {f"the optimizer state of {key.split('/')[0]}" for key in run.optimizer.state - state.keys()}
         )
@@ -47,35 +52,42 @@ def start_weights(run: Run) -> list[str]:
 
 def fitting_weights(
     config: InitConfig, source: Mapping[str, Tensor], own: Mapping[str, Tensor]
-) -> tuple[dict[str, Tensor], list[str]]:
+) -> tuple[LazyTensors, list[str]]:
     """The source's weights that are wanted and fit, and the names of all others on either side."""
-    offered = dict(source)
-    if _POSITIONS in offered and _POSITIONS in own:
-        offered[_POSITIONS] = offered[_POSITIONS][
-            : len(own[_POSITIONS])
-        ]  # a shorter context needs fewer rows
-    for name in offered.keys() & own.keys() & set(VOCABULARY_TABLES):
-        offered[name] = _repadded(offered[name], len(own[name]))
-    names = sorted({*own, *offered})
+    stored, needed = LazyTensors.of(source), LazyTensors.of(own).shapes
+    pieces = [{name: _adapted(name, piece[name], needed) for name in piece} for piece in stored.pieces]
+    adapted = LazyTensors(pieces, lambda name: _with_rows(source[name], needed[name][0]))
+    offered = adapted.shapes
+    names = sorted({*needed, *offered})
     wanted = [name for name in names if _is_wanted(config, name)]
-    taken = {name: offered[name] for name in wanted if _shape(offered, name) == _shape(own, name)}
+    taken = adapted.only(lambda name: _is_wanted(config, name) and offered[name] == needed.get(name))
     if config.strict and (misfits := [name for name in wanted if name not in taken]):
         name, more = misfits[0], f", and {len(misfits) - 1} more differ" if len(misfits) > 1 else ""
         remedy = "drop the model keys that differ"
         if misfits == [_POSITIONS] and name in offered and name in own:
-            remedy = f"lower model.context to {len(offered[name])}"
+            remedy = f"lower model.context to {offered[name][0]}"
         raise UserError(
-            f"{config.model} does not fit: {name} is {_shape(offered, name)} there and {_shape(own, name)} "
-            f"here{more}; {remedy}, or set init.strict false"
+            f"{config.model} does not fit: {name} is {_shape(offered, name)} there and "
+            f"{_shape(needed, name)} here{more}; {remedy}, or set init.strict false"
         )
     return taken, [name for name in names if name not in taken]
 
 
-def _repadded(table: Tensor, rows: int) -> Tensor:
-    """Where only `model.pad_vocab` differs. Padding is the mean row: zeros could outscore every token."""
-    if len(table) == rows or (len(table) - 1) // 64 != (rows - 1) // 64:
-        return table
-    return torch.cat([table, table.mean(0).expand(63, -1)])[:rows]
+def _adapted(name: str, shape: tuple[int, ...], needed: Shapes) -> tuple[int, ...]:
+    """A table's rows may follow a shorter context, or a change of `model.pad_vocab`."""
+    if name not in needed or not shape:
+        return shape
+    rows = needed[name][0]
+    shortened = name == _POSITIONS and rows < shape[0]
+    repadded = name in VOCABULARY_TABLES and (shape[0] - 1) // 64 == (rows - 1) // 64
+    return (rows, *shape[1:]) if shortened or repadded else shape
+
+
+def _with_rows(table: Tensor, rows: int) -> Tensor:
+    """Padding is the mean row: zeros could outscore every token."""
+    if len(table) >= rows:
+        return table[:rows]
+    return torch.cat([table, table.mean(0).expand(rows - len(table), -1)])
 
 
 def _is_wanted(config: InitConfig, name: str) -> bool:
@@ -84,5 +96,5 @@ def _is_wanted(config: InitConfig, name: str) -> bool:
     return config.positions or name != _POSITIONS
 
 
-def _shape(weights: Mapping[str, Tensor], name: str) -> str:
-    return " x ".join(map(str, weights[name].shape)) if name in weights else "absent"
+def _shape(shapes: Shapes, name: str) -> str:
+    return " x ".join(map(str, shapes[name])) if name in shapes else "absent"

@@ -1,5 +1,6 @@
 """This worker among the others."""
 
+import socket
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -24,6 +25,14 @@ class World:
     def share(self, count: int) -> range:
         """This worker's part of range(count). The parts differ in size by one at most."""
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def largest_share(self, count: int) -> int:
+        return -(-count // self.size)
+
+    def on_first_node(self) -> int:
+        """How many workers are on the leader's machine. It waits for all of them."""
+        hosts = self.gather(socket.gethostname())
+        return hosts.count(hosts[0])
 
     def sum(self, values: Tensor) -> Tensor:
         if self.size > 1:

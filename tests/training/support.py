@@ -29,7 +29,9 @@ EVERY_GUARD = {
 }
 
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(["torch._dynamo", "raytrainer.training.session"])
+_PROCESSES.set_forkserver_preload(
+    ["torch._dynamo", "raytrainer.training.session", "raytrainer.training.sharded"]
+)
 
 
 def job_of(config):
@@ -38,11 +40,11 @@ def job_of(config):
     return plan_new(config, folder).job()
 
 
-def train_on_gloo(job, workers, die_at=None):
-    """Returns the exit codes. At step `die_at` the leader gets SIGKILL."""
+def on_gloo(work, workers, *arguments):
+    """Calls `work(world, *arguments)` in each process, and returns their exit codes."""
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = (job, workers, f"{scratch}/store", die_at)
-        processes = [_PROCESSES.Process(target=_work, args=(rank, *arguments)) for rank in range(workers)]
+        meeting = (workers, f"{scratch}/store", work, arguments)
+        processes = [_PROCESSES.Process(target=_join, args=(rank, *meeting)) for rank in range(workers)]
         for process in processes:
             process.start()
         for process in processes:
@@ -51,23 +53,30 @@ def train_on_gloo(job, workers, die_at=None):
     return [process.exitcode for process in processes]
 
 
-def _work(rank, job, workers, store, die_at):
-    def listen(message):
-        if isinstance(message, Measured) and message.line["step"] == die_at:
-            os.kill(os.getpid(), signal.SIGKILL)
-
+def _join(rank, workers, store, work, arguments):
     dist.init_process_group("gloo", store=dist.FileStore(store, workers), rank=rank, world_size=workers)
-    train_job(job, World(torch.device("cpu"), rank, workers), DirectLink(listen))
+    work(World(torch.device("cpu"), rank, workers), *arguments)
     dist.barrier()
     dist.destroy_process_group()
 
 
+def train_on_gloo(job, workers, die_at=None, stop_at=None):
+    """Returns the exit codes."""
+    return on_gloo(train_in, workers, job, die_at, stop_at)
+
+
 def train_here(job, stop_at=None):
-    """In this process. With `stop_at`, a stop is asked for during that step."""
+    return train_in(World(torch.device("cpu")), job, stop_at=stop_at)
+
+
+def train_in(world, job, die_at=None, stop_at=None):
+    """At step `die_at` the leader gets SIGKILL. With `stop_at`, a stop is asked for during that step."""
     steps = [0]
 
     def listen(message):
         if isinstance(message, Measured):
             steps.append(message.line["step"])
+            if steps[-1] == die_at:
+                os.kill(os.getpid(), signal.SIGKILL)
 
-    return train_job(job, World(torch.device("cpu")), DirectLink(listen, lambda: steps[-1] + 1 == stop_at))
+    return train_job(job, world, DirectLink(listen, lambda: steps[-1] + 1 == stop_at))

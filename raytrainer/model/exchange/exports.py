@@ -1,6 +1,7 @@
 """An export: a model for inference, without its training state or anything about where it was trained."""
 
 import dataclasses
+import re
 from itertools import product
 from typing import Literal
 
@@ -16,6 +17,7 @@ from raytrainer.storage.hub import CARD, HubWriter
 ExportFormat = Literal["raytrainer", "hf"]
 
 _PRIVATE_SECTIONS = ("run", "init", "wandb", "hub")
+_MORE_WEIGHTS = re.compile(rf"{WEIGHTS}-\d+\.safetensors")
 _EXPORT_FILES = {
     MANIFEST,
     f"{WEIGHTS}.safetensors",
@@ -57,7 +59,8 @@ def push_export(stored: StoredModel, folder: Folder, writer: HubWriter) -> str:
     files = {name: folder.read(name) for name in folder.names()}
     if CARD not in present:  # once there, the card is its owner's to edit
         files[CARD] = _card(stored, writer.name, for_transformers=HF_EXPORT.is_in(folder)).encode()
-    stale = sorted(present & _EXPORT_FILES - files.keys())
+    ours = {file for file in present if file in _EXPORT_FILES or _MORE_WEIGHTS.fullmatch(file)}
+    stale = sorted(ours - files.keys())
     return f"{writer.name}@{writer.commit(files, stale, f'Step {stored.step}')}"
 
 

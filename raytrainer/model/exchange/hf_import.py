@@ -16,6 +16,7 @@ from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.exchange.families import Family, family_of
 from raytrainer.model.exchange.layout import take_all
+from raytrainer.model.lazy import LazyTensors
 from raytrainer.model.stored import StoredModel
 from raytrainer.storage import Folder
 from raytrainer.storage.formats import HF_EXPORT
@@ -56,7 +57,7 @@ def read_hf(folder: Path, fetch: Callable[[Sequence[str]], object] | None = None
     )
 
 
-def _translate(family: Family, arch: Architecture, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _translate(family: Family, arch: Architecture, tensors: Mapping[str, Tensor]) -> LazyTensors:
     theirs = {
         name if name.startswith((family.prefix, "lm_head.")) else family.prefix + name: tensor
         for name, tensor in tensors.items()
@@ -74,8 +75,8 @@ def _restore(stored: StoredModel, record: Mapping[str, Any]) -> StoredModel:
     recorded = Config().with_values(record.get("config", {}))
     keys = stored.config.nested()["model"]
     keys |= {key: getattr(recorded.model, key) for key in ("style", "start", "dropout")}
-    unbiased = {name: tensor for name, tensor in stored.weights.items() if not name.endswith(".bias")}
-    biases = (tensor for name, tensor in stored.weights.items() if name not in unbiased)
+    unbiased = LazyTensors.of(stored.weights).only(lambda name: not name.endswith(".bias"))
+    biases = (stored.weights[name] for name in stored.weights if name not in unbiased)
     if recorded.model.bias is False and not any(bias.any() for bias in biases):
         keys["bias"], stored = False, dataclasses.replace(stored, weights=unbiased)
     config = settle(recorded.with_values({"model": keys}))

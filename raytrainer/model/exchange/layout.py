@@ -8,6 +8,7 @@ from torch import Tensor
 
 from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
+from raytrainer.model.lazy import LazyTensors, cut
 from raytrainer.model.transformer import Transformer
 
 VOCABULARY_TABLES = ("embed.tokens.weight", "head.out.weight")
@@ -37,13 +38,14 @@ def their_names(layout: Layout, name: str) -> list[str]:
     return [f"{part}.{leaf}" for part in layout[module].theirs]
 
 
-def take_all(layout: Layout, arch: Architecture, theirs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def take_all(layout: Layout, arch: Architecture, theirs: Mapping[str, Tensor]) -> LazyTensors:
     """Our parameters in float32. A tensor of theirs that is missing, spare or misshapen is refused."""
     shapes = parameter_shapes(arch)
     used = {part for name in shapes for part in their_names(layout, name)}
     if spare := sorted(theirs.keys() - used):
         raise UserError(f"it holds {spare[0]}, which has no place in a model of its kind and size")
-    return {name: _take(layout, name, shape, theirs) for name, shape in shapes.items()}
+    parts = {name: _take(layout, name, shape, theirs) for name, shape in shapes.items()}
+    return LazyTensors(cut(shapes), lambda name: _joined(parts[name]))
 
 
 def give_all(layout: Layout, arch: Architecture, ours: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -63,7 +65,7 @@ def _link(layout: Layout, name: str) -> Link:
     return layout[name.rpartition(".")[0]]
 
 
-def _take(layout: Layout, name: str, shape: tuple[int, ...], theirs: Mapping[str, Tensor]) -> Tensor:
+def _take(layout: Layout, name: str, shape: tuple[int, ...], theirs: Mapping[str, Tensor]) -> list[Tensor]:
     link, parts = _link(layout, name), their_names(layout, name)
     pieces = []
     for part, rows in zip(parts, link.rows or [shape[0] // len(parts)] * len(parts), strict=True):
@@ -81,4 +83,8 @@ def _take(layout: Layout, name: str, shape: tuple[int, ...], theirs: Mapping[str
         if piece.shape != wanted:
             raise UserError(f"its {part} has the shape {tuple(piece.shape)}, where {wanted} is needed")
         pieces.append(piece)
+    return pieces
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
     return (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).float().contiguous()

@@ -1,0 +1,125 @@
+"""FSDP: workers hold some rows each of the weights, gradients and optimizer state.
+
+Each block is made whole just before it runs. All that lies outside the blocks is whole throughout a pass.
+"""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from raytrainer.model.ends import Batch, Score
+from raytrainer.model.transformer import Transformer
+from raytrainer.training import hardware
+from raytrainer.training.parallel import Parallel, train_with
+from raytrainer.training.shard_group import ShardGroup
+from raytrainer.training.world import World
+
+_DONE = -1
+
+
+class Sharded(Parallel):
+    def __init__(
+        self, model: Transformer, world: World, compiled: bool, kind: str, size: int, dtype: torch.dtype
+    ) -> None:
+        """`size` workers share a copy. The matrices are still empty, so take no memory until cut."""
+        self.model, self.world, self.compiled, self.regroups = model, world, compiled, False
+        self._root: Any = model
+        self._blocks: list[Any] = list(model.blocks)
+        self._dtype, self._keeps_blocks = dtype, kind == "gradients"
+
+        sizes = {"copies": world.size // size, "shards": size} if size < world.size else {"shards": size}
+        mesh = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        self.group = ShardGroup(
+            world.device, world.rank < size, world.rank % size, size, mesh.get_group("shards")
+        )
+        self.name = f"{kind} sharding over {size}"
+
+        if compiled:
+            _compile_parts(model)
+        # Blocks travel in the type that they multiply in. The ends stay float32, and so the residual stream.
+        policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for block in self._blocks:
+            fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=not self._keeps_blocks)
+        fully_shard(model, mesh=mesh, reshard_after_forward=False)
+        # That is the score, which nothing changes in place.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+        # By default FSDP follows the passes that it has seen, and the leader has also seen samples.
+        units: list[Any] = [self._root, *self._blocks]
+        for earlier, unit in zip([units[-1], *units[:-1]], units, strict=True):
+            unit.set_modules_to_backward_prefetch([earlier])
+
+    def forward(self, batch: Batch) -> Score:
+        return self.model(batch)
+
+    def clear_gradients(self) -> None:
+        self.model.zero_grad()
+
+    @contextlib.contextmanager
+    def micro_step(self, last: bool) -> Iterator[None]:
+        """Within a group each pass exchanges its gradients, since keeping them would take the whole size."""
+        self._root.set_requires_all_reduce(last)
+        self._root.set_reshard_after_backward(last, recurse=self._keeps_blocks)
+        yield
+
+    @contextlib.contextmanager
+    def outside_training(self) -> Iterator[None]:
+        self._root.unshard()
+        yield
+        for unit in (self._root, *self._blocks):
+            unit.reshard()
+
+    def on_leader(self, work: Callable[[], None], beat: Callable[[], None]) -> None:
+        """The leader calls out each block as it needs it, so the others need not know what it does."""
+        if not self.group.first:
+            return
+        with self.outside_training():
+            if self.world.leads:
+                with self._calling_out(beat), hardware.autocast(self.world.device, self._dtype):
+                    work()
+                return
+            while (layer := self._call_out()) != _DONE:
+                beat()
+                self._blocks[layer].unshard()
+                if not self._keeps_blocks:
+                    self._blocks[layer].reshard()
+
+    @contextlib.contextmanager
+    def _calling_out(self, beat: Callable[[], None]) -> Iterator[None]:
+        def need(layer: int, *_: object) -> None:
+            beat()
+            self._call_out(layer)
+
+        with contextlib.ExitStack() as hooks:
+            for layer, block in enumerate(self._blocks):
+                hooks.enter_context(
+                    block.register_forward_pre_hook(functools.partial(need, layer), prepend=True)
+                )
+            yield
+        self._call_out(_DONE)
+        if hasattr(
+            self._root, "reset_iter_state"
+        ):  # in newer torch; a failed sample may have left a pass open
+            self._root.reset_iter_state()
+
+    def _call_out(self, layer: int = _DONE) -> int:
+        """The leader's `layer`."""
+        called = torch.tensor(layer, device=self.world.device)
+        dist.broadcast(called, 0, group=self.group.peers)
+        return int(called)
+
+
+def _compile_parts(model: Transformer) -> None:
+    """FSDP's exchanges lie between the blocks and cannot be traced, so each part is a graph of its own."""
+    limits = torch._dynamo.config
+    needed = 2 * len(model.blocks) + 2  # blocks may differ, and a step's last micro-batch may be shorter
+    limits.recompile_limit = max(limits.recompile_limit, needed)
+    limits.accumulated_recompile_limit = max(limits.accumulated_recompile_limit, needed)
+    for part in (*model.blocks, model.head):
+        train_with(part, torch.compile(part.forward, dynamic=False))

@@ -1,0 +1,210 @@
+"""FSDP in real gloo processes. Splitting a model must change nothing but the memory that it takes."""
+
+import dataclasses
+import errno
+import signal
+
+import pytest
+import torch
+
+import raytrainer
+from raytrainer.model.stored import StoredModel
+from raytrainer.storage import Folder
+from raytrainer.storage.checkpoints import checkpoint_names
+from raytrainer.training import snapshots
+from tests.music import tiny_music
+from tests.pairs import tiny_fine, write_folders
+from tests.support import assert_same_run, events, json_lines, last_weights, series
+from tests.training.support import EVERY_GUARD, job_of, on_gloo, train_here, train_in, train_on_gloo
+
+FULL = {"train.sharding": "full"}
+
+
+def train_each(world, *jobs):
+    for job in jobs:
+        train_in(world, job)
+
+
+def assert_follows(job, reference, keys=("train/loss", "val/loss", "optim/grad_norm"), tolerance=1e-3):
+    for key in keys:
+        expected = series(reference.folder.path, key)
+        assert expected
+        assert series(job.folder.path, key) == pytest.approx(expected, abs=tolerance), key
+
+
+def samples(job):
+    folder = job.folder / "samples"
+    return {name: folder.read(name) for name in folder.names()}
+
+
+@pytest.mark.parametrize(("optimizer", "style"), [("muon", "modern"), ("adamw", "classic")])
+def test_two_sharded_workers_follow_ddp(tiny, optimizer, style):
+    keys = {
+        "model": {"style": style, "layers": 2, "dropout": 0.1},
+        "optim": {"name": optimizer, "weight_decay": 0.1},
+        "log.layer_norms": True,
+        "sample": {"count": 2, "every": 4, "max_tokens": 6},
+        # The workers have 2 and 3 windows, so 1 and 2 passes; in validation 1 and 2 as well.
+        "train": {"batch_size": 5, "micro_batch_size": 2},
+        "eval": {"windows": 5, "every": 3},
+    }
+    ways = {
+        "none": {},
+        "full": {"train.activation_checkpointing": True},
+        "gradients": {},
+    }
+    ddp, *sharded = (job_of(tiny(keys | more | {"train.sharding": way}, way)) for way, more in ways.items())
+    assert on_gloo(train_each, 2, ddp, *sharded) == [0, 0]
+    for job in sharded:
+        assert "sharding over 2" in events(job.folder.path, "start")[0]["text"]
+        assert_follows(job, ddp)
+        assert_follows(job, ddp, ["grad_norm/embed", "grad_norm/blocks.1"])
+        torch.testing.assert_close(
+            last_weights(job.folder.path), last_weights(ddp.folder.path), atol=1e-3, rtol=0
+        )
+        assert len(samples(job)) == 6
+        assert samples(job) == samples(ddp)
+
+
+def test_a_checkpoint_moves_between_all_ways_and_numbers_of_workers(tiny):
+    keys = {"train.batch_size": 7, "train.micro_batch_size": 1, "eval.windows": 2, "sample.count": 1}
+    keys |= {"train.steps": 12, "sample.every": 7, "sample.max_tokens": 4}
+    unbroken, moved = job_of(tiny(keys)), job_of(tiny(keys, "moved"))
+    train_here(unbroken)
+
+    def leg(workers, stop_at, **train):
+        job = dataclasses.replace(moved, config=moved.config.with_values({"train": train}))
+        assert train_on_gloo(job, workers, stop_at=stop_at) == [0] * workers
+
+    train_here(moved, stop_at=2)
+    leg(3, 5, sharding="full")
+    leg(4, 8, sharding="hybrid", shard_group=2)
+    leg(2, 10)
+    train_here(moved)
+    assert [event["step"] for event in events(moved.folder.path, "resume")] == [2, 5, 8, 10]
+    assert "4 x cpu (float32, hybrid sharding over 2)" in events(moved.folder.path, "resume")[1]["text"]
+    assert_follows(moved, unbroken)
+    assert samples(moved) == samples(unbroken)
+
+
+def test_every_guard_acts_as_in_one_process_and_a_kill_changes_no_bit(tiny):
+    keys = EVERY_GUARD | FULL | {"train.steps": 56, "eval.windows": 4}
+    alone, unbroken, killed = (job_of(tiny(keys, name)) for name in ("alone", "unbroken", "killed"))
+    train_here(alone)
+    assert train_on_gloo(unbroken, 2) == [0, 0]
+    assert train_on_gloo(killed, 2, die_at=44)[0] == -signal.SIGKILL
+    assert train_on_gloo(killed, 2) == [0, 0]
+    assert_same_run(unbroken.folder.path, killed.folder.path)
+    for kind in ("skip", "rollback", "grokfast"):
+        ours, expected = (
+            [event["step"] for event in events(job.folder.path, kind)] for job in (unbroken, alone)
+        )
+        assert ours == expected != []
+    assert_follows(unbroken, alone, ["val/loss"], tolerance=0.02)
+
+
+def test_every_task_starts_trains_and_samples_alike(tiny, tmp_path):
+    keys = FULL | {
+        "train.steps": 3,
+        "eval.windows": 3,
+        "sample": {"count": 1, "seconds": 0.1, "max_tokens": 4},
+    }
+    codes = write_folders(tmp_path / "codes")
+
+    def jobs(name):
+        configs = [
+            tiny(keys | {"task.name": "wave"}, f"wave-{name}"),
+            tiny_music(tmp_path / f"music-{name}", keys | {"music.codebook_start": True}),
+            tiny_fine(codes, tmp_path / f"fine-{name}", keys),
+        ]
+        return [job_of(config) for config in configs]
+
+    alone, sharded = jobs("alone"), jobs("sharded")
+    assert on_gloo(train_each, 2, *sharded) == [0, 0]
+    for job, reference in zip(sharded, alone, strict=True):
+        train_here(reference)
+        assert_follows(job, reference)
+        assert samples(job).keys() == samples(reference).keys() != set()
+    assert_follows(sharded[0], alone[0], ["wave/mix"])
+
+
+def test_half_precision_follows_float32(tiny):
+    keys = {"model.style": "classic", "train.steps": 4, "sample": {"count": 1, "max_tokens": 4}}
+    full = job_of(tiny(keys))
+    halves = [job_of(tiny(keys | FULL | {"train.precision": name}, name)) for name in ("bfloat16", "float16")]
+    train_here(full)
+    assert on_gloo(train_each, 2, *halves) == [0, 0]
+    for half in halves:
+        assert series(half.folder.path) != series(full.folder.path)
+        assert_follows(half, full, tolerance=0.05)
+        assert samples(half)
+
+
+def test_warm_starts_cross_between_sharded_and_whole(tiny):
+    source = raytrainer.train(tiny({"model.style": "classic"}, "source")).dir
+    init = {"model": source, "optimizer": True, "step": True}
+    keys = FULL | {"init": init, "train.steps": 14, "model": {"context": 12, "pad_vocab": True}}
+    alone, sharded = job_of(tiny(keys, "alone")), job_of(tiny(keys, "sharded"))
+    train_here(alone)
+    assert train_on_gloo(sharded, 3) == [0] * 3
+    assert_follows(sharded, alone)
+
+    last = [job.folder / "checkpoints" / "step-00000014" for job in (alone, sharded)]
+    assert "weights-3.safetensors" in last[1].names()
+    again = [
+        raytrainer.train(tiny({"init.model": str(start), "model.context": 12}, f"again-{number}")).dir
+        for number, start in enumerate(last)
+    ]
+    assert series(again[1]) == pytest.approx(series(again[0]), abs=1e-3)
+
+
+def _fill_disk_of_second(world, job):
+    def refuse(folder, file, tensors):
+        if folder.name != "step-00000000":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(folder, file, tensors)
+
+    write = snapshots.write_tensors
+    if world.rank == 1:
+        snapshots.write_tensors = refuse
+    with pytest.raises(raytrainer.RunFailed, match="No space left"):
+        train_in(world, job)
+
+
+def test_a_checkpoint_counts_only_if_every_worker_wrote_its_files(tiny):
+    job = job_of(tiny(FULL | {"train.steps": 2}))
+    assert on_gloo(_fill_disk_of_second, 2, job) == [0, 0]
+    assert checkpoint_names(job.folder) == ["step-00000000"]
+    assert StoredModel.read(job.folder / "checkpoints" / "step-00000000", optimizer=True).optimizer
+
+
+def _fail_within_a_sample(world, job):
+    from raytrainer.generation.cache import CacheStep
+
+    CacheStep.attend = None
+    train_in(world, job)
+
+
+def test_a_sample_that_fails_inside_a_block_leaves_the_run_as_it_was(tiny):
+    keys = {"train.steps": 4, "model.layers": 2}
+    alone, job = (
+        job_of(tiny(keys)),
+        job_of(tiny(keys | FULL | {"sample": {"count": 1, "every": 2}}, "sharded")),
+    )
+    train_here(alone)
+    assert on_gloo(_fail_within_a_sample, 2, job) == [0, 0]
+    assert [event["step"] for event in events(job.folder.path, "sample_failed")] == [2, 4]
+    assert_follows(job, alone)
+
+
+def test_two_ray_workers_shard_a_run_which_then_goes_on_here_after_a_reset(ray_cluster, tiny):
+    runs = [
+        raytrainer.train(tiny(FULL | {"run.workers": workers}, f"on-{workers}")).dir for workers in (0, 2)
+    ]
+    assert "full sharding over 2" in events(runs[1], "start")[0]["text"]
+    for run in runs:
+        values = {"run.workers": 0, "train.sharding": "none", "train.steps": 14}
+        raytrainer.resume(run, values, reset="schedule")
+    assert series(runs[1]) == pytest.approx(series(runs[0]), abs=1e-3)
+    assert json_lines(runs[1])[-1]["step"] == 14
+    assert Folder.at(runs[1]).has("metrics-before-t1.jsonl")
