@@ -24,6 +24,7 @@ _HOMES = {
     "resume": "raytrainer.api.runs",
     "tune": "raytrainer.api.sweeps",
     "status": "raytrainer.training.status",
+    "report": "raytrainer.api.report",
     "evaluate": "raytrainer.api.scoring",
     "export": "raytrainer.api.export",
     "Task": "raytrainer.tasks",

@@ -81,6 +81,23 @@ def s3(s3_relay):
     s3_relay.is_cut, s3_relay.cut_on = False, None
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
+    chromium = next(found, None) or pytest.skip("needs Chromium on PATH")
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context() as context:
+        yield context.new_page()
+
+
 @pytest.fixture(scope="session")
 def text_file(tmp_path_factory):
     from tests.support import made_up_text

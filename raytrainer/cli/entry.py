@@ -18,6 +18,7 @@ COMMANDS = {
     "resume": "go on with a run, extend it, or change it",
     "tune": "search for the best learning rate, weight decay or any other keys",
     "status": "show where a run stands",
+    "report": "draw runs or a sweep on one HTML page",
     "eval": "score a model on held-out data",
     "sample": "generate from a model",
     "serve": "serve a model over HTTP, in OpenAI's protocol",

@@ -21,7 +21,7 @@ from raytrainer.storage.formats import RUN, SWEEP
 from raytrainer.storage.occupying import locked, occupying
 from raytrainer.training.journal import GROWING
 
-CONFIG = "config.yaml"
+CONFIG, SAMPLES = "config.yaml", "samples"
 _COMMAND_LOCK, _WRITER_LOCK = ".command.lock", ".writer.lock"
 
 

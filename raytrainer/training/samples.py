@@ -4,9 +4,8 @@ from raytrainer.generation.samples import make_samples
 from raytrainer.training.journal import Journal
 from raytrainer.training.messages import Sampled
 from raytrainer.training.run import Run
+from raytrainer.training.run_folder import SAMPLES
 from raytrainer.training.scoring import evaluating
-
-SAMPLES = "samples"
 
 
 def write_samples(run: Run, journal: Journal) -> None:

@@ -1,7 +1,4 @@
-import shutil
-
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import raytrainer
 from raytrainer.tokenizers.subword import SubwordTokenizer
@@ -10,23 +7,7 @@ from tests.generation.models import write_tiny
 from tests.music import music_run, write_song
 from tests.serving.servers import serving, wait_until
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 MARKUP = "<img src=x onerror=alert(1)>"
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_context() as context:
-        yield context.new_page()
 
 
 def generate(page):

@@ -9,7 +9,7 @@ from typing import Any
 from raytrainer.config import Config
 from raytrainer.storage import Folder, local_cache_folder
 from raytrainer.training.messages import Measured, Message, Sampled
-from raytrainer.training.samples import SAMPLES
+from raytrainer.training.run_folder import SAMPLES
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,65 @@
+"""Writes the report of runs or of a sweep."""
+
+import os
+
+from raytrainer.errors import UserError
+from raytrainer.reporting.rendering import SIGNATURE
+from raytrainer.reporting.runs_page import runs_page
+from raytrainer.storage import Folder, output_folder
+from raytrainer.storage.formats import SWEEP
+
+DEFAULT_OUT = "report.html"
+
+
+def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> str:
+    """Write one self-contained HTML page, and return where it is.
+
+    Several runs are overlaid. A sweep gets a page of its own, or among others stands for its best trial.
+    `out` is report.html in the current folder, unless it is given.
+    """
+    if not runs:
+        raise UserError("name at least one run or sweep folder to report on")
+    target = _target(out)
+    folders = list({str(folder): folder for folder in map(output_folder, runs)}.values())
+    try:
+        page = _page(folders)
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename or folders[0]} ({error.strerror})") from None
+    try:
+        target.parent.write(target.name, page)
+    except OSError as error:
+        raise UserError(f"cannot write {target} ({error.strerror}); choose another --out") from None
+    return str(target)
+
+
+def _page(folders: list[Folder]) -> bytes:
+    if len(folders) == 1 and folders[0].has(SWEEP.file):
+        from raytrainer.reporting.sweep_page import sweep_page  # it loads torch, which runs never need
+
+        return sweep_page(folders[0])
+    return runs_page(list({str(run): run for run in map(_as_run, folders)}.values()))
+
+
+def _as_run(folder: Folder) -> Folder:
+    if not folder.has(SWEEP.file):
+        return folder
+    if not (best := SWEEP.read(folder)["best"]):
+        raise UserError(f"the sweep in {folder} has no best trial to overlay yet; report on it alone")
+    return folder / best
+
+
+def _target(out: str | os.PathLike[str] | None) -> Folder:
+    target = output_folder(out or DEFAULT_OUT)
+    if not target.name.lower().endswith((".html", ".htm")):
+        raise UserError(f"--out takes a file that ends in .html, not {out}")
+    if out is None and target.exists() and not _is_report(target):
+        raise UserError(f"{target} exists and is not a report; name a file with --out")
+    return target
+
+
+def _is_report(target: Folder) -> bool:
+    try:
+        with target.parent.open(target.name) as file:
+            return SIGNATURE.encode() in file.read(1000)
+    except OSError:
+        return False

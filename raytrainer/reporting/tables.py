@@ -1,0 +1,101 @@
+"""The figures, the config and the events of runs, as the cells of a page."""
+
+import json
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raytrainer.config import Config, settle
+from raytrainer.reporting.events import Happening
+from raytrainer.reporting.records import ACTIVITIES, Record
+from raytrainer.reporting.words import amount, duration, energy
+
+_MOST_EVENTS = 200
+_FREQUENT = ("skip", "panic", "overflow", "optimizer_reset")
+
+
+class Figure(NamedTuple):
+    value: str
+    note: str = ""
+
+
+class Share(NamedTuple):
+    activity: str
+    label: str
+    share: float
+    time: str
+
+
+class EventRow(NamedTuple):
+    time: str
+    event: Happening
+
+
+def figures(run: Record) -> dict[str, Figure]:
+    status, metrics, nothing = run.status, run.metrics, Figure("-")
+    bits, speeds, mfus = (
+        metrics.series(key)[1] for key in ("val/bits_per_byte", "speed/tokens_per_s", "speed/mfu")
+    )
+    best = nothing
+    if run.best:
+        in_bits = f", {bits.min():.3f} bits/byte" if len(bits) else ""
+        best = Figure(f"{run.best[1]:.4f}", f"step {run.best[0]:,}{in_bits}")
+    watts = f"estimated at {run.config.get('log.watts', 0):g} W" if status.kwh_estimated else "measured"
+    return {
+        "Best validation loss": best,
+        "Steps": Figure(f"{status.step:,}", f"of {status.steps:,}"),
+        "Tokens": Figure(amount(status.tokens), f"{metrics.last('data/epoch') or 0:.3g} epochs"),
+        "Tokens a second": Figure(amount(np.median(speeds)), f"MFU {np.median(mfus):.1%}")
+        if len(speeds) and len(mfus)
+        else nothing,
+        "Time": Figure(duration(status.total_s), f"{duration(status.train_s)} training"),
+        "Energy": Figure(energy(status.kwh), watts),
+    }
+
+
+def time_shares(run: Record) -> list[Share]:
+    total = sum(run.seconds.values())
+    return [
+        Share(activity, ACTIVITIES[activity], seconds / total, duration(seconds))
+        for activity, seconds in run.seconds.items()
+        if total
+    ]
+
+
+def description(run: Record) -> list[str]:
+    """What the run last said of its model and its data."""
+    said = {event.kind.replace("restart", "start"): event.text for event in run.events}
+    return [said[kind].replace("going on with", "training", 1) for kind in ("start", "data") if kind in said]
+
+
+def event_rows(run: Record) -> list[EventRow]:
+    """Of very many, the newest, though the routine acts of guards give way to all others."""
+    events = run.events
+    kept = sorted(range(len(events)), key=lambda at: (events[at].kind not in _FREQUENT, at))[-_MOST_EVENTS:]
+    return [
+        EventRow(f"{datetime.fromtimestamp(events[at].time, UTC):%Y-%m-%d %H:%M:%S}", events[at])
+        for at in sorted(kept)
+    ]
+
+
+def differing_keys(runs: Sequence[Record]) -> dict[str, list[str]]:
+    keys = dict.fromkeys(key for run in runs for key in run.config if key != "run.dir")
+    rows = {key: [written(run.config.get(key)) for run in runs] for key in keys}
+    return {key: values for key, values in rows.items() if len(set(values)) > 1}
+
+
+def shared_keys(configs: Sequence[dict[str, Any]]) -> Iterator[tuple[str, str, bool]]:
+    """Each key on which all agree, its value, and whether that differs from the default."""
+    defaults = settle(Config()).flat()
+    for key, value in configs[0].items():
+        if all(written(config.get(key)) == written(value) for config in configs):
+            yield key, written(value), written(value) != written(defaults.get(key))
+
+
+def written(value: Any) -> str:
+    """As a flag would take it."""
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    return value if value and isinstance(value, str) else json.dumps(value, ensure_ascii=False)
