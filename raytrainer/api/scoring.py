@@ -1,22 +1,25 @@
 """Scores a stored model."""
 
+import contextlib
 import dataclasses
 import os
 
 import torch
 
 from raytrainer.config import Config
+from raytrainer.config.data import SOURCE_KEYS
 from raytrainer.data.corpus import SPLITS, Corpus
 from raytrainer.data.sources import open_data
 from raytrainer.errors import UserError
 from raytrainer.generation.devices import choose_device
 from raytrainer.model.sources import read_model
-from raytrainer.storage import Folder
+from raytrainer.storage import Damaged, Folder
 from raytrainer.storage.formats import DATA, RUN
 from raytrainer.tasks import make_task
 from raytrainer.training import hardware
 from raytrainer.training.run_folder import RunState
 from raytrainer.training.scoring import Scorer
+from raytrainer.training.validation import score_corpus
 from raytrainer.training.world import World
 
 
@@ -30,7 +33,7 @@ def evaluate(
 ) -> dict[str, float]:
     """The model's `val/*` metrics, under the keys of metrics.jsonl.
 
-    On its own data, or a prepared folder, the validation split is scored; other raw files are scored whole.
+    On its own data, a prepared folder or token files, the validation split is scored; other files whole.
     `windows` caps their number, 0 for no cap; on its own data the default is the run's `eval.windows`.
     The precision bfloat16 converts the weights.
     """
@@ -38,32 +41,33 @@ def evaluate(
     config = stored.config.with_values({"eval.windows": windows or None, "train.precision": precision})
     world = World(choose_device(device))
     dtype = hardware.pick_precision(precision, world.device)
-    if data is None and config.data.path is None and config.run.dir is None:
+    if data is None and not any(config.flat()[key] for key in (*SOURCE_KEYS, "run.dir")):
         raise UserError(f"{model} has no data of its own; name some with --data")
     own = _own_corpus(model, stored.config)
-    path = config.data.path if data is None else str(Folder.at(data))
+    wanted = config.data if data is None else config.with_values({"data.path": str(Folder.at(data))}).data
     if own and own.manifest["tokenizer"]["fingerprint"] != stored.tokenizer.fingerprint():
         own = None  # another run has taken that folder since
     if data is None and own:
         corpus = own
     else:
-        source = open_data(dataclasses.replace(config.data, path=path), stored.tokenizer)
+        source = open_data(wanted, stored.tokenizer)
         corpus = source if isinstance(source, Corpus) else source.build(source.cache)
-    is_own = corpus.fingerprint == own.fingerprint if own else path == config.data.path
-    whole = not is_own and not DATA.is_in(Folder.at(path or ""))
+    is_own = corpus.fingerprint == own.fingerprint if own else wanted == config.data
+    is_split = is_own or corpus.is_in_place or DATA.is_in(Folder.at(wanted.path or ""))
     if is_own and windows is None:
         config = dataclasses.replace(config, eval=stored.config.eval)
 
     task = make_task(config, stored.tokenizer)
-    parts = [task.windows(corpus, split, training=False) for split in (SPLITS if whole else ["val"])]
-    if not any(map(len, parts)):
-        raise UserError(f"{path} is too short to score")
+    splits = ["val"] if is_split else SPLITS
+    for name, part in corpus.parts().items():
+        if not any(len(task.windows(part, split, training=False)) for split in splits):
+            raise UserError(f"{wanted.path or name} is too short to score")
     network = task.build_model()
     network.load_weights(stored.weights)
     if dtype == torch.bfloat16:
         network, dtype = network.bfloat16(), torch.float32  # the weights set the arithmetic, so no autocast
     scorer = Scorer(task, network.to(world.device), world, dtype)
-    return {"step": stored.step, **scorer.metrics("val", *parts, cap=config.eval.windows)}
+    return {"step": stored.step, **score_corpus(scorer, "val", corpus, splits, config.eval.windows)}
 
 
 def _own_corpus(model: str | os.PathLike[str], config: Config) -> Corpus | None:
@@ -72,5 +76,6 @@ def _own_corpus(model: str | os.PathLike[str], config: Config) -> Corpus | None:
         if RUN.is_in(run := Folder.at(place)):
             state = RunState.read(run)
             if DATA.is_in(prepared := Folder.at(state.data_folder)):
-                return Corpus.open(prepared)
+                with contextlib.suppress(Damaged):  # token files may have moved since
+                    return Corpus.open(prepared)
     return None

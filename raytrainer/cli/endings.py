@@ -48,6 +48,6 @@ def conclude(status: RunStatus) -> int:
     print(f"  raytrainer sample {run}")
     print(f"  raytrainer eval {run}")
     print(f"  raytrainer resume {run} --train.steps {2 * status.steps}")
-    if read_config(folder).data.path is None:
+    if not read_config(folder).data.paths():
         print("  raytrainer train --data.path YOUR_FILES")
     return 0

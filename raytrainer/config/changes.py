@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from raytrainer.config.data import SOURCE_KEYS
 from raytrainer.config.schema import LENGTH_KEYS, Config, require_key, section_types
 from raytrainer.errors import UserError
 
@@ -37,7 +38,7 @@ _FIXED = (
     "data.fine",
     "data.frame_ratio",
 )
-_JUDGED_ELSEWHERE = ("data.path", "data.val_fraction", *LENGTH_KEYS)  # by the content, and by the steps
+_JUDGED_ELSEWHERE = (*SOURCE_KEYS, "data.val_fraction", *LENGTH_KEYS)  # by the content, and by the steps
 
 
 def is_free(key: str) -> bool:

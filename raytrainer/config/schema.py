@@ -9,7 +9,7 @@ from typing import Any, Self, get_type_hints
 import yaml
 
 from raytrainer.config import guards, outputs
-from raytrainer.config.data import DataConfig, TaskConfig
+from raytrainer.config.data import SOURCE_KEYS, DataConfig, TaskConfig
 from raytrainer.config.fine import FineConfig
 from raytrainer.config.model import InitConfig, ModelConfig
 from raytrainer.config.music import MusicConfig
@@ -71,9 +71,9 @@ class Config:
         """A copy with other values, given by dotted key or nested by section."""
         changes = flatten(values)
         merged = self.flat()
-        # A new way to state a length replaces the old one.
-        if any(changes.get(key) is not None for key in LENGTH_KEYS):
-            merged |= dict.fromkeys(LENGTH_KEYS)
+        for ways in (LENGTH_KEYS, SOURCE_KEYS):  # a new way to state the length or the data replaces the old
+            if any(changes.get(key) not in (None, "null") for key in ways):
+                merged |= dict.fromkeys(ways)
         # A warm-up that a shortened run cannot hold gives way to its share.
         steps = convert("train.steps", changes.get("train.steps"), key_types()["train.steps"])
         if "schedule.warmup_share" in changes or (steps and steps <= (self.schedule.warmup_steps or 0)):
@@ -87,6 +87,8 @@ class Config:
         run, train = self.run, self.train
         if sum(length is not None for length in (train.steps, train.tokens, train.epochs)) > 1:
             raise UserError("set only one of train.steps, train.tokens and train.epochs")
+        if sum(source is not None for source in (self.data.path, self.data.mix, self.data.random)) > 1:
+            raise UserError("set only one of data.path, data.mix and data.random")
         if run.workers > train.batch_size:
             raise UserError(
                 f"run.workers ({run.workers}) cannot share a train.batch_size of {train.batch_size}; "

@@ -1,36 +1,46 @@
-"""A prepared folder: its manifest, and its splits as long token streams that are read in small pieces."""
+"""Data that is ready to train on: a manifest, and the shards or the other corpora that it lists."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 from raytrainer.data.shards import Shard
 from raytrainer.data.stream import Stream
+from raytrainer.data.token_files.shard import IdRules, TokenFile
 from raytrainer.storage import Damaged, Folder
 from raytrainer.storage.formats import DATA
 from raytrainer.tokenizers import stored as stored_tokenizers
 from raytrainer.tokenizers.base import Tokenizer
 
 SPLITS = ("train", "val")
+SCORED = "scored"
+"""The stream that marks with 1 each token that counts as a target. Without it, all do."""
+
+
+class Source(NamedTuple):
+    corpus: "Corpus"
+    weight: float
+    """Its share of the training windows."""
 
 
 @dataclass(frozen=True)
 class Corpus:
     folder: Folder
     manifest: Mapping[str, Any]
+    sources: Mapping[str, Source] = field(default_factory=dict)
+    """Of a mixture, which has no shards of its own."""
 
     @classmethod
     def open(cls, folder: Folder) -> Self:
-        corpus = cls(folder, DATA.read(folder))
-        present = set(folder.names())
-        for split in SPLITS:
-            for shard in corpus.shards(split):
-                for file in map(shard.file, shard.lengths):
-                    if file not in present:
-                        raise Damaged(
-                            f"{folder}/{file} is missing; remove the folder and prepare the data again"
-                        )
+        manifest = DATA.read(folder)
+        sources = {
+            name: Source(cls.open(Folder.at(entry["folder"])), entry["weight"])
+            for name, entry in manifest.get("sources", {}).items()
+        }
+        corpus = cls(folder, manifest, sources)
+        corpus._require_shards()
         return corpus
 
     @classmethod
@@ -42,25 +52,35 @@ class Corpus:
         tokenizer: Tokenizer,
         shards: Mapping[str, Sequence[Shard]],
         summary: Mapping[str, Any],
+        **more: Any,
     ) -> Self:
         """Make the written `shards` a corpus. `summary` is what the user is told about it."""
         entry, files = stored_tokenizers.pack(tokenizer)
         for name, content in files.items():
             folder.write(name, content)
-        splits = {split: [dataclasses.asdict(shard) for shard in shards[split]] for split in SPLITS}
-        fields = {
-            "fingerprint": fingerprint,
-            "recipe": recipe,
-            "tokenizer": entry,
-            "summary": summary,
-        }
-        DATA.write(folder, {**fields, "splits": splits})
+        splits = {split: [dataclasses.asdict(shard) for shard in shards.get(split, ())] for split in SPLITS}
+        fields = {"fingerprint": fingerprint, "recipe": recipe, "tokenizer": entry, "summary": summary}
+        DATA.write(folder, {**fields, "splits": splits, **more})
         return cls.open(folder)
 
     @property
     def fingerprint(self) -> str:
         """Equal for two corpora of the same content and split, wherever they lie."""
         return self.manifest["fingerprint"]
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether its shards are the user's own token files."""
+        return "in_place" in self.manifest
+
+    @property
+    def heaviest(self) -> "Corpus":
+        """Itself, or of a mixture the source with the most weight."""
+        return max(self.sources.values(), key=lambda source: source.weight).corpus if self.sources else self
+
+    def parts(self) -> dict[str, "Corpus"]:
+        """Itself, or the sources of a mixture, by what a message calls them."""
+        return {f"the source {name}": part for name, (part, _) in self.sources.items()} or {"the data": self}
 
     def tokenizer(self) -> Tokenizer:
         return stored_tokenizers.unpack(self.manifest["tokenizer"], self.folder.read)
@@ -69,15 +89,51 @@ class Corpus:
         return stored_tokenizers.tokenizer_class(self.manifest["tokenizer"]["kind"])
 
     def shards(self, split: str) -> tuple[Shard, ...]:
-        return tuple(Shard(**entry) for entry in self.manifest["splits"][split])
+        entries = self.manifest["splits"][split]
+        if not self.is_in_place:
+            return tuple(Shard(**entry) for entry in entries)
+        rules = IdRules.from_json(self.manifest["in_place"])
+        return tuple(TokenFile(**entry | {"rules": rules}) for entry in entries)
+
+    def has_stream(self, name: str) -> bool:
+        return any(
+            name in entry["lengths"] for split in SPLITS for entry in self.manifest["splits"][split][:1]
+        )
 
     def stream(self, split: str, name: str = "tokens") -> Stream:
         return Stream(self.folder, name, self.shards(split))
 
+    def probes(self) -> list[tuple[Folder, str]]:
+        """One file of tokens for each source. A node that has these can train; it needs no manifest."""
+        return [part.shards("val")[0].files(part.folder)[0] for part in self.parts().values()]
+
     def describe(self) -> str:
-        sizes = (
-            f"{split}: {sum(sum(shard.lengths.values()) for shard in self.shards(split)):,} tokens"
-            for split in SPLITS
+        sizes = [f"{split}: {self.token_count(split):,} tokens" for split in SPLITS]
+        sources = [
+            f"source {name}: {weight:.1%} of the windows, from {corpus.token_count('train'):,} tokens"
+            + "".join(
+                f", {key}: {value}" for key, value in corpus.manifest["summary"].items() if "skip" in key
+            )
+            for name, (corpus, weight) in self.sources.items()
+        ]
+        summary = [f"{name}: {value}" for name, value in self.manifest["summary"].items()]
+        return "\n".join(
+            [*sizes, f"vocabulary: {self.manifest['tokenizer']['vocab_size']:,}", *sources, *summary]
         )
-        summary = (f"{name}: {value}" for name, value in self.manifest["summary"].items())
-        return "\n".join([*sizes, f"vocabulary: {self.manifest['tokenizer']['vocab_size']:,}", *summary])
+
+    def token_count(self, split: str) -> int:
+        lengths = (item for shard in self.shards(split) for item in shard.lengths.items())
+        own = sum(length for stream, length in lengths if stream != SCORED)
+        return own + sum(source.corpus.token_count(split) for source in self.sources.values())
+
+    def _require_shards(self) -> None:
+        needed = defaultdict(set)
+        for shard in (shard for split in SPLITS for shard in self.shards(split)):
+            for folder, name in shard.files(self.folder):
+                needed[folder].add(name)
+        for folder, names in needed.items():
+            if missing := names.difference(folder.names()):
+                remedy = (
+                    "remove the folder and prepare the data again" if folder == self.folder else "put it back"
+                )
+                raise Damaged(f"{folder}/{min(missing)} is missing; {remedy}")

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+from raytrainer.data.mixed_order import MixedOrder
 from raytrainer.data.order import Order
 from raytrainer.data.windows import Rows, Windows
 
-_SEGMENT_TOKENS = 2**22
+_SEGMENT_TOKENS = 2**24
 _SEGMENT_BATCHES = 1024
 
 
@@ -16,7 +17,7 @@ class Share:
     """One worker's places in every batch."""
 
     windows: Windows
-    order: Order
+    order: Order | MixedOrder
     places: range
 
     def read(self, batches: range) -> Rows:

@@ -26,7 +26,14 @@ class Order:
 
     def at(self, batches: range, places: range) -> np.ndarray:
         """(batches, places) window indices."""
-        drawn = np.array(batches)[:, None] * self.batch_size + np.array(places)
+        return self.window(np.array(batches)[:, None] * self.batch_size + np.array(places))
+
+    def epochs(self, batches: int) -> dict[str, float]:
+        """As metrics, how often the data has been gone through after so many batches."""
+        return {"data/epoch": batches * self.batch_size / self.windows}
+
+    def window(self, drawn: np.ndarray) -> np.ndarray:
+        """The window of each draw. Draws are counted through the places of batch after batch."""
         epoch, turn = np.divmod(drawn, self.windows)
         depth, lane = np.divmod(turn, self.batch_size)
         lane_length, longer_lanes = divmod(self.windows, self.batch_size)

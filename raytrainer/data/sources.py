@@ -1,4 +1,4 @@
-"""What a `data.path` stands for: a corpus that is ready, or raw files and the plan to prepare them."""
+"""What the data keys stand for: a corpus that is ready, or the plan to prepare one."""
 
 import os
 from collections import Counter
@@ -12,6 +12,7 @@ from raytrainer.data.pairs.arrays import find_tracks
 from raytrainer.data.preparation import Preparation
 from raytrainer.data.readers.formats import seems_text
 from raytrainer.data.text import TextPreparation
+from raytrainer.data.token_files.formats import is_token_file, split_of
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.storage.formats import DATA
@@ -24,8 +25,12 @@ _TEXT_KINDS = ("byte", "char", "subword")
 
 
 def plan_preparation(
-    inputs: Sequence[str | os.PathLike[str]], config: DataConfig, tokenizer: Tokenizer | None = None
+    inputs: Sequence[str | os.PathLike[str]],
+    config: DataConfig,
+    tokenizer: Tokenizer | None = None,
+    in_place: bool = False,
 ) -> Preparation:
+    """With `in_place`, files that hold tokens already are listed and not copied."""
     files, where = find_files(inputs), ", ".join(map(str, inputs))
     paired = (tokenizer.kind if tokenizer else config.tokenizer) == CodePair.kind
     # Imported only when needed, so that text never waits for an audio library.
@@ -43,16 +48,24 @@ def plan_preparation(
 
             return AudioPreparation(files, where, config, tokenizer)
         case "tokens":
-            from raytrainer.data.token_files import TokenFilePreparation
+            from raytrainer.data.token_files.preparation import CopiedTokenFiles, TokenFiles
 
-            return TokenFilePreparation(files, where, config, tokenizer)
+            return (TokenFiles if in_place else CopiedTokenFiles)(files, where, config, tokenizer)
     return TextPreparation(files, where, config, tokenizer)
 
 
 def open_data(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus | Preparation:
     """`tokenizer` is that of a model which the data must suit. Raw files prepared before are a Corpus."""
     plan: Preparation
-    if config.path is None:
+    if config.mix:
+        from raytrainer.data.mixture import Mixture
+
+        plan = Mixture(config, tokenizer)
+    elif config.random:
+        from raytrainer.data.random_tokens import RandomTokens
+
+        plan = RandomTokens(config, tokenizer)
+    elif config.path is None:
         if config.tokenizer == CodePair.kind:
             raise UserError("there is no built-in paired data; give audio or .npy streams as --data.path")
         plan = TextPreparation(standard_library(), "Python's standard library", config, tokenizer)
@@ -63,22 +76,42 @@ def open_data(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus 
     elif any(name == UNFINISHED or name.endswith(".documents.parquet") for name in folder.names()):
         raise UserError(f"{folder} was not prepared to the end; repeat its raytrainer prepare command")
     else:
-        plan = plan_preparation([config.path], config, tokenizer)
+        plan = plan_preparation([config.path], config, tokenizer, in_place=True)
     if cached := plan.existing(plan.cache):
         return plan.current(cached)
     plan.cache.require_writable("RAYTRAINER_CACHE")
     return plan
 
 
+def holds_token_files(config: DataConfig) -> bool:
+    return config.path is not None and _content(find_files([config.path]), config.tokenizer, None) == "tokens"
+
+
+def is_gone(path: str) -> bool:
+    """Whether nothing is there, and no file matches it as a glob."""
+    try:
+        return not (Folder.at(path).exists() or find_files([path]))
+    except UserError:
+        return not Folder.at(path).exists()  # which raises again if the store is what failed
+
+
 def _content(files: Sequence[Found], named: str | None, given: Tokenizer | None) -> str:
     """Text, audio or tokens: whichever has the most bytes, unless the tokenizer can only mean one side."""
-    kinds = dict.fromkeys(SUFFIXES, "audio") | {".npy": "tokens"}
-    if not any(file.suffix in kinds for file in files):
+    kinds = {
+        file: "tokens" if is_token_file(file) else "audio"
+        for file in files
+        if is_token_file(file) or file.suffix in SUFFIXES
+    }
+    if not kinds:
         return "audio" if named == "mel" else "text"
     sizes: Counter[str] = Counter()
     for file in files:
-        if kind := kinds.get(file.suffix) or ("text" if seems_text(file) else None):
+        if kind := kinds.get(file) or ("text" if seems_text(file) else None):
             sizes[kind] += file.size
+    # Shards often lie beside the text that they were made from, which is a few times their size.
+    is_split = any(kind == "tokens" and split_of(str(file)) == "val" for file, kind in kinds.items())
+    if is_split and 4 * sizes["tokens"] >= max(sizes["text"], 4 * sizes["audio"]):
+        return "tokens"
     if sizes["text"] and (isinstance(given, TextTokenizer) or named in ("byte", "char", "bpe")):
         return "text"
     if given is not None or named == "mel":

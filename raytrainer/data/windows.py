@@ -25,12 +25,18 @@ class Windows(Protocol):
 
 @dataclass(frozen=True)
 class TokenWindows:
-    """Runs of `context` tokens and the one after, laid end to end, so that each token is a target once."""
+    """Runs of `context` tokens and the one after, laid end to end, so that each token is a target once.
+
+    Rows are `tokens`, and as needed `unscored` and `opens`, which say something about each of them.
+    """
 
     stream: Stream
     context: int
     ragged: bool
     """Whether to include a last, short window, padded with -1."""
+    scored: Stream | None = None
+    openers: tuple[int, ...] | None = None
+    """The ids that open a document, if the rows are to mark where one does."""
 
     def __len__(self) -> int:
         targets = max(0, len(self.stream) - 1)
@@ -41,4 +47,15 @@ class TokenWindows:
         return max(1, BLOCK // self.context)
 
     def read(self, indices: np.ndarray) -> Rows:
-        return {"tokens": self.stream.read(indices * self.context, self.context + 1)}
+        starts = indices * self.context
+        return self._marked(starts, self.stream.read(starts, self.context + 1))
+
+    def _marked(self, starts: np.ndarray, tokens: np.ndarray) -> Rows:
+        rows = {"tokens": tokens}
+        if self.scored is not None:
+            rows["unscored"] = self.scored.read(starts, self.context + 1) == 0
+        if self.openers is not None and self.scored is None:
+            rows["opens"] = np.isin(tokens, self.openers)
+        elif self.openers is not None:  # a chat may end each of its turns with the end-of-text id
+            rows["opens"] = self.stream.opens(starts, self.context + 1)
+        return rows

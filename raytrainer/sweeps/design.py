@@ -7,6 +7,7 @@ from typing import Self
 
 from raytrainer.config import Config, settle
 from raytrainer.config.changes import is_fixed
+from raytrainer.config.data import SOURCE_KEYS
 from raytrainer.config.schema import LENGTH_KEYS
 from raytrainer.config.tune import TuneConfig
 from raytrainer.errors import UserError
@@ -42,7 +43,7 @@ class Design:
         search = tune.search or ("grid" if all_grids else "optuna")
         members = (tune.trials or _POPULATION) - tune.baseline
         opening = {"optuna": max(_OPENING, 2 * len(space)), "pbt": members}.get(search, 0)
-        paths = {key: settled.flat()[key] for key in ("run.dir", "data.path", "init.model")}
+        paths = {key: settled.flat()[key] for key in ("run.dir", *SOURCE_KEYS, "init.model")}
         proposer = Proposer(space, search, config.run.seed, tune.grid_points, opening)
         design = cls(config.with_values(paths), settled, proposer)
         design._refuse_impossible()
@@ -173,8 +174,7 @@ class Design:
 
 def with_lasting_data(config: Config, job: Job) -> Config:
     """Ray deletes its copy of a job's working directory, so data in there is named by its prepared folder."""
-    path = config.data.path
-    fleeting = path is not None and output_folder(path) != Folder.at(path)
+    fleeting = any(output_folder(path) != Folder.at(path) for path in config.data.paths())
     return config.with_values({"data.path": str(job.corpus.folder)}) if fleeting else config
 
 

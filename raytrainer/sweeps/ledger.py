@@ -102,7 +102,7 @@ def _defining(config: Config) -> dict[str, Any]:
     return {
         key: value
         for key, value in config.flat().items()
-        if (key.startswith("tune.") or not is_free(key)) and key not in (*_BUDGETS, "data.path")
+        if (key.startswith("tune.") or not is_free(key)) and key not in (*_BUDGETS, "data.path", "data.mix")
     }
 
 

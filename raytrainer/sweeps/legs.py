@@ -57,7 +57,7 @@ def train_leg(
                 raise UserError(f"no validation gives tune.metric {leg.metric}; choose one of {known}")
             if line[leg.metric] is None:
                 raise Diverged(f"the run diverged at step {line['step']}: {leg.metric} is not finite")
-            if "train/loss" in line:
+            if "optim/lr" in line:
                 report(_losses(leg))
 
     try:
@@ -106,7 +106,7 @@ def new_state(job: Job) -> RunState:
 
 def _losses(leg: Leg) -> list[float]:
     """From the folder, which also knows the checks of earlier legs. The untrained model's is no check."""
-    lines = (line for _, line in lines_backwards(leg.folder, METRICS) if "train/loss" in line)
+    lines = (line for _, line in lines_backwards(leg.folder, METRICS) if "optim/lr" in line)
     return [line[leg.metric] for line in lines if line.get(leg.metric) is not None][::-1]
 
 

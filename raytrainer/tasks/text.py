@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from raytrainer.data.corpus import Corpus
+from raytrainer.data.corpus import SCORED, Corpus
 from raytrainer.data.randomness import Draws
 from raytrainer.data.windows import Rows, TokenWindows, Windows
 from raytrainer.model.ends import Batch
@@ -21,14 +22,29 @@ from raytrainer.tokenizers.text import TextTokenizer
 class TextTask(Task):
     reads = TextTokenizer
     tokenizer: TextTokenizer
+    window_class: ClassVar[type[TokenWindows]] = TokenWindows
 
     def windows(self, corpus: Corpus, split: str, training: bool) -> Windows:
-        return TokenWindows(corpus.stream(split), self.architecture.context, ragged=not training)
+        # The end of a text opens the next, as it does when the model writes from nothing.
+        openers = (self.tokenizer.end_of_text, *self.tokenizer.start_of_text[:1])
+        return self.window_class(
+            corpus.stream(split),
+            self.architecture.context,
+            ragged=not training,
+            scored=corpus.stream(split, SCORED) if corpus.has_stream(SCORED) else None,
+            openers=openers if self.config.data.within_documents else None,
+        )
 
     def batch(self, rows: Rows, draws: Draws | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
         tokens = torch.tensor(rows["tokens"], dtype=torch.int64)  # (B, T + 1), -1 past the end of the data
-        targets = tokens[:, 1:]
-        return {"inputs": tokens[:, :-1].clamp(min=0), "targets": targets.masked_fill(targets < 0, IGNORE)}
+        unscored = torch.tensor((rows["tokens"] < 0) | rows.get("unscored", False))
+        batch = {
+            "inputs": tokens[:, :-1].clamp(min=0),
+            "targets": tokens.masked_fill(unscored, IGNORE)[:, 1:].contiguous(),
+        }
+        if "opens" in rows:
+            batch["documents"] = torch.tensor(rows["opens"][:, :-1].cumsum(axis=1))
+        return batch
 
     def measure(self, model: Transformer, batch: Batch) -> dict[str, Tensor]:
         targets = batch["targets"].cpu()
@@ -37,7 +53,7 @@ class TextTask(Task):
     def metrics(self, totals: Mapping[str, float]) -> dict[str, float]:
         return {
             **super().metrics(totals),
-            "bits_per_byte": totals["loss"] / math.log(2) / max(totals["bytes"], 1),
+            "bits_per_byte": totals["loss"] / math.log(2) / (totals["bytes"] or 1),
         }
 
     def encode_prompt(self, text: str) -> list[int]:

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrainer.data.corpus import Corpus
 from raytrainer.data.randomness import Draws
-from raytrainer.data.windows import Rows, TokenWindows, Windows
+from raytrainer.data.windows import Rows, TokenWindows
 from raytrainer.model.ends import Batch
 from raytrainer.model.transformer import Transformer
 from raytrainer.model.wave import ABSENT, WaveTransformer
@@ -21,8 +20,9 @@ class WaveWindows(TokenWindows):
     """The plain windows, each with the block that ends where it starts."""
 
     def read(self, indices: np.ndarray) -> Rows:
-        both = self.stream.read((indices - 1) * self.context, 2 * self.context + 1)
-        return {"previous": both[:, : self.context], "tokens": both[:, self.context :]}
+        starts = indices * self.context
+        both = self.stream.read(starts - self.context, 2 * self.context + 1)
+        return {"previous": both[:, : self.context], **self._marked(starts, both[:, self.context :])}
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,10 @@ class WavePrompt(Prompt):
 
 
 class WaveTask(TextTask):
+    window_class = WaveWindows
+
     def build_model(self) -> Transformer:
         return WaveTransformer(self.architecture, self.config.wave.fan_in)
-
-    def windows(self, corpus: Corpus, split: str, training: bool) -> Windows:
-        return WaveWindows(corpus.stream(split), self.architecture.context, ragged=not training)
 
     def batch(self, rows: Rows, draws: Draws | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
         previous = torch.tensor(rows["previous"], dtype=torch.int64)

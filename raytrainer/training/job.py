@@ -26,11 +26,15 @@ class Job:
     def of(cls, config: Config, folder: Folder, corpus: Corpus) -> Self:
         """`config` is settled."""
         task = make_task(config, corpus.tokenizer())
-        windows = len(task.windows(corpus, "train", training=True))
+        windows = len(task.training_windows(corpus))
         if not windows:
             raise too_short(config)
-        if not len(task.windows(corpus, "val", training=False)):
-            raise UserError("the validation data is too short to score; raise data.val_fraction or add data")
+        for name, part in corpus.parts().items():
+            if not len(task.windows(part, "val", training=False)):
+                raise UserError(
+                    f"the validation part of {name} is too short to score; "
+                    "raise data.val_fraction or add data"
+                )
         return cls(config, folder, corpus, task, Schedule.of(config.schedule, run_length(config, windows)))
 
 
@@ -46,6 +50,6 @@ def run_length(config: Config, windows: int) -> int:
 
 def too_short(config: Config) -> UserError:
     return UserError(
-        f"the training part of {config.data.path} is shorter than one window of {config.model.context} "
-        "tokens; add data or lower model.context"
+        f"the training part of {config.data.path or 'the data'} is shorter than one window of "
+        f"{config.model.context} tokens; add data or lower model.context"
     )

@@ -9,7 +9,8 @@ from raytrainer.training.run import Run
 
 @dataclass(frozen=True)
 class StepReport:
-    loss: float
+    loss: float | None
+    """None for a batch with no scored token, which changes nothing."""
     lr: float
     verdict: Verdict
 
@@ -17,7 +18,8 @@ class StepReport:
 def train_steps(run: Run) -> Iterator[StepReport]:
     for batch in run.batches():
         loss, norm = run.backward(batch)
-        verdict = run.guards.judge(run.progress.step, loss, norm, run.amplify)
+        step = run.progress.step
+        verdict = Verdict(False, norm) if loss is None else run.guards.judge(step, loss, norm, run.amplify)
         lr = run.learning_rate()
         if verdict.apply:
             run.update(lr, verdict)

@@ -38,7 +38,7 @@ class Meter:
             run.progress.seconds["train"] += seconds
             for rate in (self._line, self._tick):
                 rate.add(run.step_tokens, seconds)
-            if run.world.leads and self._tick.seconds >= _TICK_S:
+            if run.world.leads and self._tick.seconds >= _TICK_S and report.loss is not None:
                 speed = self._tick.take()
                 run.link.send(Stepped(run.progress.step, report.loss, speed, speed * self._mfu_per_speed))
             yield report
@@ -51,7 +51,7 @@ class Meter:
         line = {"step": progress.step, **(self._of_step(report) if report else {})}
         with run.parallel.outside_training():
             line |= run.model.gauges()
-        line["data/epoch"] = progress.batch * run.order.batch_size / run.order.windows
+        line |= run.order.epochs(progress.batch)
         line["data/tokens"] = progress.tokens
         line |= {f"time/{activity}_s": round(seconds, 4) for activity, seconds in progress.seconds.items()}
         line["energy/estimated_kwh" if self._energy.estimated else "energy/kwh"] = progress.kwh
@@ -59,7 +59,8 @@ class Meter:
 
     def _of_step(self, report: StepReport) -> dict[str, float]:
         run, verdict, speed = self._run, report.verdict, self._line.take()
-        values = {"train/loss": report.loss, "optim/lr": report.lr, "optim/grad_norm": verdict.norm}
+        values = {} if report.loss is None else {"train/loss": report.loss}
+        values |= {"optim/lr": report.lr, "optim/grad_norm": verdict.norm}
         if verdict.clip is not None:
             values["optim/clip"] = verdict.clip
         values |= {"speed/tokens_per_s": round(speed, 1), "speed/mfu": round(speed * self._mfu_per_speed, 5)}

@@ -8,10 +8,12 @@ import torch
 
 from raytrainer.config import Config, settle
 from raytrainer.config.changes import allows, change_refused, inherit, refuse_changes
+from raytrainer.config.data import SOURCE_KEYS
 from raytrainer.config.schema import LENGTH_KEYS
 from raytrainer.data.corpus import Corpus
+from raytrainer.data.mixture import describe_change
 from raytrainer.data.preparation import Mapper, Preparation
-from raytrainer.data.sources import open_data
+from raytrainer.data.sources import is_gone, open_data
 from raytrainer.errors import UserError
 from raytrainer.model.stored import read_tokenizer
 from raytrainer.storage import Folder
@@ -23,6 +25,8 @@ from raytrainer.training.resets import Reset
 from raytrainer.training.run_folder import RunState
 from raytrainer.training.schedule import Schedule
 from raytrainer.training.warm_start import fitting_weights, read_source
+
+_RESCORING = ("eval.windows", "eval.weighted", "data.within_documents")
 
 
 @dataclass(frozen=True)
@@ -100,21 +104,24 @@ def plan_resumed(
     refuse_changes(config, stored, allowed)
     config = settle(config)
 
-    prepared, path = Folder.at(state.data_folder), config.data.path
-    if path and path == stored.data.path and not Folder.at(path).exists() and DATA.is_in(prepared):
+    prepared = Folder.at(state.data_folder)
+    same = (config.data.path, config.data.mix) == (stored.data.path, stored.data.mix)
+    if same and any(map(is_gone, config.data.paths())) and DATA.is_in(prepared):
         data: Corpus | Preparation = Corpus.open(prepared)  # the raw files are gone, but their tokens are not
     else:
         data = _checked_data(config, tokenizer)
     if data.fingerprint != state.data_fingerprint:
-        key = "data.path" if config.data.val_fraction == stored.data.val_fraction else "data.val_fraction"
+        key = next((key for key in SOURCE_KEYS if config.flat()[key]), "data.path")
+        key = key if config.data.val_fraction == stored.data.val_fraction else "data.val_fraction"
         if not allows(allowed, key):
-            raise change_refused(f"the run's data ({key} now gives other content)", key)
+            how = describe_change(prepared, data) or f"{key} now gives other content"
+            raise change_refused(f"the run's data ({how})", key)
     retried = list(asked) == state.reset and state.state not in ("finished", "diverged")
     needed = {
         "divergence": state.state == "diverged" and bool(allowed or asked),
         **dict.fromkeys(asked, not retried),
         "data": data.fingerprint != state.data_fingerprint,
-        "windows": config.eval.windows != stored.eval.windows,
+        "windows": any(config.flat()[key] != stored.flat()[key] for key in _RESCORING),
         "batch": config.train.batch_size != stored.train.batch_size,
     }
     if needed["batch"] and not config.train.steps:
@@ -126,9 +133,12 @@ def plan_resumed(
 
 def _located(config: Config, folder: Folder) -> Config:
     """With absolute paths, which mean the same to a worker and to a later command."""
-    paths = {"run.dir": str(folder)}
+    paths: dict[str, object] = {"run.dir": str(folder)}
     if config.data.path:
         paths["data.path"] = str(Folder.at(config.data.path))
+    if config.data.mix:
+        mix = config.data.mix.items()
+        paths["data.mix"] = {name: entry | {"path": str(Folder.at(entry["path"]))} for name, entry in mix}
     if config.init.model and Folder.at(config.init.model).exists():
         paths["init.model"] = str(Folder.at(config.init.model))
     return config.with_values(paths)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from raytrainer.data.feed import Feed, SegmentReader, Share
-from raytrainer.data.order import Order
+from raytrainer.data.mixed_order import order_of
 from raytrainer.errors import UserError
 from raytrainer.model.ends import Batch
 from raytrainer.model.kernels import use_liger
@@ -47,8 +47,8 @@ class Run:
         """Those of all workers, as of the last step."""
         self.saved_at = time.monotonic()
 
-        windows = job.task.windows(job.corpus, "train", training=True)
-        self.order = Order(len(windows), config.train.batch_size, config.run.seed, windows.block)
+        windows = job.task.training_windows(job.corpus)
+        self.order = order_of(windows, config.train.batch_size, config.run.seed)
         places = world.share(config.train.batch_size)
         self.feed = Feed(Share(windows, self.order, places), config.model.context, reader)
         self._batches = Batches(job, self.feed, places, world.device)
@@ -89,8 +89,8 @@ class Run:
         while self._batches.has_step(self.progress.step):
             yield self._batches.take(self.progress)
 
-    def backward(self, micro_batches: list[Batch]) -> tuple[float, float]:
-        """The global batch's mean loss and its gradient's norm. That gradient is left in the model."""
+    def backward(self, micro_batches: list[Batch]) -> tuple[float | None, float]:
+        """The global batch's mean loss, None if it scores no token, and the norm of its gradient."""
         if self.parallel.regroups:  # spending that pass here makes a resumed run add up like an unbroken one
             self.parallel.regroups = False
             self._accumulate(micro_batches[:1], 1.0)
@@ -102,7 +102,7 @@ class Run:
         loss, scored, squared = self._agree(summed_loss, count, squares)
         correction = self.step_tokens / max(scored, 1) / loss_scale
         self._scale_gradients(correction)
-        return loss / max(scored, 1), math.sqrt(squared) * correction
+        return loss / scored if scored else None, math.sqrt(squared) * correction
 
     def squared_norm(self, gradients: list[Tensor]) -> Tensor:
         """This worker's part of it. The parts add up to that of one copy of the model."""

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from raytrainer.config import Config
 from raytrainer.config.changes import is_free
+from raytrainer.config.data import DataConfig
 from raytrainer.config.loading import parse_yaml
 from raytrainer.errors import RunFailed, UserError
 from raytrainer.storage import Folder, output_folder
@@ -77,10 +78,14 @@ def default_name(config: Config) -> str:
         key: value for key, value in config.flat().items() if value != defaults[key] and not is_free(key)
     }
     path = config.data.path
-    label = re.sub(r"[^\w-]+", "-", PurePath(Folder.at(path).name).stem) if path else "stdlib"
+    label = re.sub(r"[^\w-]+", "-", PurePath(Folder.at(path).name).stem) if path else _label(config.data)
     if path:
         chosen["data.path"] = str(PurePath(path))
     return f"{label}-{hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]}"
+
+
+def _label(data: DataConfig) -> str:
+    return "mix" if data.mix else "random" if data.random else "stdlib"
 
 
 @contextlib.contextmanager

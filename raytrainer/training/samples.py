@@ -12,7 +12,7 @@ def write_samples(run: Run, journal: Journal) -> None:
     step, folder = run.progress.step, run.job.folder / SAMPLES
     try:
         with evaluating(run.model):
-            samples = make_samples(run.job.task, run.model, run.job.corpus, run.config.run.seed)
+            samples = make_samples(run.job.task, run.model, run.job.corpus.heaviest, run.config.run.seed)
     except Exception as error:  # a sample is never worth the run
         journal.event("sample_failed", f"warning: sampling failed ({error}); the run goes on", step)
         return

@@ -55,7 +55,11 @@ class Scorer:
     """Whether each pass needs all workers, as under FSDP."""
 
     def metrics(self, prefix: str, *parts: Windows, cap: int | None = None) -> dict[str, float]:
-        """Over all windows of `parts`, or `cap` of each, spread evenly."""
+        totals = self.totals(*parts, cap=cap)
+        return {f"{prefix}/{name}": value for name, value in self.task.metrics(totals).items()}
+
+    def totals(self, *parts: Windows, cap: int | None = None) -> dict[str, float]:
+        """The sums of `Task.measure` over all windows of `parts`, or `cap` of each, spread evenly."""
         mine: Counter[str] = Counter()
         with evaluating(self.model), hardware.autocast(self.world.device, self.dtype):
             for windows in parts:
@@ -70,7 +74,7 @@ class Scorer:
         totals: Counter[str] = Counter()
         for theirs in self.world.gather(mine):
             totals.update(theirs)
-        return {f"{prefix}/{name}": value for name, value in self.task.metrics(totals).items()}
+        return dict(totals)
 
     @property
     def _batch_size(self) -> int:

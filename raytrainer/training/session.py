@@ -19,6 +19,7 @@ from raytrainer.training.run import Run
 from raytrainer.training.run_folder import writing
 from raytrainer.training.samples import write_samples
 from raytrainer.training.scoring import Scorer
+from raytrainer.training.validation import score_corpus
 from raytrainer.training.warm_start import start_weights
 from raytrainer.training.world import World
 
@@ -118,11 +119,9 @@ class Session:
     def _validate(self) -> dict[str, float]:
         job, config = self.job, self.config.eval
         with self.meter.clock("eval"), self.run.parallel.outside_training():
-            held_out = job.task.windows(job.corpus, "val", training=False)
-            scores = self.scorer.metrics("val", held_out, cap=config.windows)
+            scores = score_corpus(self.scorer, "val", job.corpus, ["val"], config.windows)
             if config.train_windows:
-                seen = job.task.windows(job.corpus, "train", training=False)
-                scores |= self.scorer.metrics("train_eval", seen, cap=config.train_windows)
+                scores |= score_corpus(self.scorer, "train_eval", job.corpus, ["train"], config.train_windows)
         if self.run.guards.starts_grokfast(self.run.progress.step, scores["val/loss"]):
             self._say("grokfast", "validation loss stays above training loss, so Grokfast starts")
         return scores

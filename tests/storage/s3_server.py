@@ -83,6 +83,8 @@ class Relay:
         self._target, self._listener = target, socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self.is_cut, self.dropped = False, 0
+        self.answered = []
+        """The size of each piece that the server has sent, headers and all."""
         self.cut_on = None
         """Bytes that start an outage when a client sends them."""
         threading.Thread(target=self._accept, daemon=True).start()
@@ -97,9 +99,10 @@ class Relay:
                 server = socket.create_connection(("127.0.0.1", self._target))
                 for ends in ((client, server), (server, client)):
                     ends[1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=self._pump, args=ends, daemon=True).start()
+                    sizes = self.answered if ends[0] is server else []
+                    threading.Thread(target=self._pump, args=(*ends, sizes), daemon=True).start()
 
-    def _pump(self, source, sink):
+    def _pump(self, source, sink, sizes):
         with contextlib.suppress(OSError):
             while data := source.recv(2**16):
                 if self.cut_on and self.cut_on in data:
@@ -107,6 +110,7 @@ class Relay:
                 if self.is_cut:
                     self.dropped += 1
                     break
+                sizes.append(len(data))
                 sink.sendall(data)
         for end in (source, sink):
             with contextlib.suppress(OSError):

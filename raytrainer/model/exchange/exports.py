@@ -6,6 +6,7 @@ from itertools import product
 from typing import Literal
 
 from raytrainer.config import Config
+from raytrainer.config.data import SOURCE_KEYS
 from raytrainer.errors import UserError
 from raytrainer.model.exchange import hf_export, hf_import
 from raytrainer.model.exchange.families import OwnCode
@@ -34,7 +35,7 @@ _EXPORT_FILES = {
 def write_export(stored: StoredModel, folder: Folder, format: ExportFormat) -> None:
     blank = Config()
     config = dataclasses.replace(stored.config, **{name: getattr(blank, name) for name in _PRIVATE_SECTIONS})
-    config = config.with_values({"data.path": None, "data.tokenizer": None})
+    config = config.with_values(dict.fromkeys([*SOURCE_KEYS, "data.tokenizer"]))
     stored = dataclasses.replace(stored, config=config, optimizer={})
     if format == "hf":
         hf_export.write_hf(stored, folder)

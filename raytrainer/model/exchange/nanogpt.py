@@ -14,10 +14,10 @@ from raytrainer.config.model import InitConfig, ModelConfig
 from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.exchange.families import GPT2
-from raytrainer.model.exchange.inert import read_torch_file
 from raytrainer.model.exchange.layout import Layout, Link, take_all
 from raytrainer.model.exchange.nanogpt_optimizer import adamw_state
 from raytrainer.model.exchange.nanogpt_vocabulary import find_vocabulary
+from raytrainer.model.exchange.torch_file import read_torch_file
 from raytrainer.model.stored import StoredModel
 
 _WRAPPERS = re.compile(r"^(?:_orig_mod\.|module\.)*(?:transformer\.)?")

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from raytrainer.config import Config
 from raytrainer.data.sources import open_data
+from raytrainer.data.token_files.vocabulary import GPT2, read_meta
 from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
-from raytrainer.model.exchange.inert import read_pickle
 from raytrainer.model.exchange.layout import VOCABULARY_TABLES
 from raytrainer.model.transformer import Transformer
 from raytrainer.storage import Folder
@@ -22,7 +22,7 @@ from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.tokenizers.subword import SubwordTokenizer
 from raytrainer.tokenizers.text import ByteTokenizer, CharTokenizer
 
-_GPT2, _GPT2_ROWS = "openai-community/gpt2", (50257, 50304)
+_GPT2_ROWS = (50257, 50304)
 _TABLES = ("transformer.wte.weight", "lm_head.weight")
 
 
@@ -70,7 +70,7 @@ def find_vocabulary(path: Path, rows: int, notes: Mapping[str, Any], hint: Confi
     if not hint.init.embeddings:  # the rows will be left out, so any tokenizer will do
         return Vocabulary(hinted or ByteTokenizer(), ())
     if rows in _GPT2_ROWS:
-        return Vocabulary(SubwordTokenizer.fetch(_GPT2), range(_GPT2_ROWS[0]))
+        return Vocabulary(SubwordTokenizer.fetch(GPT2), range(_GPT2_ROWS[0]))
     if hinted is not None:
         raise UserError(
             f"its {rows} tokens are not the {hinted.vocab_size} of the given tokenizer; name its own with "
@@ -92,15 +92,7 @@ def _characters(path: Path, notes: Mapping[str, Any]) -> Iterator[dict[str, int]
     places = [path.parent]
     if re.fullmatch(r"\w[\w.-]*", dataset := str(notes.get("dataset", ""))):
         places.append(path.parent.parent / "data" / dataset)
-    for meta in (place / "meta.pkl" for place in places):
-        content = read_pickle(meta) if meta.is_file() else None
-        ids = content.get("stoi") if isinstance(content, dict) else None
-        if (
-            isinstance(ids, dict)
-            and all(isinstance(key, str) and len(key) == 1 and isinstance(ids[key], int) for key in ids)
-            and set(ids.values()) == set(range(len(ids)))
-        ):
-            yield ids
+    return filter(None, (read_meta(Folder.at(place)) for place in places))
 
 
 def _hinted(hint: Config) -> Tokenizer | None:

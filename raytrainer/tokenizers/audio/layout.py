@@ -84,23 +84,30 @@ class Layout:
         groups = body[: len(body) - len(body) % self.group_tokens].reshape(-1, self.group_tokens)
         return (groups - np.repeat(self.offsets, self.level_codes)).astype(np.int32)
 
-    def check_tokens(self, tokens: np.ndarray, name: str = "the token stream", offset: int = 0) -> None:
+    def check_tokens(
+        self, tokens: np.ndarray, name: str = "the token stream", offset: int = 0, phase: int = 0
+    ) -> None:
         """Every token, counted from a separator, must be of the level that its position fixes.
 
-        `offset` is where `tokens` start in what `name` names.
+        `offset` is where `tokens` start in what `name` names, and `phase` how far that is past a separator.
         """
         if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
             raise UserError(
                 f"{name} is {tokens.dtype} of shape {tokens.shape}; give a flat array of integers"
             )
-        allowed = [self.ids_of(level) for level in self.levels_at(np.arange(self.chunk_tokens))]
-        first, stop = np.array([(ids.start, ids.stop) for ids in allowed]).T
+        allowed = [self.ids_of(level) for level in (*range(self.levels), SEPARATOR_LEVEL)]
+        levels = self.levels_at(phase + np.arange(self.chunk_tokens))
+        first, stop = np.array([(ids.start, ids.stop) for ids in allowed])[levels].T
         for start in range(0, len(tokens), self.chunk_tokens):  # by chunk, as shards can be huge
             chunk = tokens[start : start + self.chunk_tokens]
             wrong = (chunk < first[: len(chunk)]) | (chunk >= stop[: len(chunk)])
             if wrong.any():
                 at = int(wrong.argmax())
-                wanted = f"{first[at]} to {stop[at] - 1}" if at else f"the separator {self.separator}"
+                wanted = (
+                    f"the separator {self.separator}"
+                    if levels[at] == SEPARATOR_LEVEL
+                    else f"{first[at]} to {stop[at] - 1}"
+                )
                 raise UserError(
                     f"{name} has {chunk[at]} at position {offset + start + at}, where {wanted} belongs; "
                     "name the codec that made it"

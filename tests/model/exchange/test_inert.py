@@ -12,7 +12,9 @@ import pytest
 import torch
 
 from raytrainer.errors import UserError
-from raytrainer.model.exchange.inert import read_pickle, read_torch_file
+from raytrainer.model.exchange.torch_file import read_torch_file
+from raytrainer.storage import Folder
+from raytrainer.storage.inert import read_pickle
 
 
 class Call:
@@ -60,7 +62,11 @@ def test_no_call_in_a_file_is_made(tmp_path):
     ]
     torch.save({"config": calls, "step": 3}, tmp_path / "file.pt")
     (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"config": calls, "step": 3}))
-    assert read_torch_file(tmp_path / "file.pt")["step"] == read_pickle(tmp_path / "meta.pkl")["step"] == 3
+    assert (
+        read_torch_file(tmp_path / "file.pt")["step"]
+        == read_pickle(Folder.at(tmp_path), "meta.pkl")["step"]
+        == 3
+    )
     assert not any(mark.exists() for mark in marks)
 
     torch.load(tmp_path / "file.pt", weights_only=False)  # the same file does act on a trusting reader
@@ -71,7 +77,7 @@ def test_no_module_that_a_file_names_is_imported(tmp_path, monkeypatch):
     (tmp_path / "their_script.py").write_text("class Config: pass")
     (tmp_path / "meta.pkl").write_bytes(b"ctheir_script\nConfig\n)R.")
     monkeypatch.syspath_prepend(tmp_path)
-    assert read_pickle(tmp_path / "meta.pkl") == {}
+    assert read_pickle(Folder.at(tmp_path), "meta.pkl") == {}
     assert "their_script" not in sys.modules
 
 

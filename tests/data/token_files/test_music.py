@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from raytrainer import UserError, load, load_config, prepare, train
+from raytrainer.config.data import DataConfig
+from raytrainer.data.sources import open_data
 from raytrainer.tokenizers.audio.layout import Layout
 from tests.music import FOUR_LEVELS, random_codes
 from tests.support import TINY, events
@@ -25,7 +27,7 @@ def write_shards(folder, layout=FOUR_LEVELS, chunks=5):
 
 
 def test_tokens_are_kept_from_the_first_separator(tmp_path, monkeypatch):
-    monkeypatch.setattr("raytrainer.data.token_files._SHARD_CHUNKS", 2)
+    monkeypatch.setattr("raytrainer.data.token_files.preparation._SHARD_TOKENS", 5000)
     tokens = write_shards(tmp_path / "in")
     corpus = prepare(tmp_path / "in", tmp_path / "data", tokenizer="snac_32khz", workers=0)
     for split, expected in {"train": tokens, "val": tokens[2161 : 2 * 2161 + 5]}.items():
@@ -83,6 +85,17 @@ def test_a_shard_that_breaks_the_layout_is_named(tmp_path, spoil, message):
     np.save(tmp_path / "in" / "more_train.npy", spoil(write_shards(tmp_path / "in")))
     with pytest.raises(UserError, match=rf"more_train\.npy.*{message}"):
         prepare(tmp_path / "in", tmp_path / "data", workers=0)
+
+
+def test_a_break_in_the_middle_of_a_large_shard_is_named_when_it_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("raytrainer.data.token_files.preparation._SAMPLE_TOKENS", 0)
+    tokens = write_shards(tmp_path)
+    np.save(tmp_path / "festival_train_000.npy", changed(tokens, 4323, 9000)[7:])
+    plan = open_data(DataConfig(str(tmp_path)))
+    stream = plan.build(plan.cache).stream("train")
+    assert stream.read(np.array([5]), 2000)[0].tolist() == tokens[2166:4166].tolist()
+    with pytest.raises(UserError, match=r"train_000\.npy has 9000 at position 4316, where 0 to 4095 belongs"):
+        stream.read(np.array([2100]), 100)
 
 
 def test_both_splits_are_needed(tmp_path):

@@ -1,0 +1,105 @@
+"""A made-up manifest of a trillion tokens in 10,000 shards: planning a batch, and what a worker reads.
+
+    python benchmarks/scale.py
+
+Every shard is a hard link to one real file of 100 million random tokens, so the disk holds 200 MB.
+Bytes are those that Linux counts for the process.
+"""
+
+import argparse
+import dataclasses
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import psutil
+
+from raytrainer.data.corpus import Corpus
+from raytrainer.data.feed import Feed, Share
+from raytrainer.data.mixed_order import MixedWindows, order_of
+from raytrainer.data.shards import write_shard
+from raytrainer.data.windows import TokenWindows, Windows
+from raytrainer.storage import Folder
+from raytrainer.storage.local import LocalFolder
+from raytrainer.tokenizers.text import CharTokenizer
+
+SHARDS, SHARD_TOKENS, VOCABULARY, TOKEN_BYTES = 10_000, 10**8, 50_257, 2
+
+
+def make_up(folder: Folder) -> None:
+    tokens = np.random.default_rng(0).integers(VOCABULARY, size=SHARD_TOKENS, dtype=np.uint16)
+    real = write_shard(folder, "val-00000", {"tokens": tokens}, {"tokens": [0]})
+    shards = [dataclasses.replace(real, name=f"train-{number:05d}") for number in range(SHARDS)]
+    for shard in shards:
+        for part in ("tokens", "documents"):
+            (folder.path / shard.file(part)).hardlink_to(folder.path / real.file(part))
+    tokenizer = CharTokenizer(map(chr, range(VOCABULARY - 1)))
+    Corpus.commit(folder, "made up", "", tokenizer, {"train": shards, "val": [real]}, {})
+
+
+def windows_of(folder: Folder, context: int) -> Windows:
+    return TokenWindows(Corpus.open(folder).stream("train"), context, ragged=False)
+
+
+def time_planning(folder: Folder, batch_size: int, context: int) -> None:
+    print(f"{'step':>13}  open and plan  plan a mixture of 10  read the whole batch")
+    for step in (0, 10**3, 10**6, 10**9):
+        began = time.perf_counter()
+        windows = windows_of(folder, context)
+        indices = order_of(windows, batch_size, 0).at(range(step, step + 1), range(batch_size))
+        planned = time.perf_counter()
+        weights = {f"source-{number}": number + 1.0 for number in range(10)}
+        mixture = MixedWindows(dict.fromkeys(weights, windows), weights)
+        order_of(mixture, batch_size, 0).at(range(step, step + 1), range(batch_size))
+        mixed = time.perf_counter()
+        windows.read(indices[0])
+        print(
+            f"{step:>13,}  {planned - began:11.3f} s  "
+            f"{mixed - planned:18.3f} s  {time.perf_counter() - mixed:18.3f} s"
+        )
+
+
+def count_reading(folder: Folder, batch_size: int, context: int, workers: int) -> None:
+    """Of the first worker, over the two segments that its feed reads as a run resumes."""
+    windows, process, done = windows_of(folder, context), psutil.Process(), []
+    share = Share(windows, order_of(windows, batch_size, 0), range(batch_size // workers))
+    feed = Feed(share, context, lambda share, batches: done.append(batches) or share.read(batches))
+    calls, real = [], LocalFolder.read_ranges
+
+    def counted(*arguments):
+        calls.append(len(arguments[-1]))
+        return real(*arguments)
+
+    with mock.patch.object(LocalFolder, "read_ranges", counted):
+        read, began = process.io_counters().read_chars, time.process_time()
+        feed.rows(10**6, stop=10**7)
+        feed.rows(done[0].stop, stop=done[0].stop + len(done[0]))
+        read, seconds = process.io_counters().read_chars - read, time.process_time() - began
+    feed.close()
+    tokens = sum(map(len, done)) * len(share.places) * context
+    requests = sum(calls) + len(calls)  # an object store is also asked for the size of each file opened
+    print(
+        f"{workers:7}  {read / tokens / TOKEN_BYTES:22.2f}  "
+        f"{requests / tokens * 1e6:18.0f}  {tokens / seconds / 1e6:23.1f}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--batch-size", type=int, default=512)
+    parser.add_argument("--context", type=int, default=1024)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Folder.at(Path(scratch))
+        make_up(folder)
+        print(Corpus.open(folder).describe().splitlines()[0])
+        time_planning(folder, args.batch_size, args.context)
+        print("workers  bytes read / trained on  requests / Mtoken  Mtokens / CPU second")
+        for workers in (1, 8, 64, 512):
+            count_reading(folder, args.batch_size, args.context, workers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""Several sources as one set of windows, and which of them fills each place of each batch."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from zlib import crc32
+
+import numpy as np
+
+from raytrainer.data.order import Order
+from raytrainer.data.randomness import hashed
+from raytrainer.data.windows import Rows, Windows
+
+_LEAST_SLOTS = 2**18
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+@dataclass(frozen=True)
+class MixedWindows:
+    """The windows of each source, one source after the other."""
+
+    parts: Mapping[str, Windows]
+    weights: Mapping[str, float]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts.values()))
+
+    @property
+    def block(self) -> int:
+        return max(part.block for part in self.parts.values())
+
+    def read(self, indices: np.ndarray) -> Rows:
+        """An array that only some sources have is zero for the others."""
+        rows, first = {}, 0
+        for part in self.parts.values():
+            if (its := (indices >= first) & (indices < first + len(part))).any():
+                for name, array in part.read(indices[its] - first).items():
+                    if name not in rows:
+                        rows[name] = np.zeros((len(indices), *array.shape[1:]), array.dtype)
+                    rows[name][its] = array
+            first += len(part)
+        return rows
+
+
+@dataclass(frozen=True)
+class MixedOrder:
+    """The sources share a ring of slots by weight, and the places of a batch stand evenly around it.
+
+    So each batch holds each source's share, to within one window. From batch to batch the ring turns by
+    the golden ratio, which soon gives each place that share too. A place takes the next window of its
+    own lane in the source's own order, so each source goes through its epochs as it would alone.
+    """
+
+    orders: Mapping[str, Order]
+    weights: Mapping[str, float]
+    batch_size: int
+
+    @property
+    def windows(self) -> int:
+        return sum(order.windows for order in self.orders.values())
+
+    def at(self, batches: range, places: range) -> np.ndarray:
+        """(batches, places) indices of the `MixedWindows`."""
+        spacing = -(-_LEAST_SLOTS // self.batch_size)
+        slots = spacing * self.batch_size
+        turn = next(turn for turn in itertools.count(round(slots * _GOLDEN)) if math.gcd(turn, slots) == 1)
+        visited = np.arange(slots) * turn % slots  # the slot after each number of turns
+        ahead = np.array(places) * spacing * pow(turn, -1, slots) % slots
+        rounds, turns = np.divmod(np.array(batches)[:, None] + ahead, slots)
+        indices, first = np.empty(turns.shape, dtype=np.int64), 0
+        for order, (low, high) in zip(
+            self.orders.values(), itertools.pairwise(self._borders(slots)), strict=True
+        ):
+            owned = (visited >= low) & (visited < high)
+            before: np.ndarray = np.cumsum(owned) - owned
+            taken = rounds * (high - low) + before[turns] - before[ahead]
+            indices[owned[turns]] = first + order.window(
+                (taken * self.batch_size + np.array(places))[owned[turns]]
+            )
+            first += order.windows
+        return indices
+
+    def epochs(self, batches: int) -> dict[str, float]:
+        drawn, total = batches * self.batch_size, sum(self.weights.values())
+        each = {
+            f"data/{name}/epoch": drawn * self.weights[name] / total / order.windows
+            for name, order in self.orders.items()
+        }
+        return {"data/epoch": drawn / self.windows, **each}
+
+    def _borders(self, slots: int) -> list[int]:
+        """However light a source is, it gets a slot."""
+        total = sum(self.weights.values())
+        sizes = np.array([max(1, round(slots * weight / total)) for weight in self.weights.values()])
+        sizes[sizes.argmax()] += slots - sizes.sum()
+        return [0, *sizes.cumsum().tolist()]
+
+
+def order_of(windows: Windows, batch_size: int, seed: int) -> Order | MixedOrder:
+    if not isinstance(windows, MixedWindows):
+        return Order(len(windows), batch_size, seed, windows.block)
+    orders = {
+        name: Order(len(part), batch_size, int(hashed(seed, crc32(name.encode()))[0] >> 1), part.block)
+        for name, part in windows.parts.items()
+    }
+    return MixedOrder(orders, windows.weights, batch_size)

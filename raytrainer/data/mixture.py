@@ -1,0 +1,116 @@
+"""Opens the sources of `data.mix` with one tokenizer, and makes one corpus of them."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+from raytrainer.config.data import DataConfig
+from raytrainer.data.corpus import Corpus
+from raytrainer.data.preparation import Mapper, Preparation, fingerprint_of
+from raytrainer.data.sources import holds_token_files, open_data
+from raytrainer.errors import UserError
+from raytrainer.storage import Folder
+from raytrainer.storage.formats import DATA
+from raytrainer.tokenizers.base import Tokenizer
+from raytrainer.tokenizers.text import CharTokenizer
+
+
+class Mixture(Preparation):
+    """Each source is prepared and cached as it would be alone. The mixture's own manifest lists them."""
+
+    def __init__(self, config: DataConfig, given: Tokenizer | None) -> None:
+        self._weights, configs = config.weights(), config.sources()
+        self._sources: dict[str, Corpus | Preparation] = {}
+        self._tokenizer = given or self._agree(configs)
+        for name in configs.keys() - self._sources.keys():
+            with _about(name):
+                self._sources[name] = open_data(configs[name], self._tokenizer)
+        self.entries = {
+            name: {
+                "folder": str(source.folder if isinstance(source, Corpus) else source.cache),
+                "weight": self._weights[name],
+                "fingerprint": source.fingerprint,
+            }
+            for name, source in sorted(self._sources.items())
+        }
+        parts = [(name, entry["weight"], entry["fingerprint"]) for name, entry in self.entries.items()]
+        self.fingerprint = fingerprint_of("mixture", parts)
+        self.recipe = fingerprint_of(self._tokenizer.fingerprint(), self.entries)
+
+    def existing(self, folder: Folder) -> Corpus | None:
+        """A mixture of sources that are ready costs only its manifest."""
+        return None if self._plans() else self._write(folder, map)
+
+    def tokenizer(self) -> Tokenizer:
+        return self._tokenizer
+
+    def most_training_tokens(self) -> int:
+        return sum(
+            source.token_count("train") if isinstance(source, Corpus) else source.most_training_tokens()
+            for name, source in self._sources.items()
+            if self._weights[name]
+        )
+
+    def runs_anywhere(self, folder: Folder) -> bool:
+        return all(plan.runs_anywhere(plan.cache) for plan in self._plans().values())
+
+    def build(self, folder: Folder, mapper: Mapper = map) -> Corpus:
+        for name, plan in self._plans().items():
+            with _about(name):
+                plan.build(plan.cache, mapper)
+        return self._write(folder, mapper)
+
+    def _write(self, folder: Folder, mapper: Mapper) -> Corpus:
+        return Corpus.commit(
+            folder, self.fingerprint, self.recipe, self._tokenizer, {}, {}, sources=self.entries
+        )
+
+    def _plans(self) -> dict[str, Preparation]:
+        return {name: plan for name, plan in sorted(self._sources.items()) if isinstance(plan, Preparation)}
+
+    def _agree(self, configs: Mapping[str, DataConfig]) -> Tokenizer:
+        """That of the prepared sources, else of token files, else of the heaviest source."""
+        by_weight = sorted(configs, key=lambda name: -self._weights[name])
+        deciding = [name for name in by_weight if DATA.is_in(Folder.at(configs[name].path or ""))]
+        deciding = deciding or [name for name in by_weight if holds_token_files(configs[name])][:1]
+        if not deciding and configs[by_weight[0]].tokenizer == "char":
+            fitted = [self._open(name, configs[name]).tokenizer() for name in by_weight]
+            self._sources.clear()  # each is opened again, with the characters of all
+            return CharTokenizer("".join(own.characters for own in fitted if isinstance(own, CharTokenizer)))
+        first, *others = deciding or by_weight[:1]
+        tokenizer = self._open(first, configs[first]).tokenizer()
+        for name in others:
+            if self._open(name, configs[name]).tokenizer().fingerprint() != tokenizer.fingerprint():
+                raise UserError(
+                    f"the sources {first} and {name} of data.mix were prepared with different tokenizers; "
+                    "prepare both with the same one, or give the raw files of one"
+                )
+        return tokenizer
+
+    def _open(self, name: str, config: DataConfig) -> Corpus | Preparation:
+        with _about(name):
+            self._sources[name] = open_data(config)
+        return self._sources[name]
+
+
+def describe_change(earlier: Folder, now: Corpus | Preparation) -> str | None:
+    """How a mixture differs from the one in `earlier`, if both are mixtures and that one is still there."""
+    was = DATA.read(earlier).get("sources") if DATA.is_in(earlier) else None
+    entries = now.manifest.get("sources") if isinstance(now, Corpus) else getattr(now, "entries", None)
+    if not was or not entries:
+        return None
+    changes = [f"{name} is new" for name in entries if name not in was]
+    changes += [f"{name} is gone" for name in was if name not in entries]
+    for name in (name for name in entries if name in was):
+        if entries[name]["fingerprint"] != was[name]["fingerprint"]:
+            changes.append(f"{name} has other content")
+        if (then := was[name]["weight"]) != (weight := entries[name]["weight"]):
+            changes.append(f"{name} had {then:.4g} of the weight and now has {weight:.4g}")
+    return ", ".join(changes)
+
+
+@contextlib.contextmanager
+def _about(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise type(error)(f"source {name} of data.mix: {error}") from None
