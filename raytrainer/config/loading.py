@@ -31,12 +31,23 @@ def parse_yaml(content: bytes, origin: object) -> dict[str, Any]:
         document = yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{origin}, line {line}: {error.problem}") from None
+        raise UserError(f"{origin}, line {line}: {_unseen_cause(error) or error.problem}") from None
+    except RecursionError:
+        raise UserError(f"{origin} is nested too deeply to be a config") from None
     except yaml.YAMLError:
         raise UserError(f"{origin} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
     if not isinstance(document, dict | None):
         raise UserError(f"{origin} must hold sections of keys, such as 'train: {{steps: 100}}'")
     return document or {}
+
+
+def _unseen_cause(error: yaml.MarkedYAMLError) -> str | None:
+    """What an editor does not show."""
+    if "'\\t'" in str(error.problem):
+        return "YAML takes no tab here; use spaces"
+    if error.problem_mark and ":\xa0" in (error.problem_mark.buffer or ""):
+        return "a no-break space follows a colon, here or above; use a plain one"
+    return None
 
 
 class _Loader(yaml.SafeLoader):
@@ -78,6 +89,8 @@ def _load(file: Folder, extending: tuple[str, ...]) -> Config:
         values = parse_yaml(file.parent.read(file.name), file.as_typed())
     except OSError as error:
         raise UserError(f"cannot read {file.as_typed()} ({error.strerror})") from None
+    if not values:
+        raise UserError(f"{file.as_typed()} is empty; give it some keys, or name a preset")
     parent = values.pop("extends", None)
     base = _load(_locate(str(parent), file.parent), (*extending, identity)) if parent else Config()
     try:

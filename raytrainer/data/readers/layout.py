@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +25,10 @@ _ROLES = {
     "model": "assistant",
     "bot": "assistant",
     "developer": "system",
+    "function": "tool",
+    "observation": "tool",
 }
+_KNOWN_ROLES = ("system", "user", "assistant", "tool")
 _DOMINANCE = 5
 """How many times longer than any other a column of unknown name must be to count as the text."""
 
@@ -108,12 +112,11 @@ def find_layout(file: object, sample: Sequence[Any], column: str | None, guess: 
     usable = {name for name, path in by_name.items() if _holds_text(fields[path])}
     present = {name for name, path in by_name.items() if not any(fields[path])} | usable
     for known in _known_names(guess):
-        if set(known) <= present and {known[0], known[-1]} <= usable:
+        # Rows may begin with many an empty text, and then a title must not stand in for it.
+        if set(known) <= present and ({known[0], known[-1]} <= usable or (guess and known == ("text",))):
             return Layout(tuple(by_name[name] for name in known))
     if guess and (longest := _longest(fields)):
         return Layout((longest,))
-    if guess and "text" in present:
-        return Layout((by_name["text"],))
     raise NoText(f"{file} has no obvious text column; set --data.column to one of: {listed}")
 
 
@@ -125,7 +128,7 @@ def names_text(names: Iterable[str], column: str | None) -> bool:
 
 
 def plain_name(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def canonical(content: Completion | Chat) -> str:
@@ -208,7 +211,9 @@ def _chat(raw: Sequence[Any]) -> Chat | None:
                 raise Misfit("a message has a part that is not text")
             content = "\n".join(part["text"] for part in content)
         extras = {key: message[key] for key in ("name", "tool_calls", "tool_call_id") if message.get(key)}
-        role = _ROLES.get(role.lower(), role.lower())
+        role = _ROLES.get(plain_name(role), plain_name(role))
+        if role not in _KNOWN_ROLES:  # a misspelt assistant would go unscored
+            raise Misfit(f"the role {role!r} is none of {', '.join(_KNOWN_ROLES)}")
         messages.append({"role": role, "content": _text(content, "a message's content"), **extras})
     while messages and messages[-1]["role"] != "assistant":
         messages.pop()

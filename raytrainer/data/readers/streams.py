@@ -109,7 +109,7 @@ def encodings(file: Found, head: bytes, given: str | None) -> list[str]:
 
 def binary_file(file: Found) -> Unusable:
     return Unusable(
-        f"{file} is binary; give text, JSON, CSV, Parquet or Arrow, plain or as .gz or .zst "
+        f"{file} is binary (it holds a NUL); give text, JSON, CSV, Parquet or Arrow, plain or as .gz or .zst "
         "(UTF-16 without a byte-order mark needs --data.encoding utf-16-le or utf-16-be)",
         "binary",
     )
