@@ -13,6 +13,7 @@ from raytrainer.errors import UserError, did_you_mean
 from raytrainer.storage import Folder, is_uri
 
 _PRESETS = Path(__file__).parent / "presets"
+_MOST_VALUES = 100_000
 
 
 def preset_names() -> list[str]:
@@ -52,6 +53,20 @@ def _unseen_cause(error: yaml.MarkedYAMLError) -> str | None:
 
 class _Loader(yaml.SafeLoader):
     """Refuses a repeated key, where plain YAML would silently drop the first."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Aliases of aliases can make a few lines stand for billions of values."""
+        waiting = [node]
+        for _ in range(_MOST_VALUES):
+            if isinstance(inner := waiting.pop(), yaml.MappingNode):
+                waiting += [part for pair in inner.value for part in pair]
+            elif isinstance(inner, yaml.SequenceNode):
+                waiting += inner.value
+            if not waiting:
+                return super().construct_document(node)
+            if len(waiting) > _MOST_VALUES:
+                break
+        raise yaml.MarkedYAMLError(problem=f"it holds over {_MOST_VALUES:,} values, too many for a config")
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
@@ -21,6 +21,7 @@ from raytrainer.data.preparation import (
     name_some,
     with_progress,
 )
+from raytrainer.data.receipts import Receipts
 from raytrainer.data.shards import Shard, write_documents
 from raytrainer.data.tracks import DAMAGED, TOO_SHORT, Library, Track, Unusable
 from raytrainer.errors import UserError
@@ -46,13 +47,6 @@ class _ShardPlan:
     tracks: list[Track]
 
 
-@dataclass
-class _Encoded:
-    shard: Shard | None = None
-    seconds: dict[Track, float] = field(default_factory=dict)
-    skipped: dict[Track, str] = field(default_factory=dict)
-
-
 class TrackPreparation(Preparation):
     """What preparing audio files takes, whatever is made of each track."""
 
@@ -76,16 +70,21 @@ class TrackPreparation(Preparation):
     ) -> Corpus:
         """`codec` describes the tokenizer."""
         plans = [plan for split in SPLITS for plan in _plan_shards(split, self._sides[split])]
-        encode = partial(_encode_shard, encoder, folder)
-        results = mapper(PrefersGpu(encode) if on_gpu else encode, plans)
+        receipts = Receipts(folder)
+        if left := [(number, plans[number]) for number in receipts.missing(len(plans))]:
+            encode = partial(_encode_shard, encoder, receipts)
+            done = mapper(PrefersGpu(encode) if on_gpu else encode, left)
+            list(with_progress(done, [len(plan.tracks) for _, plan in left], "tracks encoded"))
         shards: dict[str, list[Shard]] = {split: [] for split in SPLITS}
         seconds: dict[str, dict[Track, float]] = {split: {} for split in SPLITS}
-        counted = with_progress(results, [len(plan.tracks) for plan in plans], "tracks encoded")
-        for plan, encoded in zip(plans, counted, strict=True):
-            shards[plan.split] += filter(None, [encoded.shard])
-            seconds[plan.split] |= encoded.seconds
-            for track, reason in encoded.skipped.items():
-                self._library.skip(track.path, reason)
+        for number, plan in enumerate(plans):
+            receipt = receipts.read(number)
+            shards[plan.split] += [Shard(**receipt["shard"])] if receipt["shard"] else []
+            for track, outcome in zip(plan.tracks, receipt["tracks"], strict=True):
+                if isinstance(outcome, str):
+                    self._library.skip(track.path, outcome)
+                else:
+                    seconds[plan.split][track] = outcome
         for reason in (DAMAGED, TOO_SHORT):
             for path in self._library.skipped.get(reason, ()):
                 log.warning("%s is %s, and was skipped", path, reason)
@@ -144,18 +143,20 @@ def _plan_shards(split: str, tracks: Sequence[Track]) -> Iterator[_ShardPlan]:
             taken, number, seconds = [], number + 1, 0
 
 
-def _encode_shard(encoder: TrackEncoder, folder: Folder, plan: _ShardPlan) -> _Encoded:
-    encoded, documents = _Encoded(), []
+def _encode_shard(encoder: TrackEncoder, receipts: Receipts, numbered: tuple[int, _ShardPlan]) -> None:
+    """The receipt gives each track's seconds, or the reason for which it was skipped."""
+    number, plan = numbered
+    documents, outcomes = [], list[float | str]()
     for track in plan.tracks:
         try:
-            streams, encoded.seconds[track] = encoder(track)
+            streams, seconds = encoder(track)
         except Unusable as reason:
-            encoded.skipped[track] = str(reason)
+            outcomes.append(str(reason))
         else:
             documents.append(streams)
-    if documents:
-        encoded.shard = write_documents(folder, plan.name, documents)
-    return encoded
+            outcomes.append(float(seconds))
+    shard = vars(write_documents(receipts.folder, plan.name, documents)) if documents else None
+    receipts.write(number, {"shard": shard, "tracks": outcomes})
 
 
 def _summarize(seconds: dict[str, dict[Track, float]]) -> dict[str, str]:

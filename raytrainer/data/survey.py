@@ -15,6 +15,7 @@ from multiprocessing.pool import ThreadPool
 from raytrainer.config.data import DataConfig
 from raytrainer.data.documents import Source, Span
 from raytrainer.data.files import Found, Listing
+from raytrainer.data.preparation import name_some
 from raytrainer.data.readers import faults
 from raytrainer.data.readers.faults import BadRecord, NoText, Unusable, check_expansion, too_long
 from raytrainer.data.readers.formats import COLUMNAR, format_named, format_of, readers
@@ -47,6 +48,8 @@ class Survey:
     """The documents of which only the responses are scored."""
     empty_records: int = 0
     skipped: dict[str, list[Found | Folder]] = field(default_factory=dict)
+    unparsed: list[Found] = field(default_factory=list)
+    """Files that are named like records, and are read as plain text."""
     refusal: UserError | None = None
     """Why the first file was skipped that the user may well have meant."""
 
@@ -57,6 +60,7 @@ class Survey:
         self.text_bytes += other.text_bytes
         self.responses += other.responses
         self.empty_records += other.empty_records
+        self.unparsed += other.unparsed
         self.refusal = self.refusal or other.refusal
         for reason, files in other.skipped.items():
             self.skipped.setdefault(reason, []).extend(files)
@@ -79,6 +83,8 @@ def survey(files: Listing, config: DataConfig) -> Survey:
         raise total.refusal
     if config.column and total.spans and not any(span.source.layout for span in total.spans):
         raise UserError(f"no file has records with the column {config.column}; drop data.column")
+    if legacy := total.skipped.get("not UTF-8"):
+        log.warning("skipped as not UTF-8: %s; name the encoding with --data.encoding", name_some(legacy))
     for file in files:
         if file.name == "dataset_dict.json":
             log.warning(
@@ -106,7 +112,10 @@ def _survey_file(column: str | None, encoding: str | None, dataset: bool, file: 
                 raise
             if dataset or form in COLUMNAR:
                 return skipped("having no text column", error)
-            return _first_that_reads(stream, "text", tried, column, strict)
+        except BadRecord:
+            if strict or form != "json":  # in source code, JSON has any shape
+                raise
+        return replace(_first_that_reads(stream, "text", tried, column, strict), unparsed=[file])
     except Unusable as error:
         if file.named or (dataset and form != "text" and error.reason != "empty"):
             raise
@@ -150,6 +159,8 @@ def _source(reader: RecordReader, form: str, column: str | None, strict: bool) -
         raise (error if strict else NoText(str(error))) from None
     if not sample:
         raise Unusable(f"{file} has no records; give a file that holds some text", "empty")
+    if form == "json" and len(sample) == 1 and not strict:
+        raise NoText(f"{file} is one object")
     # A lone object, or a list of strings, is more often settings than data.
     doubtful = form == "json" and not file.named and (len(sample) == 1 or isinstance(sample[0], str))
     return Source(reader, find_layout(file, sample, column, guess=strict and not doubtful))

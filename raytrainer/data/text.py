@@ -10,7 +10,14 @@ from raytrainer.data import survey
 from raytrainer.data.corpus import SPLITS, Corpus
 from raytrainer.data.documents import Span, read_spans
 from raytrainer.data.files import Listing
-from raytrainer.data.preparation import Mapper, Preparation, describe_skipped, fingerprint_of, with_progress
+from raytrainer.data.preparation import (
+    Mapper,
+    Preparation,
+    describe_skipped,
+    fingerprint_of,
+    name_some,
+    with_progress,
+)
 from raytrainer.data.readers.plain import cut_up
 from raytrainer.data.receipts import Receipts
 from raytrainer.data.shards import Shard
@@ -72,6 +79,7 @@ class TextPreparation(Preparation):
             "bytes a token": f"{found.text_bytes / tokens:.2f}",
             "columns": "; ".join(name for name, _ in layouts.most_common(5) if name),
             "only responses scored in": f"{found.responses:,} documents" if found.responses else "",
+            "read as plain text": name_some(found.unparsed),
             "skipped empty records": f"{found.empty_records:,}" if found.empty_records else "",
         }
         return {name: said for name, said in summary.items() if said} | describe_skipped(found.skipped)

@@ -1,5 +1,7 @@
 """Commands that join a cluster which is already there."""
 
+import gzip
+import json
 import socket
 
 import pytest
@@ -10,16 +12,21 @@ from raytrainer.cluster.resources import size_request
 from raytrainer.cluster.supervisor import Pulse
 from raytrainer.cluster.watchdog import Watchdog
 from raytrainer.config.run import RunConfig
-from raytrainer.data import text
+from raytrainer.data import survey
 from tests.cluster.support import config_file, running
 from tests.support import events, made_up_text, wait_for
 
 
 def test_ray_data_prepares_the_same_files_as_one_process(ray_cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "SHARD_BYTES", 3000)
+    monkeypatch.setattr(survey, "SHARD_BYTES", 3000)
     (tmp_path / "in").mkdir()
     for seed in range(8):
         (tmp_path / "in" / f"{seed}.txt").write_text(made_up_text(2000, seed))
+    pairs = "".join(
+        json.dumps({"prompt": str(n), "completion": made_up_text(900, n)}) + "\n" for n in range(8)
+    )
+    (tmp_path / "in" / "pairs.jsonl").write_text(pairs)
+    (tmp_path / "in" / "pairs.jsonl.gz").write_bytes(gzip.compress(pairs.encode()))
     here, there = (
         raytrainer.prepare(tmp_path / "in", tmp_path / str(workers), tokenizer="bpe", workers=workers).folder
         for workers in (0, None)

@@ -76,7 +76,15 @@ def test_a_mistake_is_named(values, said):
     ("text", "said"),
     [
         ("train:\n  steps: 1\ntrain:\n  batch_size: 2\n", "line 3: train is given twice"),
-        ("train:\n\tsteps: 1\n", "line 2"),
+        ("train:\n\tsteps: 1\n", "line 2: YAML takes no tab"),
+        ("extends:\xa0shakespeare\ntrain:\n  steps: 1\n", "no-break space"),
+        ("# nothing\n", "is empty"),
+        ("train: " + "[" * 600, "nested too deeply"),
+        (
+            "a0: &0 [x]\n" + "".join(f"a{n + 1}: &{n + 1} [*{n}, *{n}]\n" for n in range(60)),
+            "over 100,000 values",
+        ),
+        ("train: &itself [*itself]\n", "over 100,000 values"),
         ("- 1\n", "must hold sections"),
         ("extends: mine.yaml\n", "extends itself"),
         ("extends: shakespear\n", "did you mean shakespeare?"),

@@ -3,37 +3,11 @@ import pytest
 
 from raytrainer import UserError, prepare
 from raytrainer.config.data import DataConfig
-from raytrainer.data import survey
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.readers import streams
 from raytrainer.data.sources import open_data
 from raytrainer.data.windows import TokenWindows
+from tests.data.support import texts, tokens, write
 from tests.support import made_up_text
-
-
-def tokens(corpus, split):
-    stream = corpus.stream(split)
-    return stream.read(np.array([0]), len(stream))[0]
-
-
-def texts(corpus, split):
-    ids, starts = tokens(corpus, split), corpus.stream(split).document_starts()
-    tokenizer = corpus.tokenizer()
-    assert all(ids[start - 1] == tokenizer.end_of_text for start in starts[1:])
-    return [tokenizer.decode(part) for part in np.split(ids, starts[1:])]
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return folder
-
-
-@pytest.fixture
-def small_pieces(monkeypatch):
-    monkeypatch.setattr(streams, "BLOCK", 100)
-    monkeypatch.setattr(survey, "SHARD_BYTES", 1000)
 
 
 @pytest.mark.parametrize("tokenizer", ["byte", "char", "bpe"])

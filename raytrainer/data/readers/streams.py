@@ -26,6 +26,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _SEVEN_BIT = ("iso2022", "hz", "utf-7")  # any text in these would pass for UTF-8
+_SHIFTED = re.compile(rb"\x1b\$(?:[@B]|\)C)")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -102,6 +103,8 @@ def encodings(file: Found, head: bytes, given: str | None) -> list[str]:
         if given and given.startswith(("utf-16", "utf-32")):
             return [given]
         raise binary_file(file)
+    if _SHIFTED.search(head) and not (given or "").startswith(_SEVEN_BIT):
+        raise Unusable(f"{file} is ISO-2022; name it with --data.encoding, such as iso2022_jp", "not UTF-8")
     if given is None or given == "utf-8":
         return ["utf-8"]
     return [given, "utf-8"] if given.startswith(_SEVEN_BIT) else ["utf-8", given]

@@ -1,0 +1,152 @@
+"""How `raytrainer prepare` scales with the text, and how near it comes to the `tokenizers` library.
+
+    python benchmarks/prepare_text.py scaling [--megabytes 100 1000] [--format txt|jsonl] [--workers N]
+    python benchmarks/prepare_text.py speed [--megabytes 100] [--workers 0 2] [--rounds 2]
+
+The text is one file, of numbered excerpts of Python's standard library. Each figure is of a whole command,
+from the start of Python on. CPU time is that of all its processes, and suffers less from a busy machine.
+"""
+
+import argparse
+import contextlib
+import json
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from raytrainer.data.files import standard_library
+from raytrainer.tokenizers.subword import SubwordTokenizer
+
+_POLL_S = 0.2
+_EXCERPT, _BATCH = 4000, 1000
+_RAYTRAINER = [sys.executable, "-m", "raytrainer"]
+
+
+@dataclass
+class Cost:
+    wall_s: float
+    cpu_s: float
+    peak_mb: dict[str, float]
+    """By the title of the process."""
+
+    def largest(self, title: str = "") -> float:
+        return max(peak for name, peak in self.peak_mb.items() if title in name)
+
+
+def excerpts(megabytes: int) -> Iterator[str]:
+    source = "".join(file.path.read_text("utf-8", "replace") for file in standard_library())
+    draw = random.Random(0)
+    for number in range(megabytes * 10**6 // _EXCERPT):
+        start = draw.randrange(len(source) - _EXCERPT)
+        yield f"# {number}\n{source[start : start + _EXCERPT]}"[: _EXCERPT - 1] + "\n"
+
+
+def write_text(folder: Path, megabytes: int, form: str) -> Path:
+    path = folder / f"{megabytes}.{form}"
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(t if form == "txt" else json.dumps({"text": t}) + "\n" for t in excerpts(megabytes))
+    return path
+
+
+def measure(*words: object) -> Cost:
+    cpu_s: dict[int, float] = {}
+    peak_mb: dict[str, float] = {}
+    started = time.perf_counter()
+    with tempfile.TemporaryFile("w+") as output:
+        command = psutil.Popen([*_RAYTRAINER, *map(str, words)], stdout=output, stderr=subprocess.STDOUT)
+        while command.poll() is None:
+            with contextlib.suppress(psutil.Error):  # a process may end while it is looked at
+                for process in (command, *command.children(recursive=True)):
+                    cpu_s[process.pid] = sum(process.cpu_times()[:2])
+                    title = " ".join(process.cmdline()[:1])
+                    peak_mb[title] = max(peak_mb.get(title, 0), _peak_bytes(process) / 1e6)
+            time.sleep(_POLL_S)
+        if command.returncode:
+            output.seek(0)
+            sys.exit(output.read())
+    return Cost(time.perf_counter() - started, sum(cpu_s.values()), peak_mb)
+
+
+def _peak_bytes(process: psutil.Process) -> int:
+    """Linux keeps the peak, which polling could miss."""
+    with contextlib.suppress(OSError, IndexError):
+        return 1024 * int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0])
+    return process.memory_info().rss
+
+
+def scaling(args: argparse.Namespace, folder: Path) -> None:
+    rows = []
+    for megabytes in args.megabytes or (100, 1000):
+        raw, out = write_text(folder, megabytes, args.format), folder / "data"
+        workers = ["--run.workers", args.workers[0]] if args.workers else []
+        prepared = measure("prepare", raw, "--out", out, "--tokenizer", args.tokenizer or "byte", *workers)
+        row = {
+            "seconds": prepared.wall_s,
+            "CPU seconds": prepared.cpu_s,
+            "largest process, MB": prepared.largest(),
+        }
+        if args.steps:
+            keys = {"data.path": out, "run.dir": folder / f"run-{megabytes}", "train.steps": args.steps}
+            trained = measure(
+                "train", "--run.workers=1", *(f"--{key}={value}" for key, value in keys.items())
+            )
+            row["training worker, MB"] = trained.largest("RayTrainWorker")
+        rows.append(row)
+        raw.unlink()
+        shutil.rmtree(out)
+    for name in rows[0]:
+        figures = "".join(f"{row[name]:9.1f}" for row in rows)
+        print(f"{name:<22}{figures}   x{rows[-1][name] / rows[0][name]:.2f}")
+
+
+def library(name: str, megabytes: int) -> Cost:
+    """Its fastest call, on texts that are in memory already. The ids are not even fetched."""
+    backend, texts = SubwordTokenizer.fetch(name).backend, list(excerpts(megabytes))
+    wall, cpu = time.perf_counter(), time.process_time()
+    for first in range(0, len(texts), _BATCH):
+        backend.encode_batch_fast(texts[first : first + _BATCH], add_special_tokens=False)
+    return Cost(time.perf_counter() - wall, time.process_time() - cpu, {})
+
+
+def speed(args: argparse.Namespace, folder: Path) -> None:
+    (megabytes,), name = args.megabytes or (100,), args.tokenizer or "openai-community/gpt2"
+    raw, out = write_text(folder, megabytes, args.format), folder / "data"
+    for _ in range(args.rounds):
+        theirs = library(name, megabytes)
+        print(f"tokenizers: {theirs.wall_s:.1f} s, {theirs.cpu_s:.1f} CPU s", flush=True)
+        for workers in args.workers or (0, psutil.cpu_count()):
+            ours = measure("prepare", raw, "--out", out, "--tokenizer", name, "--run.workers", workers)
+            shutil.rmtree(out)
+            print(
+                f"--run.workers {workers}: {ours.wall_s:.1f} s ({theirs.wall_s / ours.wall_s:.0%} as fast), "
+                f"{ours.cpu_s:.1f} CPU s ({theirs.cpu_s / ours.cpu_s:.0%}), at most {ours.largest():.0f} MB",
+                flush=True,
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("what", choices=["scaling", "speed"])
+    parser.add_argument("--megabytes", type=int, nargs="+")
+    parser.add_argument("--format", choices=["txt", "jsonl"], default="jsonl")
+    parser.add_argument("--tokenizer", help="by default byte for scaling, and GPT-2's for speed")
+    parser.add_argument("--workers", type=int, nargs="+", help="as --run.workers")
+    parser.add_argument("--steps", type=int, default=20, help="of the training whose worker is watched")
+    parser.add_argument("--rounds", type=int, default=1)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        (scaling if args.what == "scaling" else speed)(args, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
