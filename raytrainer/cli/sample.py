@@ -36,6 +36,9 @@ def add_arguments(parser: Parser) -> None:
     )
     parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
     parser.add_argument("--quantize", choices=["int8"], help="compute in int8, on a CPU")
+    parser.add_argument(
+        "--context", metavar="N", type=int, help="read at most this many tokens at a time, which saves memory"
+    )
     sampler = parser.add_argument_group("sampler", "The defaults are the model's own sample keys.")
     for key, (kind, metavar, text) in _SAMPLE_KEYS.items():
         sampler.add_argument(f"--{key.replace('_', '-')}", type=kind, metavar=metavar, help=text)
@@ -44,7 +47,7 @@ def add_arguments(parser: Parser) -> None:
 def run(args: argparse.Namespace) -> None:
     from raytrainer.generation.loaded import load
 
-    model = load(args.model, args.device, args.quantize)
+    model = load(args.model, args.device, args.quantize, args.context)
     options = {key: getattr(args, key) for key in (*_SAMPLE_KEYS, "seed")}
     (_write_sound if model.makes_sound else _write_text)(model, args, options)
 

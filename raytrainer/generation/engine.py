@@ -42,10 +42,12 @@ class Engine:
         self._extras: dict[int, Mapping[str, Tensor]] = {}
 
     @classmethod
-    def for_jobs(cls, model: Transformer, jobs: Sequence[Job], slots: int = SLOTS) -> Self:
+    def for_jobs(
+        cls, model: Transformer, jobs: Sequence[Job], slots: int = SLOTS, context: int | None = None
+    ) -> Self:
         """An engine that holds `jobs`, and is no larger than they need."""
         longest = max((len(job.tokens) + job.prompt.max_tokens for job in jobs), default=1)
-        engine = cls(model, min(slots, len(jobs)), min(longest, model.arch.context))
+        engine = cls(model, min(slots, len(jobs)), min(longest, context or model.arch.context))
         engine.waiting.extend(jobs)
         return engine
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raytrainer.config.outputs import SampleConfig
+from raytrainer.config.values import Count, convert
 from raytrainer.errors import UserError
 from raytrainer.generation import int8
 from raytrainer.generation.devices import choose_device
@@ -26,15 +27,23 @@ if TYPE_CHECKING:
 
 
 class Model:
-    def __init__(self, stored: StoredModel, device: str = "auto", quantize: str | None = None) -> None:
+    def __init__(
+        self,
+        stored: StoredModel,
+        device: str = "auto",
+        quantize: str | None = None,
+        context: int | None = None,
+    ) -> None:
         if quantize not in (None, "int8"):
             raise UserError(f"quantize takes int8, not {quantize!r}")
         if quantize and device not in ("auto", "cpu"):
             raise UserError(f"int8 runs on a CPU; drop quantize, or the device {device}")
         self.config, self.tokenizer, self.step = stored.config, stored.tokenizer, stored.step
+        asked = convert("context", context, Count | None)
         self.device = choose_device("cpu" if quantize else device)
         self.task = make_task(stored.config, stored.tokenizer)
         self.transformer = self.task.build_model().requires_grad_(False).eval()
+        self.context = min(filter(None, (asked, self.transformer.arch.context)))
         self.transformer.load_weights(stored.weights)
         self.transformer.to(self.device)
         if self.device.type == "cuda" and self.makes_sound and (codec := self.sound_task.output_codec):
@@ -72,12 +81,12 @@ class Model:
     def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
         """As `generate`, piece by piece as it is written."""
         job = self._text_job(prompt, **options)
-        return (text for _ in Engine.for_jobs(self.transformer, [job]).steps() if (text := job.take_text()))
+        return (text for _ in self._engine([job]).steps() if (text := job.take_text()))
 
     def generate_many(self, prompts: Sequence[str], **options: Any) -> list[str]:
         """What `generate` gives for each prompt, computed in shared batches."""
         jobs = [self._text_job(prompt, **options) for prompt in prompts]
-        Engine.for_jobs(self.transformer, jobs).run()
+        self._engine(jobs).run()
         return [job.text for job in jobs]
 
     def generate_sound(
@@ -93,7 +102,7 @@ class Model:
         `on_progress` is told how many tokens are done, and of how many.
         """
         job = self.sound_job(None if prompt_audio is None else Path(prompt_audio).expanduser(), **options)
-        for _ in Engine.for_jobs(self.transformer, [job]).steps():
+        for _ in self._engine([job]).steps():
             if on_progress:
                 on_progress(job.generated_count, job.prompt.max_tokens)
         return self.sound_task.sound(job.prompt, job.generated)
@@ -114,6 +123,9 @@ class Model:
             raise UserError("seconds and max_tokens both set the length; give only one")
         prompt = task.sound_prompt(SoundRequest(source, seconds, max_tokens, max_source_seconds, max_seconds))
         return Job(prompt, Sampler.from_config(sample), seed)
+
+    def _engine(self, jobs: Sequence[Job]) -> Engine:
+        return Engine.for_jobs(self.transformer, jobs, context=self.context)
 
     def _sample_keys(self, seed: int | None, keys: Mapping[str, Any]) -> SampleConfig:
         given = {key: value for key, value in keys.items() if value is not None}
@@ -140,6 +152,14 @@ class Model:
         )
 
 
-def load(model: str | os.PathLike[str], device: str = "auto", quantize: str | None = None) -> Model:
-    """`model` is a run folder (its best checkpoint), a checkpoint, an export or a Hugging Face name."""
-    return Model(read_model(model), device, quantize)
+def load(
+    model: str | os.PathLike[str],
+    device: str = "auto",
+    quantize: str | None = None,
+    context: int | None = None,
+) -> Model:
+    """`model` is a run folder (its best checkpoint), a checkpoint, an export or a Hugging Face name.
+
+    With `context` it reads at most that many tokens at a time, which saves memory.
+    """
+    return Model(read_model(model), device, quantize, context)

@@ -38,17 +38,16 @@ class ServedModel:
         self, stored: StoredModel, settings: ServeSettings, thread: Executor, metrics: Metrics
     ) -> None:
         self.name, self.loaded = settings.served_name, int(time.time())
-        self.model = model = Model(stored, settings.device, settings.quantize)
+        self.model = model = Model(stored, settings.device, settings.quantize, settings.context)
         pack_for_batches(model.transformer)
         self.chat = ChatTemplate.of(model.tokenizer)
-        context = min(filter(None, (settings.context, model.transformer.arch.context)))
-        lanes = Lanes[Order](settings.slots or _affordable_slots(model, context))
-        engine = Engine(model.transformer, lanes.all_slots, context)
+        lanes = Lanes[Order](settings.slots or _affordable_slots(model))
+        engine = Engine(model.transformer, lanes.all_slots, model.context)
         self.batcher = Batcher(engine, lanes, settings.max_queue, thread, metrics)
         self.limits = Limits(
-            context=context,
+            context=model.context,
             slots=lanes.slots,
-            max_prompt_tokens=settings.max_prompt_tokens or context,
+            max_prompt_tokens=settings.max_prompt_tokens or model.context,
             max_tokens=settings.max_tokens,
             max_choices=min(settings.max_choices, self.batcher.capacity),
             max_upload_bytes=settings.max_upload_bytes,
@@ -71,8 +70,8 @@ class ServedModel:
         }
 
 
-def _affordable_slots(model: Model, context: int) -> int:
+def _affordable_slots(model: Model) -> int:
     """A GPU gives a third of its memory, since --follow holds two caches for a moment."""
     budget = torch.cuda.mem_get_info(model.device)[1] // 3 if model.device.type == "cuda" else _CACHE_BYTES
-    fitting = budget // SlotCache.slot_bytes(model.transformer.arch, context, torch.float32)
+    fitting = budget // SlotCache.slot_bytes(model.transformer.arch, model.context, torch.float32)
     return next((slots for slots in range(SLOTS, 1, -1) if slots + express_slots(slots) <= fitting), 1)

@@ -21,9 +21,27 @@ def test_prints_or_writes_the_prompt_and_its_continuation(model, capsys, tmp_pat
     assert (tmp_path / "out.txt").read_text(encoding="utf-8") == "To be" + text.split(text[9:12])[0]
 
 
+def test_a_shorter_context_forgets_what_came_before_it(model, capsys):
+    def continuation(start, *flags):
+        prompt = f"{start * 4} the same end"
+        assert (
+            main(["sample", model, "--prompt", prompt, "--temperature", "0", "--max-tokens", "20", *flags])
+            == 0
+        )
+        return capsys.readouterr().out.removeprefix(prompt)
+
+    assert continuation("One") != continuation("Two")
+    assert continuation("One", "--context", "8") == continuation("Two", "--context", "8")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--min-p", "2"], "min_p"), (["--prompt", "€"], "no id for '€'"), (["--out", "."], "cannot write")],
+    [
+        (["--context", "0"], "context takes"),
+        (["--min-p", "2"], "min_p"),
+        (["--prompt", "€"], "no id for '€'"),
+        (["--out", "."], "cannot write"),
+    ],
 )
 def test_a_mistake_gets_one_line(model, capsys, flags, message):
     assert main(["sample", model, *flags]) == 2
