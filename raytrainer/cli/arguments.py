@@ -4,10 +4,12 @@ import argparse
 import inspect
 import json
 from collections.abc import Iterable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from raytrainer.config import preset_names
 from raytrainer.config.help import section_help
-from raytrainer.config.schema import require_key, section_types
+from raytrainer.config.schema import key_types, require_key, section_types
+from raytrainer.config.values import named_values
 from raytrainer.errors import UserError, did_you_mean
 
 MODEL_HELP = (
@@ -16,19 +18,25 @@ MODEL_HELP = (
 
 
 class Parser(argparse.ArgumentParser):
+    def add_config(self) -> None:
+        text = f"by default quickstart: {', '.join(preset_names())}"
+        action = self.add_argument("config", nargs="?", metavar="PRESET | FILE.yaml", help=text)
+        action.completer = _presets_and_files  # type: ignore[attr-defined]
+
     def add_keys(self, sections: Iterable[str] | None = None) -> None:
         """Offer `--section.key VALUE` for the keys of some sections, or of all."""
         for name in sections or section_types():
             group = self.add_argument_group(name, inspect.getdoc(section_types()[name]))
             for key, takes, default, text in section_help(name):
                 shown = "" if default is None else f" Default: {json.dumps(default)}."
-                group.add_argument(
+                action = group.add_argument(
                     f"--{key}",
                     metavar="VALUE",
                     default=argparse.SUPPRESS,
                     help=f"{text} Takes {takes}.{shown}".replace("%", "%%"),
                     **({"nargs": "?", "const": "true"} if takes.startswith("true or false") else {}),  # type: ignore[arg-type]
                 )
+                offer(action, key_types()[key])
 
     def parse(self, words: Sequence[str]) -> argparse.Namespace:
         """The config keys that were given are gathered in the result's `keys`."""
@@ -56,3 +64,15 @@ class Parser(argparse.ArgumentParser):
             None, [action for action in self._actions if "." not in action.dest], [], prefix=""
         )
         return formatter.format_help().strip() + " [--SECTION.KEY VALUE ...]"
+
+
+def offer(action: argparse.Action, kind: Any) -> None:
+    """Make Tab offer the values of a type that has only a few. Any other completes as a file."""
+    if values := named_values(kind):
+        action.completer = lambda **_: values  # type: ignore[attr-defined]
+
+
+def _presets_and_files(prefix: str, **_: Any) -> list[str]:
+    from argcomplete.completers import FilesCompleter
+
+    return [*preset_names(), *FilesCompleter(("yaml", "yml"))(prefix)]

@@ -1,10 +1,11 @@
-"""What `train` and `resume` share: one flag, and their last words."""
+"""What the commands that train share: one flag, and their last words."""
 
 import fnmatch
 import shlex
 import signal
 
 from raytrainer.cli.arguments import Parser
+from raytrainer.config import Config
 from raytrainer.storage import Folder
 from raytrainer.training.run_folder import read_config
 from raytrainer.training.status import RunStatus
@@ -19,6 +20,13 @@ def add_allow_change(parser: Parser) -> None:
         default=[],
         help="keys or sections that may differ from the existing run's",
     )
+
+
+def suggest_uses(folder: str, config: Config) -> None:
+    from raytrainer.tasks import task_class
+
+    print(f"  raytrainer sample {folder} {task_class(config.task.name).sample_flags}".rstrip())
+    print(f"  raytrainer report {folder}")
 
 
 def conclude(status: RunStatus) -> int:
@@ -45,9 +53,10 @@ def conclude(status: RunStatus) -> int:
         else f" Best validation loss {status.best_loss:.4f}, at step {status.best_step}."
     )
     print(f"Finished {status.steps} steps in {run}.{best} Next:")
-    print(f"  raytrainer sample {run}")
+    config = read_config(folder)
+    suggest_uses(run, config)
     print(f"  raytrainer eval {run}")
     print(f"  raytrainer resume {run} --train.steps {2 * status.steps}")
-    if not read_config(folder).data.paths():
+    if not config.data.paths():
         print("  raytrainer train --data.path YOUR_FILES")
     return 0

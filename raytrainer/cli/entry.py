@@ -23,11 +23,14 @@ COMMANDS = {
     "sample": "generate from a model",
     "serve": "serve a model over HTTP, in OpenAI's protocol",
     "export": "write a model for inference or for transformers, or upload it",
+    "completion": "print the script that completes these commands in bash, zsh or fish",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status."""
+    """The command line, by default that of this process. Returns the exit status."""
+    if "_ARGCOMPLETE" in os.environ:
+        _complete()
     logger = logging.getLogger("raytrainer")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
@@ -54,16 +57,31 @@ def _dispatch(words: list[str]) -> int:
     if name not in COMMANDS:
         raise UserError(f"unknown command {name}{did_you_mean(name, COMMANDS) or '; see raytrainer --help'}")
     command = import_module(f"raytrainer.cli.{name}")
-    parser = Parser(prog=f"raytrainer {name}", description=COMMANDS[name].capitalize() + ".")
+    parser = Parser(
+        prog=f"raytrainer {name}", description=f"{COMMANDS[name][0].upper()}{COMMANDS[name][1:]}."
+    )
     command.add_arguments(parser)
     return command.run(parser.parse(words[1:])) or 0
+
+
+def _complete() -> None:
+    """Answer a shell's Tab, and exit."""
+    import argcomplete
+
+    parser = Parser(prog="raytrainer")
+    commands, typed = parser.add_subparsers(), os.environ["COMP_LINE"].split()
+    for name, text in COMMANDS.items():
+        subparser = commands.add_parser(name, help=text)
+        if name in typed:
+            import_module(f"raytrainer.cli.{name}").add_arguments(subparser)
+    argcomplete.autocomplete(parser, always_complete_options=False)
 
 
 def _overview() -> Parser:
     parser = Parser(
         prog="raytrainer",
         usage="raytrainer COMMAND [--help] ...",
-        description="commands:\n" + "\n".join(f"  {name:<11}{text}" for name, text in COMMANDS.items()),
+        description="commands:\n" + "\n".join(f"  {name:<12}{text}" for name, text in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=version("raytrainer"))

@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 
-from raytrainer.cli.arguments import MODEL_HELP, Parser
+from raytrainer.cli.arguments import MODEL_HELP, Parser, offer
 from raytrainer.config.help import field_help
 from raytrainer.serving.settings import ServeSettings
 
@@ -15,14 +15,18 @@ _METAVARS = {"name": "NAME", "host": "H", "port": "P", "device": "auto|cpu|cuda|
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    defaults = {field.name: field.default for field in dataclasses.fields(ServeSettings)}
+    fields = {field.name: field for field in dataclasses.fields(ServeSettings)}
     for name, text in field_help(ServeSettings):
-        flag, default = f"--{name.replace('_', '-')}", defaults[name]
+        flag, default = f"--{name.replace('_', '-')}", fields[name].default
         if default is False:
             parser.add_argument(flag, action="store_true", help=text)
         else:
             shown = "" if default is None else f" Default: {default}."
-            parser.add_argument(flag, metavar=_METAVARS.get(name, "N"), default=default, help=text + shown)
+            metavar = _METAVARS.get(name, "N")
+            offer(
+                parser.add_argument(flag, metavar=metavar, default=default, help=text + shown),
+                fields[name].type,
+            )
     parser.add_argument("--ray-logs", action="store_true", help="Show Ray's own log lines.")
 
 

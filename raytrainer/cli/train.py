@@ -2,14 +2,11 @@ import argparse
 
 from raytrainer.cli.arguments import Parser
 from raytrainer.cli.endings import add_allow_change, conclude
-from raytrainer.config import load_config, preset_names
+from raytrainer.config import load_config
 
 
 def add_arguments(parser: Parser) -> None:
-    presets = ", ".join(preset_names())
-    parser.add_argument(
-        "config", nargs="?", metavar="PRESET | FILE.yaml", help=f"by default quickstart: {presets}"
-    )
+    parser.add_config()
     parser.add_argument("--fresh", action="store_true", help="start a new run beside an existing one")
     add_allow_change(parser)
     parser.add_keys()

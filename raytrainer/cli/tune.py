@@ -4,7 +4,8 @@ import signal
 from typing import TYPE_CHECKING
 
 from raytrainer.cli.arguments import Parser
-from raytrainer.config import load_config, preset_names
+from raytrainer.cli.endings import suggest_uses
+from raytrainer.config import load_config
 from raytrainer.config.schema import section_types
 from raytrainer.storage import Folder
 
@@ -15,10 +16,7 @@ _ROWS = 10
 
 
 def add_arguments(parser: Parser) -> None:
-    presets = ", ".join(preset_names())
-    parser.add_argument(
-        "config", nargs="?", metavar="PRESET | FILE.yaml", help=f"by default quickstart: {presets}"
-    )
+    parser.add_config()
     parser.add_argument("--fresh", action="store_true", help="start a new sweep beside an existing one")
     parser.add_keys(sorted(section_types(), key=lambda name: name != "tune"))
 
@@ -58,7 +56,7 @@ def _print_winner(result: "SweepResult", folder: str) -> None:
     from raytrainer.sweeps.space import listed
 
     best, yours = result.best, next((trial for trial in result.trials if trial.baseline), None)
-    assert best and best.loss is not None
+    assert best and best.loss is not None and result.best_config
     against = ""
     if yours is best:
         against = "; nothing beat your config"
@@ -71,4 +69,4 @@ def _print_winner(result: "SweepResult", folder: str) -> None:
             print(f"  from step {step}: {listed(values)}")
     print("To train its config, or to use it as it is:")
     print(f"  raytrainer train {shlex.quote(folder + '/best.yaml')}")
-    print(f"  raytrainer sample {shlex.quote(folder)}")
+    suggest_uses(shlex.quote(folder), result.best_config)

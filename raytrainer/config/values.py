@@ -68,6 +68,15 @@ def describe(kind: Any) -> str:
     return _NAMES[origin or kind]
 
 
+def named_values(kind: Any) -> list[str]:
+    """The words among the values of a type."""
+    if get_origin(kind) is Literal:
+        return list(get_args(kind))
+    if get_origin(kind) in (Union, types.UnionType):
+        return [value for part in get_args(kind) for value in named_values(part)]
+    return ["true", "false"] if kind is bool else []
+
+
 def _convert(value: Any, kind: Any) -> Any:
     origin, parts = get_origin(kind), get_args(kind)
     if origin is Annotated:

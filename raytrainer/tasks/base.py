@@ -23,6 +23,8 @@ from raytrainer.tokenizers.base import Tokenizer
 class Task(ABC):
     reads: ClassVar[type] = Tokenizer
     """The kind of tokenizer that its data must have."""
+    sample_flags: ClassVar[str] = ""
+    """What `raytrainer sample` cannot do without, for the command that a finished run suggests."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self.require_readable(config, type(tokenizer))

@@ -7,6 +7,7 @@ from raytrainer import UserError, load, main
 from raytrainer.tokenizers.audio.reading import read_audio
 from tests.generation.models import write_tiny
 from tests.music import music_run, write_song
+from tests.pairs import made_up_tracks, tiny_fine, write_folders
 
 
 def sample(*words):
@@ -63,3 +64,15 @@ def test_text_and_sound_are_not_mixed_up(tmp_path, capsys):
     assert "this model writes text" in capsys.readouterr().err
     with pytest.raises(UserError, match="does not write text"):
         load(music_run()).generate()
+
+
+@pytest.mark.parametrize("command", [["train"], ["tune", "--tune.trials", "1"]])
+def test_the_command_suggested_for_a_fine_model_works(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    config = tiny_fine(write_folders(tmp_path / "pairs"), "run", {"train.steps": 2})
+    (tmp_path / "fine.yaml").write_text(config.to_yaml())
+    assert main([*command, "fine.yaml"]) == 0
+    (suggested,) = (line for line in capsys.readouterr().out.splitlines() if "raytrainer sample" in line)
+    np.save("coarse.npy", made_up_tracks()["song-1"][0])
+    assert main(suggested.replace("AUDIO_OR_CODES", "coarse.npy").split()[1:]) == 0
+    assert np.load("sample-1.npy").shape == (6, 3)

@@ -23,8 +23,11 @@ def test_the_last_words_are_commands_that_work(text_file, tmp_path, monkeypatch,
     again, progress = capsys.readouterr()
     assert again == out and " finished (" not in progress
 
-    train, sample = (shlex.split(line)[1:] for line in out.splitlines() if line.startswith("  raytrainer"))
+    train, sample, report = (
+        shlex.split(line)[1:] for line in out.splitlines() if line.startswith("  raytrainer")
+    )
     assert (train[0], main(train), sample[0], main(sample)) == ("train", 0, "sample", 0)
+    assert (report[0], main(report)) == ("report", 0)
     assert main(["tune", f"{sample[1]}/config.yaml"]) == 0
     assert capsys.readouterr().out.endswith(out)
 

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 class FineTask(SoundTask):
     reads = CodePair
+    sample_flags = "--prompt-audio AUDIO_OR_CODES"
     tokenizer: CodePair
 
     @classmethod
