@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test lint install install-dev
+.PHONY: quickstart test lint docs install install-dev
 
 quickstart: install
 	$(BIN)/raytrainer train
@@ -17,6 +17,9 @@ lint: install-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python docs/keys.py
 
 install: .venv/.installed
 install-dev: .venv/.installed-dev

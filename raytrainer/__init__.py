@@ -1,46 +1,70 @@
 """Train a GPT on your own text or music, on a laptop or a Ray cluster.
 
-The names in `__all__` are the public API. Each is imported when first used, so that importing the
-package costs nothing.
+The names in `__all__` are the public API, which docs/python.md describes. Each is imported when first
+used, so that importing the package costs nothing.
 """
 
 import os
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
 # By default OpenMP's threads spin for milliseconds while they wait for each other. With one other busy
 # process on the machine, that makes small steps many times slower. It counts only if set before torch loads.
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 _HOMES = {
-    "Config": "raytrainer.config",
-    "load_config": "raytrainer.config",
-    "RunFailed": "raytrainer.errors",
-    "UserError": "raytrainer.errors",
-    "main": "raytrainer.cli",
-    "prepare": "raytrainer.api.data",
-    "round_trip": "raytrainer.api.round_trip",
-    "train": "raytrainer.api.runs",
-    "resume": "raytrainer.api.runs",
-    "tune": "raytrainer.api.sweeps",
-    "status": "raytrainer.training.status",
-    "report": "raytrainer.api.report",
-    "evaluate": "raytrainer.api.scoring",
-    "export": "raytrainer.api.export",
-    "Task": "raytrainer.tasks",
-    "register_task": "raytrainer.tasks",
-    "load": "raytrainer.generation.loaded",
-    "serve": "raytrainer.api.serving",
+    "Config": "config",
+    "Model": "generation.loaded",
+    "RunFailed": "errors",
+    "RunStatus": "training.status",
+    "SweepResult": "sweeps.findings",
+    "Task": "tasks",
+    "UserError": "errors",
+    "evaluate": "api.scoring",
+    "export": "api.export",
+    "load": "generation.loaded",
+    "load_config": "config",
+    "main": "cli",
+    "prepare": "api.data",
+    "register_task": "tasks",
+    "report": "api.report",
+    "resume": "api.runs",
+    "round_trip": "api.round_trip",
+    "serve": "api.serving",
+    "status": "training.status",
+    "train": "api.runs",
+    "tune": "api.sweeps",
 }
 
-__all__ = list(_HOMES)
+if TYPE_CHECKING:
+    from raytrainer.api.data import prepare as prepare
+    from raytrainer.api.export import export as export
+    from raytrainer.api.report import report as report
+    from raytrainer.api.round_trip import round_trip as round_trip
+    from raytrainer.api.runs import resume as resume
+    from raytrainer.api.runs import train as train
+    from raytrainer.api.scoring import evaluate as evaluate
+    from raytrainer.api.serving import serve as serve
+    from raytrainer.api.sweeps import tune as tune
+    from raytrainer.cli import main as main
+    from raytrainer.config import Config as Config
+    from raytrainer.config import load_config as load_config
+    from raytrainer.errors import RunFailed as RunFailed
+    from raytrainer.errors import UserError as UserError
+    from raytrainer.generation.loaded import Model as Model
+    from raytrainer.generation.loaded import load as load
+    from raytrainer.sweeps.findings import SweepResult as SweepResult
+    from raytrainer.tasks import Task as Task
+    from raytrainer.tasks import register_task as register_task
+    from raytrainer.training.status import RunStatus as RunStatus
+    from raytrainer.training.status import status as status
+else:
+    __all__ = list(_HOMES)
 
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'raytrainer' has no attribute {name!r}")
+        return getattr(import_module(f"raytrainer.{_HOMES[name]}"), name)
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'raytrainer' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__
