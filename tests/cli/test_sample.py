@@ -23,7 +23,7 @@ def test_prints_or_writes_the_prompt_and_its_continuation(model, capsys, tmp_pat
 
 def test_a_shorter_context_forgets_what_came_before_it(model, capsys):
     def continuation(start, *flags):
-        prompt = f"{start * 4} the same end"
+        prompt = f"{start * 2} end"
         assert (
             main(["sample", model, "--prompt", prompt, "--temperature", "0", "--max-tokens", "20", *flags])
             == 0
@@ -31,7 +31,7 @@ def test_a_shorter_context_forgets_what_came_before_it(model, capsys):
         return capsys.readouterr().out.removeprefix(prompt)
 
     assert continuation("One") != continuation("Two")
-    assert continuation("One", "--context", "8") == continuation("Two", "--context", "8")
+    assert continuation("One", "--context", "4") == continuation("Two", "--context", "4")
 
 
 @pytest.mark.parametrize(
