@@ -3,13 +3,14 @@ import json
 import numpy as np
 import pytest
 
-from raytrainer import UserError
+from raytrainer import UserError, train
 from raytrainer.data.readers.layout import Chat, Completion
 from raytrainer.data.responses import ResponseEncoder
 from raytrainer.tokenizers.chat import ChatTemplate
 from raytrainer.tokenizers.subword import SubwordTokenizer
 from tests.data.support import tokens, write
 from tests.model.exchange.support import cached_model
+from tests.serving.servers import serving
 
 TURNS = [
     ("system", "Be brief."),
@@ -158,3 +159,22 @@ def test_a_bad_chat_is_named(prepared, tmp_path, messages, said):
             {"a.jsonl": lines({"messages": MESSAGES[1:3]}, {"messages": messages})},
             tokenizer=str(write(tmp_path / "t", templated(strict).files())),
         )
+
+
+def test_a_model_tuned_on_chats_answers_them_when_served(tmp_path, tiny):
+    chats = [
+        [{"role": "user", "content": f"{number} {question}"}, {"role": "assistant", "content": answer}]
+        for number in range(40)
+        for question, answer in {"Hi": "Hello", "Why?": "So brief"}.items()
+    ]
+    write(tmp_path, {"a.jsonl": lines(*({"messages": chat} for chat in chats))})
+    data = {
+        "path": str(tmp_path / "a.jsonl"),
+        "tokenizer": str(write(tmp_path / "t", templated(CLOSED).files())),
+    }
+    run = train(tiny({"data": data, "train.steps": 120, "model.context": 32, "log.every": 60}))
+    with serving(run.dir) as server:
+        for question, answer in chats[:2]:
+            reply = server.openai.chat.completions.create(model="tiny", messages=[question], temperature=0)
+            assert reply.choices[0].message.content == f" {answer['content']}"
+            assert reply.choices[0].finish_reason == "stop"
