@@ -2,7 +2,6 @@ import json
 import random
 import sys
 import time
-from pathlib import Path
 
 from raytrainer.model.stored import StoredModel
 from raytrainer.storage import Folder
@@ -41,8 +40,8 @@ def made_up_text(size, seed=0):
 
 def json_lines(run, name="metrics.jsonl"):
     """The whole lines of a file that a live run may be writing."""
-    path = Path(run) / name
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    folder = Folder.at(run)
+    return [json.loads(line) for line in folder.read(name).split(b"\n")[:-1]] if folder.has(name) else []
 
 
 def series(run, key="train/loss"):
@@ -68,8 +67,10 @@ def assert_same_run(one, other):
 
 
 def wait_for(condition, seconds=180):
-    deadline = time.monotonic() + seconds
+    asked = time.monotonic()
+    deadline = asked + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
+        time.sleep(max(0.02, 4 * (time.monotonic() - asked)))  # so that asking leaves the cores to the work
+        asked = time.monotonic()
     return result

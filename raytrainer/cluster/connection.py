@@ -85,7 +85,6 @@ def _private(options: Mapping[str, Any]) -> Iterator[None]:
         # Each of these spares a process that would only idle, and that costs seconds to start.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
-        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
         "RAY_TRAIN_METRICS_ENABLED": "0",  # there is no dashboard to show them
         "GLOO_SOCKET_IFNAME": _loopback_interface(),
         "NCCL_SOCKET_IFNAME": _loopback_interface(),

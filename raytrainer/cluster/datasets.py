@@ -8,6 +8,7 @@ import numpy as np
 import ray.data
 from ray import cloudpickle
 
+from raytrainer.cluster.settings import node_settings
 from raytrainer.data.feed import Share
 from raytrainer.data.preparation import PrefersGpu
 from raytrainer.data.windows import Rows
@@ -22,7 +23,9 @@ def map_on_cluster(
     """`map`, a task for each item, with results as they come. A user's mistake is raised here as it is."""
     _configure()
     on_gpu = isinstance(function, PrefersGpu) and ray.cluster_resources().get("GPU", 0) >= 1
-    resources = {"num_gpus": 1} if on_gpu else {}
+    resources: dict[str, Any] = {"num_gpus": 1} if on_gpu else {}
+    if settings := node_settings():
+        resources["runtime_env"] = {"env_vars": settings}
     dataset = _mapped(function, items, compute=ray.data.TaskPoolStrategy(size=workers), **resources)
     batches = dataset.iter_batches(batch_size=None, prefetch_batches=0)
     return (_result(packed) for batch in batches for packed in batch["result"])

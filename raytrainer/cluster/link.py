@@ -1,4 +1,4 @@
-"""A worker's end of the link: a thread that trades messages for the stop flag, so steps never wait."""
+"""A worker's end of the link: a thread that trades messages for orders, so steps never wait."""
 
 import os
 import queue
@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from raytrainer.cluster.supervisor import Pulse
+from raytrainer.cluster.supervisor import Orders, Pulse
 
 POLL_S = 0.25
 
@@ -19,6 +19,11 @@ class Ended:
     """The leader has saved and let go of the run, or a worker met a failure that no retry can mend."""
 
     result: str | Exception
+
+
+@dataclass(frozen=True)
+class Regrouped:
+    """The workers have saved, and make way for others."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +42,10 @@ class RayLink:
         self._supervisor = supervisor
         self._identity = (rank, ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid())
         group = ray.util.get_current_placement_group()
-        self._reservation = group.id if group else None
+        assert group
+        self._group = group.id
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._beats, self._stop = 0, False
+        self._beats, self._orders = 0, Orders()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._keep_posting, name="link", daemon=True)
         self._thread.start()
@@ -51,7 +57,12 @@ class RayLink:
         self._beats += 1
 
     def stop_wanted(self) -> bool:
-        return self._stop
+        return self._orders.stop or self._orders.regroup == self._group
+
+    def is_regrouping(self) -> bool:
+        """Asks anew, since another worker may have heard the order first."""
+        orders: Orders = ray.get(self._supervisor.post.remote(self._pulse(), []))
+        return orders.regroup == self._group and not orders.stop
 
     def save_wanted(self) -> bool:
         return False
@@ -68,6 +79,7 @@ class RayLink:
 
     def _post(self) -> None:
         messages = [self._outbox.get() for _ in range(self._outbox.qsize())]
-        self._stop = ray.get(
-            self._supervisor.post.remote(Pulse(*self._identity, self._beats, self._reservation), messages)
-        )
+        self._orders = ray.get(self._supervisor.post.remote(self._pulse(), messages))
+
+    def _pulse(self) -> Pulse:
+        return Pulse(*self._identity, self._beats, self._group)

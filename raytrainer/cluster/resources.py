@@ -14,10 +14,25 @@ class Request:
     gpus: float
     accelerator: str | None
     threads: int
+    fewest: int
+    """The workers with which training may start."""
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.fewest < self.workers
+
+    def room(self, nodes: Sequence[Mapping[str, float]]) -> int:
+        """How many such workers fit."""
+        needs = {"CPU": self.cpus, "GPU": self.gpus}
+        of_kind = (n for n in nodes if not self.accelerator or f"accelerator_type:{self.accelerator}" in n)
+        return sum(
+            min(int(node.get(name, 0) / need) for name, need in needs.items() if need) for node in of_kind
+        )
 
     def __str__(self) -> str:
         gpus = f" and {self.gpus:g} {self.accelerator or 'GPU'}" if self.gpus else ""
-        return f"{self.workers} x ({self.cpus:g} CPU{gpus})"
+        count = f"{self.fewest} to {self.workers}" if self.is_elastic else self.workers
+        return f"{count} x ({self.cpus:g} CPU{gpus})"
 
 
 def size_request(
@@ -27,11 +42,15 @@ def size_request(
 
     `free_cpus`, by node, lowers what is reserved but not the threads, on which a run's bits depend.
     """
-    workers, present = config.workers, sum(node.get("GPU", 0) for node in nodes)
+    fewest, workers = config.fewest_workers, config.most_workers
+    present = sum(node.get("GPU", 0) for node in nodes)
     gpus = config.gpus_per_worker
     if gpus is None:
         wanted = config.device == "cuda" or config.accelerator or (config.device == "auto" and present)
         gpus = 1 if wanted else 0
+    if fixed:
+        room = present / gpus if gpus else sum(node.get("CPU", 0) for node in nodes)
+        fewest = workers = max(fewest, min(workers, int(room)))
     if fixed and gpus * workers > present:
         raise UserError(
             f"run.workers and run.gpus_per_worker ask for {gpus * workers:g} GPUs, and this machine has "
@@ -45,12 +64,17 @@ def size_request(
         raise UserError(
             f"this machine has no run.accelerator {config.accelerator}; set RAY_ADDRESS to a cluster"
         )
-    share = 1.0 if gpus else _even_share([node.get("CPU", 0) for node in nodes], workers)
+    share = 1.0 if gpus else _share([node.get("CPU", 0) for node in nodes], fewest, workers)
     cpus = min(config.threads, share) if config.threads else share
     threads = config.threads or max(1, int(cpus))
     if free_cpus:
-        cpus = min(cpus, _even_share(free_cpus, workers))
-    return Request(workers, cpus, gpus, config.accelerator, threads)
+        cpus = min(cpus, _share(free_cpus, fewest, workers))
+    return Request(workers, cpus, gpus, config.accelerator, threads, fewest)
+
+
+def _share(cores: Sequence[float], fewest: int, most: int) -> float:
+    """Workers that a run can do without do not crowd a core; they wait for a node."""
+    return min(_even_share(cores, fewest), max(1, _even_share(cores, most)))
 
 
 def _even_share(cores: Sequence[float], workers: int) -> float:

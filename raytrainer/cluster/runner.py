@@ -2,22 +2,26 @@
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import ray
 import torch
 from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raytrainer.cluster import nodes
 from raytrainer.cluster.connection import connect, is_private, joins_cluster
+from raytrainer.cluster.groups import Groups
 from raytrainer.cluster.link import POLL_S
 from raytrainer.cluster.resources import size_request
-from raytrainer.cluster.supervisor import News, Supervisor
+from raytrainer.cluster.settings import node_settings
+from raytrainer.cluster.supervisor import News, Orders, Supervisor
 from raytrainer.cluster.watch import Watch
 from raytrainer.cluster.watchdog import Watchdog
 from raytrainer.config import Config
 from raytrainer.errors import RunFailed
+from raytrainer.storage import Folder
 from raytrainer.training.job import Job
 from raytrainer.training.journal import Journal
 from raytrainer.training.messages import Ending, Event, Listener
@@ -33,7 +37,9 @@ class RayRunner:
         self._config, self._display = config.run, display
         self._held = contextlib.ExitStack()
         self._supervisor: Any = None
-        self._reservations: set[Any] = set()
+        self._scratch = ""
+        self._groups = Groups()
+        self._init_model = config.init.model
         self._ray_stays = ray.is_initialized()
         # Too few GPUs show without Ray; their type does not.
         if not (joins_cluster() or self._ray_stays):
@@ -52,30 +58,32 @@ class RayRunner:
 
     def train(self, job: Job, journal: Journal, stop: Stop) -> Ending:
         self._start()
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        free = [node.get("CPU", 0) for node in ray._private.state.available_resources_per_node().values()]
-        request = size_request(self._config, nodes, is_private(), free)
-        watch = Watch(journal, request, Watchdog(self._config.hang_seconds))
-        self._held.callback(job.folder.remove, ".ray")
+        nodes.require_readable(job.corpus.folder, node_settings())
+        free = [node.get("CPU", 0) for node in nodes.free_resources()]
+        request = size_request(self._config, nodes.all_resources(), is_private(), free)
+        watch = Watch(journal, request, Watchdog(self._config.hang_seconds), self._groups)
+        arguments = (job, request, self._scratch, is_private(), self._supervisor)
         with stop.on_signals():
-            fitting = self._supervisor.fit.remote(job, request, is_private(), self._supervisor)
+            fitting = self._supervisor.fit.remote(*arguments, self._config.max_restarts)
             while True:
                 done, _ = ray.wait([fitting], timeout=POLL_S)
-                if ending := watch.follow(self._collect(stop)):
+                if ending := watch.follow(self._collect(Orders(stop.wanted(), watch.regroup))):
                     if self._ray_stays:  # let Ray Train end its helpers, or they last as long as the cluster
                         ray.wait([fitting], timeout=_WIND_DOWN_S)
                     return ending
                 if stop.wanted() and not watch.training:  # nothing has been learned that is not saved
                     return "stopped"
                 if done:
-                    raise watch.failure(fitting)
+                    if not (refund := self._groups.refund(nodes.is_lost)):
+                        raise watch.failure(fitting)
+                    fitting = self._supervisor.fit.remote(*arguments, refund - 1)
 
     def close(self) -> None:
         if self._supervisor is not None:
             ray.kill(self._supervisor)
         if self._ray_stays:  # a killed trainer frees its resources only on a cluster with a dashboard
-            for reservation in self._reservations - {None}:
-                ray.util.remove_placement_group(PlacementGroup(reservation))
+            for group in self._groups.ids:
+                ray.util.remove_placement_group(PlacementGroup(group))
         self._held.close()
 
     def _start(self) -> None:
@@ -83,18 +91,30 @@ class RayRunner:
             return
         if not ray.is_initialized():
             self._display(Event("ray", "joining the Ray cluster" if joins_cluster() else "starting Ray"))
+        self._scratch = self._held.enter_context(tempfile.TemporaryDirectory(prefix="raytrainer-"))
         self._held.enter_context(connect(self._config.ray_logs))
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        options = {"num_cpus": 0, "max_concurrency": 4, "scheduling_strategy": here}
-        # Ray's workers load torch before raytrainer, and inherit their environment from this actor.
-        options["runtime_env"] = {"env_vars": {"GOMP_SPINCOUNT": os.environ["GOMP_SPINCOUNT"]}}
+        # The trainer's controller and workers inherit their environment from this actor.
+        environment = {"env_vars": node_settings() | self._trainer_settings()}
+        options = nodes.on_node(nodes.this_node()) | {"max_concurrency": 4, "runtime_env": environment}
         self._supervisor = ray.remote(Supervisor).options(**options).remote()
         self._supervisor.warm_up.remote()
+        nodes.require_shared(Folder.at(self._config.dir or ""), node_settings())
+        if self._init_model and (model := Folder.at(self._init_model)).exists():
+            nodes.require_readable(model, node_settings())
 
-    def _collect(self, stop: Stop) -> News:
+    def _trainer_settings(self) -> dict[str, str]:
+        settings = {
+            "GOMP_SPINCOUNT": os.environ["GOMP_SPINCOUNT"],  # Ray's workers load torch before raytrainer
+            "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # Watch looks for draining nodes
+        }
+        if self._config.fewest_workers < self._config.most_workers:
+            # After a loss, Ray first waits this long for as many workers as there were.
+            settings["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = "3"
+        return settings
+
+    def _collect(self, orders: Orders) -> News:
         try:
-            news: News = ray.get(self._supervisor.collect.remote(stop.wanted()))
+            news: News = ray.get(self._supervisor.collect.remote(orders))
         except ray.exceptions.RayError as error:
             raise RunFailed(f"Ray was lost ({type(error).__name__}); go on with raytrainer resume") from None
-        self._reservations |= {pulse.reservation for pulse, _ in news.pulses.values()}
         return news

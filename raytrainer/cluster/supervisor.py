@@ -19,23 +19,30 @@ class Pulse:
     pid: int
     beats: int
     """Grows as its main thread gets further."""
-    reservation: Any = None
-    """The id of its placement group."""
+    group: Any = None
+    """The id of its placement group, which is new each time the workers are replaced."""
+
+
+@dataclass(frozen=True)
+class Orders:
+    stop: bool = False
+    regroup: Any = None
+    """The group that should save and make way for another."""
 
 
 @dataclass
 class News:
     messages: list[Any] = field(default_factory=list)
     pulses: dict[int, tuple[Pulse, float]] = field(default_factory=dict)
-    """By rank, the last pulse and its age in seconds."""
+    """By rank in the newest group, the last pulse and its age in seconds."""
 
 
 class Supervisor:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._messages: list[Any] = []
-        self._pulses: dict[int, tuple[Pulse, float]] = {}
-        self._stop = False
+        self._pulses: dict[Any, dict[int, tuple[Pulse, float]]] = {}
+        self._orders = Orders()
 
     def warm_up(self) -> None:
         """Import torch and Ray Train while the command still prepares data."""
@@ -46,16 +53,17 @@ class Supervisor:
 
         fit(*arguments)
 
-    def post(self, pulse: Pulse, messages: list[Any]) -> bool:
-        """For workers. Returns whether to stop."""
+    def post(self, pulse: Pulse, messages: list[Any]) -> Orders:
+        """For workers."""
         with self._lock:
             self._messages += messages
-            self._pulses[pulse.rank] = (pulse, time.monotonic())
-            return self._stop
+            self._pulses.setdefault(pulse.group, {})[pulse.rank] = (pulse, time.monotonic())
+            return self._orders
 
-    def collect(self, stop: bool) -> News:
+    def collect(self, orders: Orders) -> News:
         """For the command."""
         with self._lock:
-            self._stop = stop
+            self._orders = orders
             messages, self._messages, now = self._messages, [], time.monotonic()
-            return News(messages, {rank: (pulse, now - at) for rank, (pulse, at) in self._pulses.items()})
+            newest = next(reversed(self._pulses.values()), {})
+            return News(messages, {rank: (pulse, now - at) for rank, (pulse, at) in newest.items()})

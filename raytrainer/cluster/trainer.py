@@ -1,7 +1,9 @@
 """The TorchTrainer, and the function that each of its workers runs."""
 
 import contextlib
+import math
 import re
+import socket
 import traceback
 import uuid
 from dataclasses import dataclass
@@ -13,7 +15,8 @@ import torch
 import torch.distributed as dist
 from ray.train.torch import TorchConfig, TorchTrainer
 
-from raytrainer.cluster.link import Crashed, Ended, RayLink
+from raytrainer.cluster.link import Crashed, Ended, RayLink, Regrouped
+from raytrainer.cluster.nodes import cannot_see
 from raytrainer.cluster.resources import Request
 from raytrainer.data.feed import Share
 from raytrainer.data.windows import Rows
@@ -24,27 +27,31 @@ from raytrainer.training.job import Job
 from raytrainer.training.session import train_job
 from raytrainer.training.world import World
 
-RAY_FILES = ".ray"
+
+class _MakingWay(Exception):
+    """Ray Train replaces workers only when one of them fails."""
 
 
-def fit(job: Job, request: Request, private: bool, supervisor: Any) -> None:
+def fit(job: Job, request: Request, scratch: str, private: bool, supervisor: Any, retries: int) -> None:
+    """`scratch` is a folder on this node."""
     # NCCL refuses two workers on one GPU.
     backend = "nccl" if request.gpus == 1 else "gloo"
-    scratch = job.folder / RAY_FILES
+    scaling: dict[str, Any] = {
+        "num_workers": (request.fewest, request.workers) if request.is_elastic else request.workers,
+        "elastic_resize_monitor_interval_s": math.inf,  # see regrouping.py
+        "use_gpu": request.gpus > 0,
+        "resources_per_worker": {"CPU": request.cpus, **({"GPU": request.gpus} if request.gpus else {})},
+        "accelerator_type": request.accelerator,
+    }
     TorchTrainer(
         lambda: _work(job, request, supervisor),
-        scaling_config=ray.train.ScalingConfig(
-            num_workers=request.workers,
-            use_gpu=request.gpus > 0,
-            resources_per_worker={"CPU": request.cpus, **({"GPU": request.gpus} if request.gpus else {})},
-            accelerator_type=request.accelerator,
-        ),
-        torch_config=_FileRendezvous(backend, folder=str(scratch)) if private else TorchConfig(backend),
+        scaling_config=ray.train.ScalingConfig(**scaling),
+        torch_config=_FileRendezvous(backend, folder=scratch) if private else TorchConfig(backend),
         # Replaced workers go on from the run's own checkpoints; Ray is given none.
         run_config=ray.train.RunConfig(
             name=uuid.uuid4().hex[:8],
-            storage_path=str(scratch),
-            failure_config=ray.train.FailureConfig(max_failures=job.config.run.max_restarts),
+            storage_path=scratch,
+            failure_config=ray.train.FailureConfig(max_failures=retries),
         ),
     ).fit()
 
@@ -57,13 +64,9 @@ def _work(job: Job, request: Request, supervisor: Any) -> None:
             world = World(_device(job, request), rank, context.get_world_size())
             for folder, stored in ((job.folder, RUN), (job.corpus.folder, DATA)):
                 if not stored.is_in(folder):
-                    raise UserError(
-                        f"worker {rank} cannot see {folder}; put it on storage that all nodes share"
-                    )
+                    raise cannot_see(f"worker {rank} on {socket.gethostname()}", folder)
             torch.set_num_threads(request.threads)
             ending = train_job(job, world, link, _read_segment)
-            if world.leads:
-                link.send(Ended(ending))
         except (UserError, RunFailed) as error:  # raised, it would be retried
             link.send(Ended(error))
         except Exception as error:
@@ -71,6 +74,12 @@ def _work(job: Job, request: Request, supervisor: Any) -> None:
             lost_peer = isinstance(error, dist.DistError) or bool(re.search("(?i)gloo|nccl|by peer", summary))
             link.send(Crashed(rank, summary, traceback.format_exc(), lost_peer))
             raise
+        else:
+            if world.leads and ending == "stopped" and link.is_regrouping():
+                link.send(Regrouped())
+                raise _MakingWay
+            if world.leads:
+                link.send(Ended(ending))
 
 
 def _read_segment(share: Share, batches: range) -> Rows:

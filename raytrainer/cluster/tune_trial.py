@@ -38,7 +38,7 @@ def run_leg(
         elif request.workers == 1:
             outcome = _alone(leg, request, line)
         else:
-            config = leg.config.with_values({"run.threads": request.threads})
+            config = leg.config.with_values({"run.threads": request.threads, "run.workers": request.workers})
             with contextlib.closing(RayRunner(config, lambda message: None)) as runner:
                 outcome = train_leg(leg, runner.train, line.report, line.halted)
     ray.tune.report({"outcome": outcome})

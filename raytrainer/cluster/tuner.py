@@ -1,7 +1,7 @@
 """The command's side of a sweep on Ray: Tune places the legs, reuses their actors and retries them."""
 
 import contextlib
-import os
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,8 +10,10 @@ import ray
 import ray.tune
 import torch
 
+from raytrainer.cluster import nodes
 from raytrainer.cluster.connection import connect, environment, is_private, joins_cluster
 from raytrainer.cluster.resources import Request, size_request
+from raytrainer.cluster.settings import node_settings
 from raytrainer.cluster.tune_halts import Halts
 from raytrainer.cluster.tune_hooks import Follower, Legs, NewestFirst
 from raytrainer.cluster.tune_slots import Slots, size_slots
@@ -22,7 +24,6 @@ from raytrainer.sweeps.sweep import Sweep
 from raytrainer.tasks import registered_tasks
 from raytrainer.training.stopping import Stop
 
-_RAY_FILES = ".ray"
 _RETRIES = 2
 _SETTINGS = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -39,6 +40,7 @@ class RayTuner:
     def __init__(self, config: Config, say: Callable[[str], None]) -> None:
         self._config, self._say = config, say
         self._held = contextlib.ExitStack()
+        self._scratch = ""
         if not joins_cluster():  # too few GPUs show without Ray; their type does not
             machine = {"GPU": torch.cuda.device_count(), f"accelerator_type:{config.run.accelerator}": 1}
             size_request(config.run, [machine], fixed=True)
@@ -53,12 +55,11 @@ class RayTuner:
     def run(self, sweep: Sweep, stop: Stop) -> None:
         self._start()
         run, asked = self._config.run, self._config.tune.concurrent
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        slots = size_slots(run, asked, sweep.design.most_at_once, nodes, fixed=is_private())
+        nodes.require_shared(sweep.folder, node_settings())
+        slots = size_slots(run, asked, sweep.design.most_at_once, nodes.all_resources(), fixed=is_private())
         self._say(f"training {slots}")
         here = {_this_node(): 0.001}  # the one node that the sweep cannot outlive anyway
         halts: Any = ray.remote(Halts).options(num_cpus=0, resources=here).remote()
-        self._held.callback(sweep.folder.remove, _RAY_FILES)
         self._held.callback(ray.kill, halts)
         try:
             with stop.on_signals(), environment(_SETTINGS), warnings.catch_warnings(action="ignore"):
@@ -70,16 +71,16 @@ class RayTuner:
         self._held.close()
 
     def _start(self) -> None:
+        self._scratch = self._scratch or self._held.enter_context(
+            tempfile.TemporaryDirectory(prefix="raytrainer-")
+        )
         if not ray.is_initialized():
             self._say("joining the Ray cluster" if joins_cluster() else "starting Ray")
             self._held.enter_context(connect(self._config.run.ray_logs))
 
     def _tuner(self, sweep: Sweep, stop: Stop, slots: Slots, halts: Any) -> ray.tune.Tuner:
-        # Each trial has its own W&B run, and a cluster's nodes have not seen the user's key.
-        wandb = {name: value for name, value in os.environ.items() if name.startswith("WANDB_")}
-        wandb.pop("WANDB_SERVICE", None)
         trainable = ray.tune.with_parameters(
-            run_leg, request=slots.request, halts=halts, environment=wandb, tasks=registered_tasks()
+            run_leg, request=slots.request, halts=halts, environment=node_settings(), tasks=registered_tasks()
         )
         follower = Follower(sweep, stop, slots, halts)
         return ray.tune.Tuner(
@@ -93,7 +94,7 @@ class RayTuner:
                 trial_dirname_creator=lambda trial: trial.trial_id,
             ),
             run_config=ray.tune.RunConfig(
-                storage_path=str(sweep.folder / _RAY_FILES),
+                storage_path=self._scratch,
                 callbacks=[follower],
                 stop=follower,
                 failure_config=ray.tune.FailureConfig(min(_RETRIES, self._config.run.max_restarts)),
@@ -112,5 +113,5 @@ def _bundle(request: Request) -> dict[str, float]:
 
 def _this_node() -> str:
     """The resource that only this node has."""
-    own = ray.get_runtime_context().get_node_id()
+    own = nodes.this_node()
     return next(f"node:{node['NodeManagerAddress']}" for node in ray.nodes() if node["NodeID"] == own)

@@ -1,13 +1,15 @@
-"""Follows the news from a run's workers: passes it on, and acts on crashes, hangs and waits."""
+"""Follows the news from a run's workers: passes it on, and acts on crashes, hangs, waits and nodes."""
 
 import contextlib
 import time
 from typing import Any, cast
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raytrainer.cluster.link import Crashed, Ended
+from raytrainer.cluster import nodes
+from raytrainer.cluster.groups import Groups
+from raytrainer.cluster.link import Crashed, Ended, Regrouped
+from raytrainer.cluster.regrouping import Regrouping
 from raytrainer.cluster.resources import Request
 from raytrainer.cluster.supervisor import News, Pulse
 from raytrainer.cluster.watchdog import Watchdog, kill_worker
@@ -16,20 +18,28 @@ from raytrainer.training.journal import LOG, Journal
 from raytrainer.training.messages import Ending, Started, Stepped
 
 _SAY_WAITING_S = 30
+_LOOK_AT_NODES_S, _LIVE_S = 1, 5
 _PROGRESS_STEPS = 100  # steps are reported only now and then, so a replay may seem to get a little further
 
 
 class Watch:
-    def __init__(self, journal: Journal, request: Request, watchdog: Watchdog) -> None:
-        self._journal, self._request, self._watchdog = journal, request, watchdog
+    def __init__(self, journal: Journal, request: Request, watchdog: Watchdog, groups: Groups) -> None:
+        self._journal, self._request, self._watchdog, self._groups = journal, request, watchdog, groups
+        self._regrouping, self._looked_at = Regrouping(request), 0.0
+        self._started: Any = None
+        self._older_groups = set(ray.util.placement_group_table())
         self._starts = self._furthest = self._furthest_at_crash = 0
         self._crash: Crashed | None = None
         self._crashes_without_progress: set[tuple[int, str]] = set()
         self._said_waiting_at = time.monotonic() - _SAY_WAITING_S
         self._idle_since = time.monotonic()
         self.training = False
+        self.regroup: Any = None
+        """The group that has been told to make way."""
 
     def follow(self, news: News) -> Ending | None:
+        pulses = [pulse for pulse, _ in news.pulses.values()]
+        self._groups.note(pulses)
         for message in news.messages:
             match message:
                 case Ended(Exception() as error):
@@ -38,7 +48,11 @@ class Watch:
                     return cast(Ending, ending)
                 case Crashed():
                     self._note_crash(message)
+                case Regrouped():
+                    self._groups.excuse(self.regroup)
                 case _:
+                    if isinstance(message, Started):
+                        self._started = pulses[0].group
                     self._pass_on(message)
         now = time.monotonic()
         if hung := self._watchdog.hung(news.pulses, now):
@@ -47,6 +61,8 @@ class Watch:
         self.training = heard and self._starts > 0
         if heard:
             self._idle_since = now
+            if self._started == pulses[0].group and all(age < _LIVE_S for _, age in news.pulses.values()):
+                self._look_at_nodes(pulses, now)
         else:
             self._say_if_waiting(now)
         return None
@@ -83,9 +99,17 @@ class Watch:
         self._crashes_without_progress.add((crash.rank, crash.summary))
         self._journal.event("crash", f"worker {crash.rank} failed ({crash.summary}); restarting the workers")
 
+    def _look_at_nodes(self, pulses: list[Pulse], now: float) -> None:
+        if now - self._looked_at < _LOOK_AT_NODES_S or self.regroup == pulses[0].group:
+            return
+        self._looked_at = now
+        free = nodes.free_resources() if len(pulses) < self._request.workers else []
+        if reason := self._regrouping.reason([pulse.node for pulse in pulses], nodes.draining(), free, now):
+            self.regroup = pulses[0].group
+            self._journal.event("regroup", f"{reason}; saving, to go on with other workers")
+
     def _restart(self, hung: Pulse) -> None:
-        there = NodeAffinitySchedulingStrategy(hung.node, soft=False)
-        killing = ray.remote(kill_worker).options(num_cpus=0, scheduling_strategy=there).remote(hung.pid)
+        killing = ray.remote(kill_worker).options(**nodes.on_node(hung.node)).remote(hung.pid)
         with contextlib.suppress(ray.exceptions.RayError):  # its node is gone, which Ray Train sees too
             if ray.get(killing, timeout=60):
                 self._journal.event(
@@ -97,10 +121,14 @@ class Watch:
     def _say_if_waiting(self, now: float) -> None:
         if now - self._said_waiting_at < _SAY_WAITING_S or now - self._idle_since < 2:
             return
-        groups = ray.util.placement_group_table().values()
         free, request = ray.available_resources(), self._request
-        short = free.get("CPU", 0) < request.cpus * request.workers or request.gpus
-        if short and any(group["state"] == "PENDING" for group in groups):
+        if request.room(nodes.free_resources()) < request.fewest and not self._is_starting():
             self._said_waiting_at = now
             has = f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs"
             self._journal.event("waiting", f"waiting for workers: {request}; the cluster has {has} free")
+
+    def _is_starting(self) -> bool:
+        """Whether the room is taken by a new group of workers, from which nothing has been heard yet."""
+        known = self._older_groups | {group.hex() for group in self._groups.ids}
+        groups = ray.util.placement_group_table().items()
+        return any(group["state"] == "CREATED" and name not in known for name, group in groups)

@@ -89,9 +89,11 @@ class Config:
             raise UserError("set only one of train.steps, train.tokens and train.epochs")
         if sum(source is not None for source in (self.data.path, self.data.mix, self.data.random)) > 1:
             raise UserError("set only one of data.path, data.mix and data.random")
-        if run.workers > train.batch_size:
+        if run.fewest_workers > run.most_workers:
+            raise UserError(f"run.workers takes the fewest first: {run.most_workers},{run.fewest_workers}")
+        if run.most_workers > train.batch_size:
             raise UserError(
-                f"run.workers ({run.workers}) cannot share a train.batch_size of {train.batch_size}; "
+                f"run.workers ({run.most_workers}) cannot share a train.batch_size of {train.batch_size}; "
                 "use fewer workers or a larger batch"
             )
         if (run.gpus_per_worker or run.accelerator) and run.device in ("cpu", "mps"):
@@ -100,7 +102,7 @@ class Config:
             raise UserError("run.gpus_per_worker is 0, so drop run.accelerator and run.device cuda")
         if run.accelerator and run.workers == 0:
             raise UserError("run.accelerator is a request to Ray; set run.workers to 1 or more")
-        if run.device == "mps" and run.workers > 1:
+        if run.device == "mps" and run.most_workers > 1:
             raise UserError("run.device mps cannot be shared; set run.workers to 0 or 1")
         if train.shard_group and train.sharding == "none":
             raise UserError("train.shard_group sizes the groups of train.sharding hybrid; set that too")

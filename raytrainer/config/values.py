@@ -3,6 +3,7 @@
 Flags, YAML, Python and stored configs all pass through here, so they agree on every value.
 """
 
+import contextlib
 import math
 import os
 import types
@@ -44,6 +45,7 @@ UpToOne = Annotated[float, Range(0, 1, open_low=True)]
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a mapping"}
+_NAMES[types.NoneType] = "null"
 
 
 def convert(key: str, value: Any, kind: Any) -> Any:
@@ -58,7 +60,7 @@ def describe(kind: Any) -> str:
     if origin is Annotated:
         return f"{describe(parts[0])} {parts[1]}"
     if origin in (Union, types.UnionType):
-        return f"{describe(parts[0])}, or null"
+        return ", or ".join(map(describe, parts))
     if origin is Literal:
         return "one of " + ", ".join(parts)
     if origin is tuple:
@@ -84,7 +86,7 @@ def _convert(value: Any, kind: Any) -> Any:
             raise ValueError
         return number
     if origin in (Union, types.UnionType):
-        return None if value is None or value == "null" else _convert(value, parts[0])
+        return _either(value, parts)
     if origin is Literal:
         spelled = "off" if value is False else value  # YAML reads a bare `off` as false
         return parts[parts.index(spelled)]
@@ -102,6 +104,16 @@ def _convert(value: Any, kind: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, str | Real | os.PathLike):
         raise TypeError
     return str(value) if kind is str else _number(value, kind)
+
+
+def _either(value: Any, kinds: tuple[Any, ...]) -> Any:
+    if types.NoneType in kinds and value in (None, "null"):
+        return None
+    *earlier, last = (kind for kind in kinds if kind is not types.NoneType)
+    for kind in earlier:
+        with contextlib.suppress(ValueError, TypeError):
+            return _convert(value, kind)
+    return _convert(value, last)
 
 
 def _number(value: Any, kind: type) -> float:

@@ -1,78 +1,45 @@
-"""`ray job submit` and `ray job stop`, against a head started in a checkout as the README says."""
+"""`ray job submit` and `ray job stop`, on a head and a second node."""
 
-import os
-import secrets
 import shutil
-import socket
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 
 import raytrainer
-from tests.cluster.support import descendants, wait_for_step
+from raytrainer.storage import Folder
+from tests.cluster.nodes import Cluster
+from tests.cluster.support import wait_for_step
 from tests.conftest import ROOT
-from tests.support import TINY, flags, json_lines, wait_for
+from tests.support import COMMAND, TINY, events, flags, json_lines, series, wait_for
 
 pytestmark = pytest.mark.ray
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def test_a_job_outlasts_a_node_and_stops_cleanly(tmp_path, text_file, s3):
+    run = f"{s3}/run"
+    Folder.at(s3).write("story.txt", text_file.read_bytes())
+    keys = TINY | {"run.workers": "1,2", "run.max_restarts": 0, "train.steps": 10**6, "run.dir": run}
+    script = ["python", "experiments/train.py", *flags(keys | {"data.path": f"{s3}/story.txt"})]
+    with Cluster(tmp_path, cpus=1) as cluster:
+        shutil.copytree(ROOT / "experiments", cluster.checkout / "experiments")
+        node = cluster.add_node()
 
+        # Each node has its own working directory, so this path is like a folder on the head's own disk.
+        unshared = flags({"run.dir": "/proc/self/cwd/run", "data.path": text_file})
+        said = cluster.run("env", f"RAY_ADDRESS={cluster.address}", *COMMAND, "train", *unshared, status=2)
+        assert "cannot see /proc/self/cwd/run; put it in a bucket" in said
+        assert not list(cluster.checkout.glob("run"))
 
-@pytest.fixture
-def head(tmp_path):
-    """Yields a function that runs `ray job ...` in the checkout, the checkout, and the head's home."""
-    checkout, home, dashboard = tmp_path / "checkout", tmp_path / "home", free_port()
-    shutil.copytree(ROOT / "experiments", checkout / "experiments")
-    home.mkdir()
-    (home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")  # so Ray asks no cloud
-    with tempfile.TemporaryDirectory() as scratch, (tmp_path / "head.log").open("w") as log:
-        environment = os.environ | {
-            "HOME": str(home),
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "RAY_AUTH_TOKEN": secrets.token_hex(16),
-            "RAY_TMPDIR": scratch,
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}",
-        }
-        ports = f"--port {free_port()} --dashboard-port {dashboard}"
-        start = f"ray start --head --block --disable-usage-stats {ports}"
-        process = subprocess.Popen(start.split(), cwd=checkout, env=environment, stdout=log, stderr=log)
-
-        def job(*words):
-            done = subprocess.run(
-                ["ray", "job", *words], cwd=checkout, env=environment, capture_output=True, text=True
-            )
-            assert done.returncode == 0, done.stdout + done.stderr
-            return done.stdout
-
-        try:
-            wait_for(
-                lambda: "runtime started" in (tmp_path / "head.log").read_text() or process.poll() is not None
-            )
-            yield job, checkout, home
-        finally:
-            for member in (*descendants(process.pid), process):
-                subprocess.run(["kill", "-KILL", str(member.pid)], capture_output=True)
-            process.wait()
-
-
-def test_a_job_with_a_working_dir_saves_outside_it_and_stops_cleanly(head, text_file):
-    job, checkout, home = head
-    shutil.copy(text_file, checkout / "story.txt")
-    keys = TINY | {"run.workers": 1, "train.steps": 10**6, "data.path": "story.txt", "run.dir": "runs/job"}
-    script = ["python", "experiments/train.py", *flags(keys)]
-    job("submit", "--no-wait", "--submission-id", "one", "--working-dir", ".", "--", *script)
-    run = home / "raytrainer" / "runs" / "job"
-    wait_for_step(run, 20)
-    job("stop", "one")
-    status = raytrainer.status(run)
-    assert (status.state, status.reason) == ("stopped", "SIGTERM")
-    assert status.saved_step == json_lines(run)[-1]["step"]
-    assert f"raytrainer resume {run}" in job("logs", "one")
+        cluster.job("submit", "--no-wait", "--submission-id", "one", "--working-dir", ".", "--", *script)
+        wait_for_step(run, 20)
+        cluster.drain(node)
+        (resumed,) = wait_for(lambda: events(run, "resume"))
+        (started,) = events(run, "start")
+        assert ("on 2 x cpu" in started["text"], "on 1 x cpu" in resumed["text"]) == (True, True)
+        assert resumed["step"] >= 20  # and no interval would have saved so soon
+        wait_for_step(run, resumed["step"] + 5)
+        cluster.job("stop", "one")
+        status = wait_for(lambda: (now := raytrainer.status(run)).state != "running" and now)
+        assert f"raytrainer resume {run}" in cluster.job("logs", "one")
+    assert (status.state, status.reason, status.restarts) == ("stopped", "SIGTERM", 1)
+    assert series(run, "step") == list(range(status.saved_step + 1))
+    assert json_lines(run)[-1]["step"] == status.saved_step
