@@ -1,6 +1,8 @@
 """Where the work happens: in this process, or on Ray."""
 
 import contextlib
+import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -8,6 +10,7 @@ import torch
 
 from raytrainer.config import Config
 from raytrainer.generation.devices import choose_device
+from raytrainer.storage.folder import Folder, caching_beside
 from raytrainer.training.job import Job
 from raytrainer.training.journal import Journal
 from raytrainer.training.messages import DirectLink, Ending, Listener
@@ -42,6 +45,15 @@ class LocalRunner:
                 return train_job(job, World(self._device), DirectLink(journal.listener, stop.wanted))
         finally:
             torch.set_num_threads(threads)
+
+
+def cache_for(config: Config, folder: Folder) -> contextlib.AbstractContextManager[None]:
+    """On the user's own cluster, other nodes must reach the prepared data."""
+    if config.run.workers == 0 or not ("ray" in sys.modules or os.environ.get("RAY_ADDRESS")):
+        return contextlib.nullcontext()
+    from raytrainer.cluster.connection import joins_cluster
+
+    return caching_beside(folder) if joins_cluster() else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

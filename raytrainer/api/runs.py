@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
-from raytrainer.api.runners import runner_for
+from raytrainer.api.runners import cache_for, runner_for
 from raytrainer.config import Config, load_config
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder, output_folder
@@ -68,7 +68,7 @@ def resume(
 
 def _command(config: Config, folder: Folder, allowed: Collection[str], reset: list[str]) -> RunStatus:
     stop = Stop(config.train.max_minutes)
-    with commanding(folder), contextlib.closing(Display()) as display:
+    with commanding(folder), cache_for(config, folder), contextlib.closing(Display()) as display:
         journal, checkpoint = Journal(folder, display), None
         if folder.has(RUN.file):
             RunState.read(folder)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from raytrainer.api.runners import local_device
+from raytrainer.api.runners import cache_for, local_device
 from raytrainer.config import Config, load_config
 from raytrainer.errors import RunFailed
 from raytrainer.sweeps.design import Design
@@ -29,7 +29,7 @@ def tune(
     if not isinstance(config, Config):
         config = load_config(None, config) if isinstance(config, Mapping) else load_config(config)
     stop, folder = Stop(config.tune.minutes or config.train.max_minutes), sweep_folder(config, fresh)
-    with sweeping(folder), contextlib.closing(SweepDisplay()) as display:
+    with sweeping(folder), cache_for(config, folder), contextlib.closing(SweepDisplay()) as display:
         plan = plan_new(config, folder)
         design = Design.of(config, plan.config)
         ledger = earlier_ledger(folder, design.config, plan.data.fingerprint)

@@ -14,6 +14,7 @@ from prometheus_client import Metric
 from ray import serve
 
 from raytrainer.cluster.connection import connect, is_private, joins_cluster
+from raytrainer.cluster.settings import node_settings
 from raytrainer.errors import RunFailed, UserError
 from raytrainer.generation.devices import choose_device
 from raytrainer.generation.engine import SLOTS
@@ -148,13 +149,14 @@ def _autoscaling(settings: ServeSettings, slots: int) -> dict[str, float]:
     }
 
 
-def _resources(settings: ServeSettings) -> tuple[int, dict[str, float]]:
+def _resources(settings: ServeSettings) -> tuple[int, dict[str, Any]]:
     """A replica's threads, and what it asks Ray for. A private cluster cannot grow, so all must fit now."""
     present, replicas = ray.cluster_resources(), settings.most_replicas
     may_use_gpu = settings.device == "auto" and not settings.quantize
     gpus = int(settings.device == "cuda" or (may_use_gpu and present.get("GPU", 0) > 0))
     if not is_private():
-        return settings.threads or 1, {"num_cpus": settings.threads or 1, "num_gpus": gpus}
+        threads = settings.threads or 1
+        return threads, {"num_cpus": threads, "num_gpus": gpus, "runtime_env": {"env_vars": node_settings()}}
     if gpus * replicas > present.get("GPU", 0):
         raise UserError(
             f"{replicas} replicas need a GPU each, and this machine has {present.get('GPU', 0):g}; "

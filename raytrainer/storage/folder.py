@@ -6,6 +6,7 @@ import os
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,6 +14,7 @@ from raytrainer.errors import UserError
 
 PARTIAL = ".partial"
 """The suffix of a file that is being written."""
+_SHARED_CACHE: "ContextVar[Folder | None]" = ContextVar("shared_cache", default=None)
 
 
 def is_uri(location: object) -> bool:
@@ -162,9 +164,19 @@ def output_folder(location: str | os.PathLike[str]) -> Folder:
 
 
 def cache_folder() -> Folder:
-    """Where prepared data is kept. Many nodes need one that they all reach."""
+    """Where prepared data is kept."""
     chosen = os.environ.get("RAYTRAINER_CACHE")
-    return Folder.at(chosen) if chosen else local_cache_folder()
+    return Folder.at(chosen) if chosen else _SHARED_CACHE.get() or local_cache_folder()
+
+
+@contextlib.contextmanager
+def caching_beside(folder: Folder) -> Iterator[None]:
+    """Inside, prepared data is by default kept where all who reach `folder` reach it too."""
+    before = _SHARED_CACHE.set(folder.parent / ".prepared")
+    try:
+        yield
+    finally:
+        _SHARED_CACHE.reset(before)
 
 
 def local_cache_folder() -> Folder:

@@ -1,7 +1,8 @@
-"""A cluster of real Ray nodes on this machine, started with `ray start` as the manual says."""
+"""A cluster of real Ray nodes on this machine."""
 
 import contextlib
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -15,9 +16,17 @@ import psutil
 from tests.support import wait_for
 
 _DRAIN = "ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION --reason-message spot"
-_NODE_WITH = (
-    "import ray; ray.init('auto'); print(*(n['NodeID'] for n in ray.nodes() if {!r} in n['Resources']))"
-)
+# `ray start --address` refuses to run while a node's address is held to loopback.
+_NODE = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+ports = {"min_worker_port": 0, "max_worker_port": 0, "node_manager_port": 0, "include_log_monitor": False}
+options = RayParams(gcs_address=sys.argv[1], num_cpus=1, object_store_memory=2**28, **ports)
+print("runtime started", Node(options, head=False, spawn_reaper=False).node_id, flush=True)
+signal.pause()
+"""
 
 
 def free_port():
@@ -51,31 +60,20 @@ class Cluster(contextlib.ExitStack):
             "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}",
         }
         options = f"--head --port {port} --dashboard-port {dashboard} --num-cpus {cpus}"
-        self.head = self._start(options, self.checkout, self.environment)
+        self.head = self._start(
+            f"ray start --block --disable-usage-stats {options}".split(), self.checkout, self.environment
+        )
 
     def add_node(self):
         """It knows no storage setting, so it has only those that a job brings along."""
-        name = uuid.uuid4().hex
-        (folder := self.folder / name).mkdir()
+        (folder := self.folder / uuid.uuid4().hex).mkdir()
         environment = {k: v for k, v in self.environment.items() if not k.startswith("AWS_")}
         environment |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:1", "AWS_EC2_METADATA_DISABLED": "true"}
-        ports = f"--min-worker-port 0 --max-worker-port 0 --dashboard-agent-listen-port {free_port()}"
-        options = f'--address {self.address} --num-cpus 1 --resources {{"{name}":1}} {ports}'
-        node = self._start(options, folder, environment)
-        node.resource = name
-        return node
+        return self._start([sys.executable, "-c", _NODE, self.address], folder, environment)
 
     def drain(self, node):
-        node_id = self.run("python", "-c", _NODE_WITH.format(node.resource)).split()[-1]
-        self.run(
-            *_DRAIN.split(),
-            "--address",
-            self.address,
-            "--node-id",
-            node_id,
-            "--deadline-remaining-seconds",
-            "600",
-        )
+        node_id = re.search(r"runtime started (\w+)", node.log.read_text())[1]
+        self.run(*_DRAIN.split(), "--address", self.address, "--node-id", node_id)
 
     def kill(self, node):
         """Without warning, and all its processes at once."""
@@ -93,11 +91,11 @@ class Cluster(contextlib.ExitStack):
         assert done.returncode == status, done.stdout + done.stderr
         return done.stderr + done.stdout
 
-    def _start(self, options, folder, environment):
+    def _start(self, command, folder, environment):
         log = self.folder / f"{folder.name}.log"
-        command = ["ray", "start", "--block", "--disable-usage-stats", *options.split()]
         with log.open("w") as file:
             node = subprocess.Popen(command, cwd=folder, env=environment, stdout=file, stderr=file)
+        node.log = log
         self.callback(self.kill, node)
         wait_for(lambda: "runtime started" in log.read_text() or node.poll() is not None)
         assert node.poll() is None, log.read_text()

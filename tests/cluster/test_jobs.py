@@ -5,7 +5,6 @@ import shutil
 import pytest
 
 import raytrainer
-from raytrainer.storage import Folder
 from tests.cluster.nodes import Cluster
 from tests.cluster.support import wait_for_step
 from tests.conftest import ROOT
@@ -16,9 +15,9 @@ pytestmark = pytest.mark.ray
 
 def test_a_job_outlasts_a_node_and_stops_cleanly(tmp_path, text_file, s3):
     run = f"{s3}/run"
-    Folder.at(s3).write("story.txt", text_file.read_bytes())
+    raytrainer.prepare(text_file, f"{s3}/data", workers=0)
     keys = TINY | {"run.workers": "1,2", "run.max_restarts": 0, "train.steps": 10**6, "run.dir": run}
-    script = ["python", "experiments/train.py", *flags(keys | {"data.path": f"{s3}/story.txt"})]
+    script = ["python", "experiments/train.py", *flags(keys | {"data.path": f"{s3}/data"})]
     with Cluster(tmp_path, cpus=1) as cluster:
         shutil.copytree(ROOT / "experiments", cluster.checkout / "experiments")
         node = cluster.add_node()
