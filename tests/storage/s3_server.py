@@ -97,8 +97,9 @@ class Relay:
             while True:
                 client, _ = self._listener.accept()
                 server = socket.create_connection(("127.0.0.1", self._target))
+                for end in (client, server):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 for ends in ((client, server), (server, client)):
-                    ends[1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     sizes = self.answered if ends[0] is server else []
                     threading.Thread(target=self._pump, args=(*ends, sizes), daemon=True).start()
 
