@@ -54,7 +54,7 @@ def last_step() -> int:
 
 def submit(cluster: Cluster, keys: dict[str, Any]) -> None:
     shutil.copytree(ROOT / "experiments", cluster.checkout / "experiments")
-    cluster.job("submit", "--no-wait", "--", "python", "experiments/train.py", "shakespeare", *flags(keys))
+    cluster.job("submit", "--no-wait", "--", "python", "experiments/train.py", "quickstart", *flags(keys))
 
 
 def report(what: str, since: float, reached: int, start: dict[str, Any]) -> None:
@@ -87,13 +87,13 @@ def break_a_run(scratch: Path, keys: dict[str, Any], leg: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--steps", type=int, default=1500)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, seaweed(Path(name)) as port:
         os.environ.update(settings(port))
         raytrainer.prepare(args.text, "s3://bucket/data", tokenizer="char", workers=0)
         keys = {"data.path": "s3://bucket/data", "train.steps": args.steps, "checkpoint.every": 100}
-        keys |= {"train.batch_size": 15, "run.threads": 1, "sample.count": 0}  # two workers get 7 and 8
+        keys |= {"train.batch_size": 7, "run.threads": 1, "sample.count": 0}  # two workers get 3 and 4
         elastic = {"run.dir": RUN, "run.workers": "1,2", "run.max_restarts": 0}
         break_a_run(Path(name), keys | elastic, leg=150)
         for event in json_lines(RUN, "events.jsonl"):
@@ -101,16 +101,15 @@ def main() -> None:
                 f"  {time.strftime('%X', time.localtime(event['time']))} {event['step']} {event['text'][:90]}"
             )
         alone = {"run.dir": f"{name}/unbroken", "run.workers": 0}
-        whole = raytrainer.train(raytrainer.load_config("shakespeare", keys | alone))
+        whole = raytrainer.train(raytrainer.load_config("quickstart", keys | alone))
         ours, theirs = (json_lines(run)[-1] for run in (RUN, whole.dir))
         same_steps = [line["step"] for line in json_lines(RUN)] == [
             line["step"] for line in json_lines(whole.dir)
         ]
     print(f"{'each' if same_steps else 'NOT each'} step is logged once")
     broken, unbroken = ours["val/loss"], theirs["val/loss"]
-    print(
-        f"validation loss {broken:.4f} at step {ours['step']}, unbroken {unbroken:.4f}: {broken / unbroken - 1:+.2%}"
-    )
+    print(f"validation loss {broken:.4f} at step {ours['step']}")
+    print(f"unbroken {unbroken:.4f} at step {theirs['step']}: {broken / unbroken - 1:+.2%}")
 
 
 if __name__ == "__main__":

@@ -78,8 +78,8 @@ def _other_nodes() -> dict[str, str]:
 def _require(
     hosts: Mapping[str, str], sees: Callable[[], bool], place: Folder, settings: Mapping[str, str]
 ) -> None:
-    asking = ray.remote(sees).options(runtime_env={"env_vars": dict(settings)}, max_retries=0)
-    answers = {node: asking.options(**on_node(node)).remote() for node in hosts}
+    options: dict[str, Any] = {"runtime_env": {"env_vars": dict(settings)}, "max_retries": 0}
+    answers = {node: ray.remote(sees).options(**options, **on_node(node)).remote() for node in hosts}
     for node, answer in answers.items():
         who = f"the node {hosts[node]}"
         try:
