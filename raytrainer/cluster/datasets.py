@@ -1,16 +1,18 @@
 """The Ray Data pipelines: one that prepares shards, and one that reads a worker's batches."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import ray.data
 from ray import cloudpickle
 
+from raytrainer.cluster import nodes
 from raytrainer.cluster.settings import node_settings
 from raytrainer.data.feed import Share
-from raytrainer.data.preparation import PrefersGpu
+from raytrainer.data.preparation import PrefersGpu, StaysHere
 from raytrainer.data.windows import Rows
 from raytrainer.errors import UserError
 
@@ -22,11 +24,18 @@ def map_on_cluster(
 ) -> Iterator[Any]:
     """`map`, a task for each item, with results as they come. A user's mistake is raised here as it is."""
     _configure()
-    on_gpu = isinstance(function, PrefersGpu) and ray.cluster_resources().get("GPU", 0) >= 1
-    resources: dict[str, Any] = {"num_gpus": 1} if on_gpu else {}
+    options: dict[str, Any] = {}
+    present: Mapping[str, float] = ray.cluster_resources()
     if settings := node_settings():
-        resources["runtime_env"] = {"env_vars": settings}
-    dataset = _mapped(function, items, compute=ray.data.TaskPoolStrategy(size=workers), **resources)
+        options["runtime_env"] = {"env_vars": settings}
+    if isinstance(function, StaysHere):
+        function, present = function.function, nodes.own_resources()
+        options["label_selector"] = {"ray.io/node-id": nodes.this_node()}
+        if not present.get("CPU"):  # a head that offers none
+            options["num_cpus"], workers = 0, workers or os.cpu_count()
+    if isinstance(function, PrefersGpu) and present.get("GPU", 0) >= 1:
+        options["num_gpus"] = 1
+    dataset = _mapped(function, items, compute=ray.data.TaskPoolStrategy(size=workers), **options)
     batches = dataset.iter_batches(batch_size=None, prefetch_batches=0)
     return (_result(packed) for batch in batches for packed in batch["result"])
 

@@ -64,9 +64,6 @@ class RayLink:
         orders: Orders = ray.get(self._supervisor.post.remote(self._pulse(), []))
         return orders.regroup == self._group and not orders.stop
 
-    def save_wanted(self) -> bool:
-        return False
-
     def close(self) -> None:
         self._closing.set()
         self._thread.join()

@@ -19,6 +19,10 @@ def all_resources() -> list[Resources]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
+def own_resources() -> Resources:
+    return next(node["Resources"] for node in ray.nodes() if node["NodeID"] == this_node())
+
+
 def free_resources() -> list[Resources]:
     """Of each node that is staying."""
     leaving = draining()

@@ -48,10 +48,15 @@ class RayRunner:
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
         self._start()
-        busy = ray.available_resources().get("CPU", 0) < 1
+        alone = len(items) == 1  # quicker here, while the trainer starts
+        busy = not alone and ray.available_resources().get("CPU", 0) < 1 <= ray.cluster_resources().get(
+            "CPU", 0
+        )
         self._display(
             Event("prepare", "waiting for a free CPU to prepare the data" if busy else "preparing the data")
         )
+        if alone:
+            return map(function, items)
         from raytrainer.cluster.datasets import map_on_cluster
 
         return map_on_cluster(function, items)

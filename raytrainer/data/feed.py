@@ -40,11 +40,14 @@ class Feed:
 
     def expect(self, first: int, stop: int) -> None:
         """Start to read the two segments from batch `first` on, short of batch `stop`. Forget the others."""
-        current = next((batches for batches in self._segments if first in batches), self._from(first, stop))
-        wanted = filter(None, (current, self._from(current.stop, stop)))
+        current = next((batches for batches in self._segments if first in batches), None)
+        if current is None:
+            # The loop waits for this one, so it is short, and read here while the reader warms up.
+            current = range(first, min(first + max(1, self._length // 8), stop))
+            self._segments = {current: self._thread.submit(self._share.read, current)} if current else {}
         self._segments = {
             batches: self._segments.get(batches) or self._thread.submit(self._reader, self._share, batches)
-            for batches in wanted
+            for batches in filter(None, (current, self._from(current.stop, stop)))
         }
 
     def rows(self, batch: int, stop: int) -> Rows:

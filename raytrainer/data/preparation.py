@@ -38,6 +38,16 @@ class PrefersGpu:
         return self.function(item)
 
 
+@dataclass(frozen=True)
+class StaysHere:
+    """A function that a mapper must call on this machine, whose files it needs."""
+
+    function: Callable[[Any], Any]
+
+    def __call__(self, item: Any) -> Any:
+        return self.function(item)
+
+
 class Preparation(ABC):
     """Raw data that has been found and checked. Making one raises whatever the user must mend."""
 
@@ -96,9 +106,14 @@ class Preparation(ABC):
         return None
 
     def build(self, folder: Folder, mapper: Mapper = map) -> Corpus:
+        def here(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]:
+            return mapper(StaysHere(function), items)
+
         with folder.lock(_LOCK, wait_s=-1):
             try:
-                return self.existing(folder) or self._build(folder, mapper)
+                return self.existing(folder) or self._build(
+                    folder, mapper if self.runs_anywhere(folder) else here
+                )
             except OSError as error:
                 raise UserError(f"cannot prepare the data in {folder} ({error.strerror or error})") from None
 

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import raytrainer
+from raytrainer.storage import Folder
 from tests.cluster.nodes import Cluster
 from tests.cluster.support import wait_for_step
 from tests.conftest import ROOT
@@ -15,9 +16,9 @@ pytestmark = pytest.mark.ray
 
 def test_a_job_outlasts_a_node_and_stops_cleanly(tmp_path, text_file, s3):
     run = f"{s3}/run"
-    raytrainer.prepare(text_file, f"{s3}/data", workers=0)
+    Folder.at(s3).write("story.txt", text_file.read_bytes())
     keys = TINY | {"run.workers": "1,2", "run.max_restarts": 0, "train.steps": 10**6, "run.dir": run}
-    script = ["python", "experiments/train.py", *flags(keys | {"data.path": f"{s3}/data"})]
+    script = ["python", "experiments/train.py", *flags(keys | {"data.path": f"{s3}/story.txt"})]
     with Cluster(tmp_path, cpus=1) as cluster:
         shutil.copytree(ROOT / "experiments", cluster.checkout / "experiments")
         node = cluster.add_node()
@@ -29,12 +30,12 @@ def test_a_job_outlasts_a_node_and_stops_cleanly(tmp_path, text_file, s3):
         assert not list(cluster.checkout.glob("run"))
 
         cluster.job("submit", "--no-wait", "--submission-id", "one", "--working-dir", ".", "--", *script)
-        wait_for_step(run, 20)
+        wait_for_step(run, 140)  # the first 128 batches do not come through Ray Data
         cluster.drain(node)
         (resumed,) = wait_for(lambda: events(run, "resume"))
         (started,) = events(run, "start")
         assert ("on 2 x cpu" in started["text"], "on 1 x cpu" in resumed["text"]) == (True, True)
-        assert resumed["step"] >= 20  # and no interval would have saved so soon
+        assert resumed["step"] >= 140  # and no interval would have saved so soon
         wait_for_step(run, resumed["step"] + 5)
         cluster.job("stop", "one")
         status = wait_for(lambda: (now := raytrainer.status(run)).state != "running" and now)
