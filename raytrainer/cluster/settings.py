@@ -3,6 +3,7 @@
 import os
 
 from raytrainer.cluster.connection import is_private
+from raytrainer.storage.hub import hub_token
 
 # Nothing that names a file or a socket, which another node would not have.
 _NAMES = (
@@ -24,10 +25,8 @@ def node_settings() -> dict[str, str]:
     """None for a private cluster, whose processes inherit them."""
     if is_private():
         return {}
-    from huggingface_hub import get_token
-
     settings = {name: value for name, value in os.environ.items() if name in _NAMES or _is_for_wandb(name)}
-    return settings | ({"HF_TOKEN": token} if (token := get_token()) else {})
+    return settings | ({"HF_TOKEN": token} if (token := hub_token()) else {})
 
 
 def _is_for_wandb(name: str) -> bool:

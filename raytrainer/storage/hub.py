@@ -47,7 +47,7 @@ class HubRepo:
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(*args, **{**options, "delay": 2})
 
-        token = _token()
+        token = hub_token()
         try:
             return Path(
                 snapshot_download(
@@ -85,7 +85,7 @@ class HubWriter:
         """Creates the repository if need be, since only that proves that the token can."""
         if not (match := _NAME.fullmatch(name)) or match["revision"]:
             raise UserError(f"a Hub repository is named OWNER/NAME, not {name!r}")
-        if (token := _token()) is None:
+        if (token := hub_token()) is None:
             raise UserError(f"pushing to {name} needs a token; set HF_TOKEN in the environment or in .env")
         writer = cls(name, token)
         with writer._explained():
@@ -122,7 +122,7 @@ class HubWriter:
             raise UserError(f"cannot push to {self.name}: {reason}") from None
 
 
-def _token() -> str | None:
+def hub_token() -> str | None:
     """From HF_TOKEN, else from `.env` in the current folder, else from `hf auth login`."""
     from dotenv import dotenv_values
     from huggingface_hub import get_token

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import secrets
-import socket
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.serving.servers import free_port
 from tests.support import wait_for
 
 _DRAIN = "ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION --reason-message spot"
@@ -27,12 +27,6 @@ options = RayParams(gcs_address=sys.argv[1], num_cpus=1, object_store_memory=2**
 print("runtime started", Node(options, head=False, spawn_reaper=False).node_id, flush=True)
 signal.pause()
 """
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class Cluster(contextlib.ExitStack):
