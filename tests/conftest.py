@@ -99,6 +99,21 @@ def page(browser):
 
 
 @pytest.fixture(scope="session")
+def gcs_emulator(tmp_path_factory):
+    from tests.storage.gcs_server import emulator
+
+    with emulator(tmp_path_factory.mktemp("gcs")) as url, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STORAGE_EMULATOR_HOST", url)
+        yield
+
+
+@pytest.fixture
+def gs(gcs_emulator):
+    """The URI of an empty folder."""
+    return f"gs://bucket/{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture(scope="session")
 def text_file(tmp_path_factory):
     from tests.support import made_up_text
 

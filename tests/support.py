@@ -1,5 +1,6 @@
 import json
 import random
+import socket
 import sys
 import time
 
@@ -64,6 +65,12 @@ def assert_same_run(one, other):
     ours, theirs = last_weights(one), last_weights(other)
     assert ours.keys() == theirs.keys()
     assert [name for name in ours if not ours[name].equal(theirs[name])] == []
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def wait_for(condition, seconds=180):

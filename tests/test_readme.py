@@ -14,8 +14,7 @@ from tests.cluster.support import running, wait_for_step
 from tests.conftest import ROOT
 from tests.generation.models import write_tiny
 from tests.music import CHUNK, songs
-from tests.serving.servers import free_port
-from tests.support import TINY, flags, series, wait_for
+from tests.support import TINY, flags, free_port, series, wait_for
 
 README = (ROOT / "README.md").read_text()
 SECTIONS = {

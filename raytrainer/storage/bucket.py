@@ -57,12 +57,20 @@ class Bucket:
         return None if info.type == pyarrow.fs.FileType.NotFound else _entry(info.base_name, info)
 
     def list(self, key: str, recursive: bool = False) -> list[Entry]:
+        if self.scheme == "gs" and not recursive:  # pyarrow lists no folder there that lacks a marker object
+            below = self.list(key, recursive=True)
+            folders = {
+                entry.name.partition("/")[0] for entry in below if entry.size is None or "/" in entry.name
+            }
+            files = (entry for entry in below if entry.size is not None and "/" not in entry.name)
+            return sorted([*files, *(Entry(name, None, 0) for name in folders)], key=lambda entry: entry.name)
         selector = pyarrow.fs.FileSelector(self._full(key), allow_not_found=True, recursive=recursive)
         try:
             infos = self._ask(lambda files: files.get_file_info(selector))
         except NotADirectoryError:
             return []
-        return sorted(_entry(info.path[len(selector.base_dir) + 1 :].rstrip("/"), info) for info in infos)
+        entries = (_entry(info.path[len(selector.base_dir) + 1 :].rstrip("/"), info) for info in infos)
+        return sorted(entries, key=lambda entry: entry.name)
 
     def get(self, key: str) -> bytes:
         def whole(files: pyarrow.fs.FileSystem) -> bytes:

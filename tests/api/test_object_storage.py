@@ -1,4 +1,4 @@
-"""Runs, sweeps and models in a real S3 server."""
+"""Runs, sweeps and models in a real S3 server, and in an emulator of Google's store."""
 
 import threading
 
@@ -6,7 +6,7 @@ import pytest
 
 import raytrainer
 from raytrainer.storage import Folder, bucket
-from tests.support import assert_same_run, wait_for
+from tests.support import assert_same_run, events, wait_for
 
 
 def test_a_run_outlasts_an_outage_during_a_save_and_ends_as_on_a_disk(tiny, text_file, s3, s3_relay, capsys):
@@ -40,6 +40,15 @@ def test_a_run_outlasts_an_outage_during_a_save_and_ends_as_on_a_disk(tiny, text
         exported = raytrainer.export(status.dir, f"{s3}/{format}", format)
         texts = [raytrainer.load(at).generate("The", max_tokens=8, seed=1) for at in (exported, on_disk.dir)]
         assert texts[0] == texts[1]
+
+
+def test_a_run_resumes_from_googles_store(tiny, gs):
+    on_disk = raytrainer.train(tiny({"train.steps": 2}))
+    raytrainer.train(tiny({"train.steps": 2, "run.dir": gs}))
+    for run in (on_disk.dir, gs):
+        raytrainer.resume(run, {"train.steps": 4})
+    assert [event["step"] for event in events(gs, "resume")] == [2]
+    assert_same_run(on_disk.dir, gs)
 
 
 def test_a_sweep_lives_in_a_bucket_and_serves_as_a_model(tiny, s3):

@@ -6,7 +6,7 @@ import pytest
 
 from raytrainer.cli import main
 from tests.generation.models import write_tiny
-from tests.serving.servers import free_port
+from tests.support import free_port
 
 
 @pytest.fixture

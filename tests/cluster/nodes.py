@@ -12,8 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.serving.servers import free_port
-from tests.support import wait_for
+from tests.support import free_port, wait_for
 
 _DRAIN = "ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION --reason-message spot"
 # `ray start --address` refuses to run while a node's address is held to loopback.

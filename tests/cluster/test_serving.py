@@ -14,7 +14,8 @@ import yaml
 import raytrainer
 from raytrainer.serving.settings import API_KEY_VARIABLE
 from tests.generation.models import write_tiny
-from tests.serving.servers import Server, chat_tokenizer, free_port, wait_until
+from tests.serving.servers import Server, chat_tokenizer
+from tests.support import free_port, wait_for
 
 ENDLESS = {"prompt": "hello", "max_tokens": 10**6, "temperature": 0}
 
@@ -74,7 +75,7 @@ def test_a_client_that_leaves_frees_its_place_even_if_it_does_not_stream(server)
         server.http.post("/v1/completions", json=ENDLESS, timeout=1)
     with server.stream(**ENDLESS) as events:
         next(events)
-    wait_until(lambda: server.metric("sequences_total", finish="cancelled") == 2)
+    wait_for(lambda: server.metric("sequences_total", finish="cancelled") == 2)
     assert list(running(server).values()) == [0, 0]
 
 
@@ -103,7 +104,7 @@ def test_a_killed_replica_loses_only_its_own_requests_and_comes_back(server):
         (written,) = server.samples("generated_tokens_total", replica=survivor["replica_id"])
         for _ in range(int(written.value)):  # more than it had written by now
             assert json.loads(next(streams[survivor["replica_id"]]))["choices"]
-    wait_until(lambda: len(running(server).keys() - {victim["replica_id"]}) == 2)
+    wait_for(lambda: len(running(server).keys() - {victim["replica_id"]}) == 2)
 
 
 def test_the_config_file_of_the_manual_builds_an_autoscaling_application(ray_cluster, monkeypatch):

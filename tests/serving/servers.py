@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-import socket
 import threading
-import time
 from dataclasses import dataclass
 
 import httpx
@@ -16,6 +14,7 @@ from raytrainer.serving.app import create_app
 from raytrainer.serving.service import Service
 from raytrainer.serving.settings import ServeSettings, key_digest
 from raytrainer.tokenizers.subword import SubwordTokenizer
+from tests.support import wait_for
 
 CHAT_TEMPLATE = """{% for message in messages %}
     {% if loop.last and message.role == 'system' %}{{ raise_exception('end with a user') }}{% endif %}
@@ -28,19 +27,6 @@ def chat_tokenizer(template=CHAT_TEMPLATE):
     plain = SubwordTokenizer.train(["user: hello there, assistant: hello, naïve 東京 system"] * 2, 300)
     settings = json.dumps({"chat_template": template, "eos_token": "<|endoftext|>"})
     return SubwordTokenizer(plain.files() | {"tokenizer_config.json": settings.encode()})
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
-    return result
 
 
 @dataclass
@@ -88,7 +74,7 @@ def serving(model, key=None, **settings):
     thread = threading.Thread(target=server.run)
     thread.start()
     try:
-        wait_until(lambda: server.started)
+        wait_for(lambda: server.started)
         yield Server(f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}", key, service)
     finally:
         server.should_exit = True

@@ -8,7 +8,8 @@ import raytrainer
 from raytrainer.tokenizers.audio.reading import Upload, probe
 from raytrainer.tokenizers.audio.writing import audio_bytes
 from tests.music import melody, music_run, write_song
-from tests.serving.servers import serving, wait_until
+from tests.serving.servers import serving
+from tests.support import wait_for
 
 ROUTE = "/v1/audio/generations"
 
@@ -47,7 +48,7 @@ def test_with_no_length_given_the_limit_still_holds(music):
     assert reply["seconds"] == probe(Upload(base64.b64decode(reply["wav"]))).seconds == 0.25
     assert base64.b64decode(reply["spectrogram"]).startswith(b"\x89PNG")
     assert music.http.post(ROUTE).content.startswith(b"RIFF")
-    wait_until(lambda: music.metric("running_sequences") == 0)
+    wait_for(lambda: music.metric("running_sequences") == 0)
 
 
 def codes_file(groups):

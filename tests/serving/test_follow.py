@@ -3,7 +3,8 @@ import json
 import raytrainer
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import best_first
-from tests.serving.servers import serving, wait_until
+from tests.serving.servers import serving
+from tests.support import wait_for
 
 GREEDY = {"prompt": "the ", "temperature": 0}
 
@@ -23,7 +24,7 @@ def test_new_requests_get_the_new_best_and_open_ones_keep_their_own(tiny):
         chunks = [json.loads(next(events))]
         raytrainer.resume(config.run.dir, {"train.steps": 30})
         new = raytrainer.load(config.run.dir)
-        wait_until(lambda: step(server) == new.step)
+        wait_for(lambda: step(server) == new.step)
         assert new.step > old.step
         assert (
             server.text(**GREEDY)

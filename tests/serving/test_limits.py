@@ -13,7 +13,8 @@ from schemathesis.specs.openapi.checks import response_schema_conformance
 
 from raytrainer.tokenizers.text import CharTokenizer
 from tests.generation.models import write_tiny
-from tests.serving.servers import serving, wait_until
+from tests.serving.servers import serving
+from tests.support import wait_for
 
 JSON = {"Content-Type": "application/json"}
 ENDLESS = {"max_tokens": 10**6, "temperature": 0}
@@ -116,12 +117,12 @@ def small(tmp_path):
 def test_a_short_request_passes_long_ones_and_a_full_server_says_so(small):
     with contextlib.ExitStack() as clients:
         streams = [clients.enter_context(small.stream(**ENDLESS)) for _ in range(3)]
-        wait_until(lambda: small.metric("waiting_sequences") == 1)
+        wait_for(lambda: small.metric("waiting_sequences") == 1)
         assert len(small.text(max_tokens=5, temperature=0)) == 5
         streams.append(clients.enter_context(small.stream(**ENDLESS)))
         assert_refused(refused := small.complete(max_tokens=5), 503)
         assert refused.headers["Retry-After"] == "1"
-    wait_until(lambda: small.metric("sequences_total", finish="cancelled") == 4)
+    wait_for(lambda: small.metric("sequences_total", finish="cancelled") == 4)
     assert small.metric("running_sequences") == small.metric("waiting_sequences") == 0
     assert len(small.text(max_tokens=70, temperature=0)) == 70
 

@@ -5,7 +5,8 @@ from raytrainer.tokenizers.subword import SubwordTokenizer
 from raytrainer.tokenizers.text import CharTokenizer
 from tests.generation.models import write_tiny
 from tests.music import music_run, write_song
-from tests.serving.servers import serving, wait_until
+from tests.serving.servers import serving
+from tests.support import wait_for
 
 MARKUP = "<img src=x onerror=alert(1)>"
 
@@ -64,7 +65,7 @@ def test_stop_frees_the_slot(page, tmp_path):
         page.get_by_role("button", name="Generate").click()
         expect(page.locator("#written")).not_to_be_empty()
         page.get_by_role("button", name="Stop").click()
-        wait_until(lambda: server.metric("sequences_total", finish="cancelled") == 1)
+        wait_for(lambda: server.metric("sequences_total", finish="cancelled") == 1)
         expect(page.get_by_role("alert")).to_be_hidden()
 
 

@@ -1,4 +1,4 @@
-"""What a folder does, on a disk and in S3 alike."""
+"""What a folder does, on a disk and in each object store alike."""
 
 import pickle
 
@@ -8,9 +8,11 @@ from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 
 
-@pytest.fixture(params=["disk", "s3"])
+@pytest.fixture(params=["disk", "s3", "gs"])
 def folder(request, tmp_path):
-    return Folder.at(request.getfixturevalue("s3") if request.param == "s3" else tmp_path / "folder")
+    return Folder.at(
+        tmp_path / "folder" if request.param == "disk" else request.getfixturevalue(request.param)
+    )
 
 
 def test_files_are_written_listed_and_removed(folder):
