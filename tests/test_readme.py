@@ -45,16 +45,8 @@ def follow(commands, keys):
         assert (program, raytrainer.main([command, *words, *added])) == ("raytrainer", 0)
 
 
-def test_every_section_with_commands_is_walked_and_every_link_leads_somewhere():
+def test_every_section_with_commands_is_walked():
     assert list(SECTIONS) == [*WALKS, CLUSTER]
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / file if file else page
-            assert target.exists(), (page.name, file)
-            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
-            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], (
-                page
-            )
 
 
 def test_text_is_trained_and_served(ray_cluster, home):

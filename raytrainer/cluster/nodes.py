@@ -1,16 +1,18 @@
 """What the cluster's nodes have, which of them are leaving, and what they can reach."""
 
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
 from ray._private import state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raytrainer.cluster.settings import node_settings
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.storage.folder import PARTIAL
+from raytrainer.storage.sharing import Probe, require_visible
 
 Resources = Mapping[str, float]
 
@@ -52,46 +54,36 @@ def is_lost(node: str) -> bool:
     return False
 
 
-def require_shared(folder: Folder, settings: Mapping[str, str]) -> None:
+def require_shared(folder: Folder) -> None:
     """Every node must find a file just written here, which an older folder of the same name would lack."""
-    if others := _other_nodes():
+    if _other_nodes():
         probe = f".probe-{uuid.uuid4().hex[:8]}{PARTIAL}"
         folder.write(probe, b"probe")
         try:
-            _require(others, lambda: folder.has(probe), folder, settings)
+            require_visible_everywhere([(folder, probe)])
         finally:
             folder.remove(probe)
 
 
-def require_readable(place: Folder, settings: Mapping[str, str]) -> None:
-    _require(_other_nodes(), lambda: place.exists(), place, settings)
+def require_visible_everywhere(probes: Sequence[Probe]) -> None:
+    def look() -> None:
+        require_visible(probes)
 
-
-def cannot_see(who: str, place: Folder) -> UserError:
-    return UserError(
-        f"{who} cannot see {place}; put it in a bucket, or on a file system that all nodes mount"
-    )
+    options: dict[str, Any] = {"runtime_env": {"env_vars": node_settings()}, "max_retries": 0}
+    hosts = _other_nodes()
+    answers = {node: ray.remote(look).options(**options, **on_node(node)).remote() for node in hosts}
+    for node, answer in answers.items():
+        try:
+            ray.get(answer)
+        except ray.exceptions.RayTaskError as error:
+            why = str(error.cause).strip().splitlines()[-1]
+            named = f"the node {hosts[node]} cannot run raytrainer ({why}); install it on every node"
+            raise UserError(why if isinstance(error.cause, UserError) else named) from None
+        except ray.exceptions.RayError:  # it has just left
+            continue
 
 
 def _other_nodes() -> dict[str, str]:
     """The host of each other node on which a worker could run."""
     usable = (node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU"))
     return {node["NodeID"]: node["NodeManagerHostname"] for node in usable if node["NodeID"] != this_node()}
-
-
-def _require(
-    hosts: Mapping[str, str], sees: Callable[[], bool], place: Folder, settings: Mapping[str, str]
-) -> None:
-    options: dict[str, Any] = {"runtime_env": {"env_vars": dict(settings)}, "max_retries": 0}
-    answers = {node: ray.remote(sees).options(**options, **on_node(node)).remote() for node in hosts}
-    for node, answer in answers.items():
-        who = f"the node {hosts[node]}"
-        try:
-            seen = ray.get(answer)
-        except ray.exceptions.RayTaskError as error:
-            why = str(error.cause).strip().splitlines()[-1]
-            raise UserError(f"{who} failed to look for {place}: {why}") from None
-        except ray.exceptions.RayError:  # it has just left
-            continue
-        if not seen:
-            raise cannot_see(who, place)

@@ -63,7 +63,7 @@ class RayRunner:
 
     def train(self, job: Job, journal: Journal, stop: Stop) -> Ending:
         self._start()
-        nodes.require_readable(job.corpus.folder, node_settings())
+        nodes.require_visible_everywhere(job.corpus.probes())
         free = [node.get("CPU", 0) for node in nodes.free_resources()]
         request = size_request(self._config, nodes.all_resources(), is_private(), free)
         watch = Watch(journal, request, Watchdog(self._config.hang_seconds), self._groups)
@@ -103,9 +103,9 @@ class RayRunner:
         options = nodes.on_node(nodes.this_node()) | {"max_concurrency": 4, "runtime_env": environment}
         self._supervisor = ray.remote(Supervisor).options(**options).remote()
         self._supervisor.warm_up.remote()
-        nodes.require_shared(Folder.at(self._config.dir or ""), node_settings())
+        nodes.require_shared(Folder.at(self._config.dir or ""))
         if self._init_model and (model := Folder.at(self._init_model)).exists():
-            nodes.require_readable(model, node_settings())
+            nodes.require_visible_everywhere([(model, "")])
 
     def _trainer_settings(self) -> dict[str, str]:
         settings = {

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import re
-import socket
 import traceback
 import uuid
 from dataclasses import dataclass
@@ -16,13 +15,13 @@ import torch.distributed as dist
 from ray.train.torch import TorchConfig, TorchTrainer
 
 from raytrainer.cluster.link import Crashed, Ended, RayLink, Regrouped
-from raytrainer.cluster.nodes import cannot_see
 from raytrainer.cluster.resources import Request
 from raytrainer.data.feed import Share
 from raytrainer.data.windows import Rows
 from raytrainer.errors import RunFailed, UserError
 from raytrainer.generation.devices import choose_device
-from raytrainer.storage.formats import DATA, RUN
+from raytrainer.storage.formats import RUN
+from raytrainer.storage.sharing import require_visible
 from raytrainer.training.job import Job
 from raytrainer.training.session import train_job
 from raytrainer.training.world import World
@@ -62,9 +61,7 @@ def _work(job: Job, request: Request, supervisor: Any) -> None:
     with contextlib.closing(RayLink(supervisor, rank)) as link:
         try:
             world = World(_device(job, request), rank, context.get_world_size())
-            for folder, stored in ((job.folder, RUN), (job.corpus.folder, DATA)):
-                if not stored.is_in(folder):
-                    raise cannot_see(f"worker {rank} on {socket.gethostname()}", folder)
+            require_visible([(job.folder, RUN.file), *job.corpus.probes()])
             torch.set_num_threads(request.threads)
             ending = train_job(job, world, link, _read_segment)
         except (UserError, RunFailed) as error:  # raised, it would be retried

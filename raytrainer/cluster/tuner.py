@@ -55,7 +55,7 @@ class RayTuner:
     def run(self, sweep: Sweep, stop: Stop) -> None:
         self._start()
         run, asked = self._config.run, self._config.tune.concurrent
-        nodes.require_shared(sweep.folder, node_settings())
+        nodes.require_shared(sweep.folder)
         slots = size_slots(run, asked, sweep.design.most_at_once, nodes.all_resources(), fixed=is_private())
         self._say(f"training {slots}")
         here = {_this_node(): 0.001}  # the one node that the sweep cannot outlive anyway

@@ -13,7 +13,8 @@ from raytrainer.config import Config
 from raytrainer.data.corpus import Corpus
 from raytrainer.errors import Diverged, RunFailed, UserError
 from raytrainer.storage import Folder
-from raytrainer.storage.formats import DATA, RUN, SWEEP
+from raytrainer.storage.formats import RUN, SWEEP
+from raytrainer.storage.sharing import require_visible
 from raytrainer.training.job import Job
 from raytrainer.training.journal import LOG, METRICS, Journal, lines_backwards
 from raytrainer.training.listeners.audience import attending
@@ -32,7 +33,7 @@ class Leg:
     number: int
     config: Config
     folder: Folder
-    data: Folder
+    corpus: Corpus
     metric: str
     pause_at: int | None
 
@@ -86,13 +87,9 @@ def in_this_process(device: torch.device, threads: int | None) -> Trainer:
 
 
 def _train(leg: Leg, trainer: Trainer, listen: Callable[[Message], None], stop: Stop) -> Ending:
-    for folder, stored in ((leg.folder.parent, SWEEP), (leg.data, DATA)):
-        if not stored.is_in(folder):
-            raise UserError(f"a trial cannot see {folder}; put it on storage that all nodes share")
+    require_visible([(leg.folder.parent, SWEEP.file), *leg.corpus.probes()])
     with commanding(leg.folder):
-        job = dataclasses.replace(
-            Job.of(leg.config, leg.folder, Corpus.open(leg.data)), pause_at=leg.pause_at
-        )
+        job = dataclasses.replace(Job.of(leg.config, leg.folder, leg.corpus), pause_at=leg.pause_at)
         state = RunState.read(leg.folder) if RUN.is_in(leg.folder) else new_state(job)
         with attending(job, state, listen) as listener:
             state.state = ending = trainer(job, Journal(leg.folder, listener), stop)

@@ -74,7 +74,7 @@ class Sweep:
             self.out.add(trial.number)
             self._save()
             config, metric = self.design.as_trial(job, folder), self.design.config.tune.metric
-            return Leg(trial.number, config, folder, job.corpus.folder, metric, self.ledger.round_end)
+            return Leg(trial.number, config, folder, job.corpus, metric, self.ledger.round_end)
         return None
 
     def check(self, number: int, losses: list[float]) -> bool:
