@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 # By default OpenMP's threads spin for milliseconds while they wait for each other. With one other busy
 # process on the machine, that makes small steps many times slower. It counts only if set before torch loads.
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+# Torch maps each large tensor anew, and faulting it in by 4 KB pages can take a fifth of a step on a CPU.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 _HOMES = {
     "Config": "config",

@@ -56,7 +56,11 @@ def inherit(config: Config, stored: Config) -> Config:
     settled = ("model.", "optim.", "data.tokenizer", "schedule.warmup_steps")
     was = stored.flat()
     unset = [key for key, value in config.flat().items() if value is None and key.startswith(settled)]
-    return config.with_values({key: was[key] for key in unset})
+    # Its own values too, or an inherited model.size would replace them.
+    own = {
+        key: value for key, value in config.flat().items() if key.startswith(("model.", "train.batch_size"))
+    }
+    return config.with_values(own | {key: was[key] for key in unset})
 
 
 def allows(allowed: Collection[str], key: str) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from raytrainer.config.dial import rate_factor
 from raytrainer.config.schema import LENGTH_KEYS, Config
 from raytrainer.errors import UserError
 
@@ -14,6 +15,7 @@ _SIZE = {
     "rope_base": 10_000.0,
     "norm_eps": 1e-5,
     "ngram_rows": 0,
+    "ngram_length": 5,
     "pad_vocab": False,
 }
 _PARTS = ("positions", "norm", "qk_norm", "bias", "mlp", "tied", "start", "token_shift")
@@ -41,11 +43,12 @@ def settle(config: Config, inherited: Mapping[str, Any] | None = None) -> Config
     optim = _chosen(config, "optim")
     modern, warm = model["start"] == "zero", config.init.model is not None
     muon = optim.setdefault("name", "muon" if modern and not warm else "adamw") == "muon"
-    optim.setdefault("lr", (0.02 if muon else 1e-3) / (10 if warm else 1))
+    narrower = rate_factor(config.model.size)
+    optim.setdefault("lr", (0.02 if muon else 1e-3 * narrower) / (10 if warm else 1))
     optim.setdefault("betas", (0.8, 0.95) if muon else (0.9, 0.95))
     # GPT-2's small starting weights cannot take AdamW at Muon's rate.
-    optim.setdefault("embedding_lr_scale", (7.5 if modern else 0.1) if muon else 1.0)
-    optim.setdefault("other_lr_scale", 0.1 if muon and not modern else 1.0)
+    optim.setdefault("embedding_lr_scale", (7.5 if modern else 0.1) if muon else 1 / narrower)
+    optim.setdefault("other_lr_scale", (1.0 if modern else 0.1) * narrower if muon else 1.0)
 
     has_length = any(config.flat()[key] for key in LENGTH_KEYS)
     return config.with_values(

@@ -1,9 +1,9 @@
 """The model, and where its weights start from."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from raytrainer.config.values import BelowOne, Count, Natural, Positive
+from raytrainer.config.values import BelowOne, Count, Natural, Positive, Range
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,8 @@ class ModelConfig:
 
     style: Literal["modern", "classic"] | None = None
     """The family of defaults: modern, or classic (GPT-2)."""
+    size: Count | None = None
+    """One dial for layers, width (32 x size), heads, batch and rates. 3 is the default, 24 like GPT-2."""
     layers: Count | None = None
     """Transformer blocks. By default 2."""
     width: Count | None = None
@@ -49,7 +51,9 @@ class ModelConfig:
     token_shift: bool | None = None
     """Feed each sub-layer a learned mix of this position and the one before."""
     ngram_rows: Natural | None = None
-    """Rows of two extra embedding tables, indexed by a hash of the last 2 and 3 tokens. By default none."""
+    """Rows of an extra embedding table, indexed by hashes of the last 2, 3, ... tokens. By default none."""
+    ngram_length: Annotated[int, Range(2)] | None = None
+    """The longest run of tokens that is hashed. By default 5."""
     pad_vocab: bool | None = None
     """Pad the vocabulary to a multiple of 64, which GPUs multiply faster. Off by default."""
 

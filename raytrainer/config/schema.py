@@ -10,6 +10,7 @@ import yaml
 
 from raytrainer.config import guards, outputs
 from raytrainer.config.data import SOURCE_KEYS, DataConfig, TaskConfig
+from raytrainer.config.dial import sized_keys
 from raytrainer.config.fine import FineConfig
 from raytrainer.config.model import InitConfig, ModelConfig
 from raytrainer.config.music import MusicConfig
@@ -80,6 +81,12 @@ class Config:
             merged["schedule.warmup_steps"] = None
         if "clip.percentile" in changes and self.clip.mode == "fixed":  # or it would do nothing
             merged["clip.mode"] = "adaptive"
+        size = convert("model.size", changes.get("model.size"), key_types()["model.size"])
+        if size and size != self.model.size:  # the dial replaces earlier values, but not those beside it
+            context = convert(
+                "model.context", (merged | changes)["model.context"], key_types()["model.context"]
+            )
+            merged |= sized_keys(size, context)
         nested = _nest(merged | changes)
         return type(self)(**{name: section(**nested[name]) for name, section in section_types().items()})
 

@@ -31,12 +31,13 @@ class Architecture:
     start: str
     token_shift: bool
     ngram_rows: int
+    ngram_length: int
     pad_vocab: bool
 
     @classmethod
     def from_config(cls, config: Config, vocab_size: int) -> Self:
         keys = settle(config).nested()["model"]
-        del keys["style"]
+        del keys["style"], keys["size"]
         keys["kv_heads"] = keys["kv_heads"] or keys["heads"]
         keys["head_size"] = keys["head_size"] or keys["width"] // keys["heads"]
         return cls(vocab_size=vocab_size, **keys)

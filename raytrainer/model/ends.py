@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from raytrainer.model.architecture import Architecture
@@ -27,19 +28,17 @@ class TokenEmbedding(nn.Module):
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         self.tokens = Table(arch.vocab_rows, arch.width)
-        self.ngrams = nn.ModuleList(
-            Table(arch.ngram_rows, arch.width) for _ in range(2 if arch.ngram_rows else 0)
-        )
-        self.ngram_rows = arch.ngram_rows
+        self.ngrams = Table(arch.ngram_rows, arch.width) if arch.ngram_rows else None
+        self.ngram_length = arch.ngram_length
 
     def forward(self, ids: Tensor, past: Past) -> Tensor:
-        x = self.tokens(ids)
-        if self.ngram_rows:
-            hashed = ids + 1  # 0 stands for "before the start"
-            for table, earlier in zip(self.ngrams, past.earlier("ids", hashed, 2), strict=True):
-                hashed = (hashed * _NGRAM_FACTOR + earlier) % _NGRAM_PRIME
-                x = x + table(hashed * 48_271 % _NGRAM_PRIME % self.ngram_rows)
-        return x
+        if self.ngrams is None:
+            return self.tokens(ids)
+        hashes = [ids + 1]  # 0 stands for "before the start"
+        for earlier in past.earlier("ids", hashes[0], self.ngram_length - 1):
+            hashes.append((hashes[-1] * _NGRAM_FACTOR + earlier) % _NGRAM_PRIME)
+        rows = torch.stack(hashes[1:]) * 48_271 % _NGRAM_PRIME % self.ngrams.num_embeddings
+        return self.tokens(ids) + self.ngrams(rows).sum(0)
 
 
 class TokenHead(nn.Module):

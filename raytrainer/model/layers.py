@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raytrainer.model import kernels
+from raytrainer.model import cpu_kernels, kernels
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.dropout import dropout
 from raytrainer.model.past import Past
@@ -30,6 +30,8 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
+        if cpu_kernels.applies_to(x):
+            return cpu_kernels.RMSNorm.apply(x.float(), self.weight.float(), self.eps)
         return kernels.rms_norm(x, self.weight, self.eps)
 
 
@@ -111,8 +113,7 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.up(x)
         if self.kind == "relu2":
-            x = F.relu(x)
-            x = x * x
+            x = cpu_kernels.SquaredReLU.apply(x) if cpu_kernels.applies_to(x) else F.relu(x).square()
         elif self.kind == "gelu":
             x = F.gelu(x, approximate="tanh")
         else:

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from raytrainer.model import cpu_kernels
+
 
 class Past(Protocol):
     """What lies before each of T new tokens in B sequences."""
@@ -32,14 +34,16 @@ class WholeWindows:
             self.positions, self._visible = visible.sum(-1) - 1, visible[:, None]
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        if cpu_kernels.attends_faster(values):
+            return cpu_kernels.attention(queries, keys, values, self._visible)
         shares_keys = queries.shape[1] != keys.shape[1]
         return F.scaled_dot_product_attention(
             queries, keys, values, self._visible, is_causal=self._visible is None, enable_gqa=shares_keys
         )
 
     def earlier(self, site: str, x: Tensor, count: int) -> list[Tensor]:
-        padded = torch.cat([x.new_zeros(len(x), count, *x.shape[2:]), x], dim=1)
-        shifted = [padded[:, count - back : -back] for back in range(1, count + 1)]
+        backs = (min(back, x.shape[1]) for back in range(1, count + 1))
+        shifted = [F.pad(x, (0, 0) * (x.ndim - 2) + (back, -back)) for back in backs]
         if self._visible is None:
             return shifted
         positions = self.positions.reshape(*x.shape[:2], *[1] * (x.ndim - 2))

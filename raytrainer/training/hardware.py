@@ -5,7 +5,11 @@ import time
 
 import torch
 
+from raytrainer.config import Config
 from raytrainer.errors import UserError
+from raytrainer.model.cpu_kernels import has_bfloat16_products
+
+_NARROWEST_CPU_BFLOAT16 = 64
 
 # Dense 16-bit TFLOP/s from NVIDIA's and AMD's data sheets. The first match in the device's name counts.
 _PEAK_TFLOPS = {
@@ -39,6 +43,15 @@ def pick_precision(name: str, device: torch.device) -> torch.dtype:
     if on_cuda:
         torch.set_float32_matmul_precision("high")  # TF32
     return getattr(torch, name)
+
+
+def training_precision(config: Config, device: torch.device) -> torch.dtype:
+    """A CPU with bfloat16 products trains in that too, unless the model is too narrow to repay the casts."""
+    train, wide = config.train, (config.model.width or 0) >= _NARROWEST_CPU_BFLOAT16
+    whole = train.sharding == "none"  # shards are gathered in this precision, also for validation
+    if train.precision == "auto" and device.type == "cpu" and wide and whole and has_bfloat16_products():
+        return torch.bfloat16
+    return pick_precision(train.precision, device)
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[object]:

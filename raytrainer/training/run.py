@@ -53,7 +53,7 @@ class Run:
         self.feed = Feed(Share(windows, self.order, places), config.model.context, reader)
         self._batches = Batches(job, self.feed, places, world.device)
 
-        self.dtype = hardware.pick_precision(config.train.precision, world.device)
+        self.dtype = hardware.training_precision(config, world.device)
         if len(set(world.gather(str(self.dtype)))) > 1:
             raise UserError("the workers' GPUs differ in precision; set train.precision or run.accelerator")
         self.liger = use_liger(config.train.liger, world.device)

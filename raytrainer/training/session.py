@@ -10,6 +10,7 @@ from raytrainer.data.feed import SegmentReader, Share
 from raytrainer.errors import Diverged, RunFailed
 from raytrainer.training import keeping
 from raytrainer.training.checkpoints import Checkpoints, find_anchor, recover
+from raytrainer.training.hardware import pick_precision
 from raytrainer.training.job import Job
 from raytrainer.training.journal import Journal
 from raytrainer.training.loop import StepReport, train_steps
@@ -53,8 +54,9 @@ class Session:
         self.journal = Journal(run.job.folder, run.link.send) if run.world.leads else None
         self.meter = Meter(run)
         self.checkpoints = Checkpoints(run)
+        dtype = pick_precision(run.config.train.precision, run.world.device)  # as in `raytrainer eval`
         self.scorer = Scorer(
-            run.job.task, run.model, run.world, run.dtype, run.link.beat, lockstep=run.parallel.group.size > 1
+            run.job.task, run.model, run.world, dtype, run.link.beat, lockstep=run.parallel.group.size > 1
         )
 
     def train(self) -> Ending:

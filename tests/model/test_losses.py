@@ -35,12 +35,24 @@ def ten_rows_a_chunk(monkeypatch):
     monkeypatch.setitem(losses._CHUNK_LOGITS, "cpu", 700)
 
 
-def test_the_fused_loss_and_its_gradients_equal_the_plain_ones():
+@pytest.fixture(params=["tiled", "as on a GPU"])
+def either_loss(request, monkeypatch):
+    monkeypatch.setattr(losses, "_TILE_VALUES", 32)
+    if request.param != "tiled":
+        monkeypatch.setattr(losses, "_TiledHeadLoss", losses._ChunkedHeadLoss)
+
+
+def test_the_fused_loss_and_its_gradients_equal_the_plain_ones(either_loss):
     assert_matches_plain(head_loss)
 
 
-def test_under_autocast_they_stay_close():
+def test_under_autocast_they_stay_close(either_loss):
     assert_matches_plain(torch.autocast("cpu", torch.bfloat16)(head_loss), atol=0.05, rtol=0.02)
+
+
+def test_a_target_whose_probability_underflows_has_its_exact_loss(either_loss):
+    hidden, weight = torch.ones(1, 1, requires_grad=True), torch.tensor([[0.0], [500.0]])
+    assert head_loss(hidden, weight, torch.tensor([0])).item() == 500
 
 
 def test_token_losses_equal_the_plain_ones():
@@ -61,7 +73,7 @@ def test_no_tensor_ever_holds_all_the_logits():
     inputs = example()
     with Sizes():
         head_loss(*inputs).backward()
-    assert max(sizes) == 10 * 70
+    assert max(sizes) == 20 * 70  # a CPU's chunk is two of the usual ones, as it needs no softmax beside it
 
 
 @pytest.mark.skipif(not find_spec("liger_kernel"), reason="Liger is not installed")

@@ -69,19 +69,18 @@ class Embedding(nn.Module):
     def __init__(self, config: RaytrainerConfig) -> None:
         super().__init__()
         self.tokens = nn.Embedding(config.vocab_size, config.width)
-        self.ngrams = nn.ModuleList(
-            nn.Embedding(config.ngram_rows, config.width) for _ in range(2 if config.ngram_rows else 0)
-        )
-        self.ngram_rows = config.ngram_rows
+        self.ngrams = nn.Embedding(config.ngram_rows, config.width) if config.ngram_rows else None
+        self.ngram_length = config.ngram_length
 
     def forward(self, ids: Tensor, shared: Pass) -> Tensor:
         x = self.tokens(ids)
-        if self.ngrams:
-            recent = shared.earlier(ids.long()[..., None] + 1, 2)[..., 0]
-            hashed = recent[:, 2:]
-            for table, earlier in zip(self.ngrams, (recent[:, 1:-1], recent[:, :-2]), strict=True):
-                hashed = (hashed * _NGRAM_FACTOR + earlier) % _NGRAM_PRIME
-                x = x + table(hashed * 48_271 % _NGRAM_PRIME % self.ngram_rows)
+        if self.ngrams is not None:
+            reach = self.ngram_length - 1
+            recent = shared.earlier(ids.long()[..., None] + 1, reach)[..., 0]
+            hashed = recent[:, reach:]
+            for back in range(1, reach + 1):
+                hashed = (hashed * _NGRAM_FACTOR + recent[:, reach - back : -back]) % _NGRAM_PRIME
+                x = x + self.ngrams(hashed * 48_271 % _NGRAM_PRIME % self.ngrams.num_embeddings)
         return x
 
 

@@ -53,6 +53,7 @@ def through_transformers(stored, folder, trust=True):
         ("qwen3", {**LLAMA, "qk_norm": True}),
         ("arcee", {**LLAMA, "mlp": "relu2"}),
         ("raytrainer", {}),
+        ("raytrainer", {"ngram_rows": 64, "ngram_length": 2}),
         ("raytrainer", {"ngram_rows": 64, "tied": True, "kv_heads": 1, "rope_base": 50, "dropout": 0.2}),
         ("raytrainer", {"style": "classic", "mlp": "geglu", "norm_eps": 0.1}),
         ("raytrainer", {"style": "classic", "token_shift": True, "bias": False}),
@@ -117,7 +118,7 @@ def test_we_never_run_the_code_in_a_folder(tmp_path):
 def test_every_model_key_is_known_to_the_exporter():
     """A new key needs a decision in each family's `fits`, in modeling_raytrainer.py, and a case above."""
     size = "vocab_size layers width heads kv_heads head_size context mlp_ratio ngram_rows pad_vocab"
-    parts = "dropout positions rope_base norm norm_eps qk_norm bias mlp tied start token_shift"
+    parts = "dropout positions rope_base norm norm_eps qk_norm bias mlp tied start token_shift ngram_length"
     assert {field.name for field in dataclasses.fields(Architecture)} == {*size.split(), *parts.split()}
 
 

@@ -1,0 +1,6 @@
+# Reaches the loss of nanogpt-cpu run five times as long, in under a minute. Give it --data.path.
+extends: shakespeare
+model: {layers: 2, width: 64, heads: 2, ngram_rows: 65536}
+train: {steps: 500, batch_size: 32}
+optim: {embedding_lr_scale: 2}
+eval: {every: 250}

@@ -1,0 +1,70 @@
+"""Operations whose eager form is slow on a CPU, each with a backward pass of few sweeps over memory."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_LONGEST_PLAIN_ATTENTION = 256
+
+
+def applies_to(x: Tensor) -> bool:
+    """Only eager training gains: the compiler fuses the plain forms itself."""
+    return x.is_cpu and x.requires_grad and not torch.compiler.is_compiling()
+
+
+@functools.cache
+def has_bfloat16_products() -> bool:
+    """Whether this CPU multiplies bfloat16 in hardware. Without that it is far slower than float32."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+def attends_faster(values: Tensor) -> bool:
+    """On short windows in bfloat16, two plain products take half the time of torch's flash kernel."""
+    short = values.shape[2] <= _LONGEST_PLAIN_ATTENTION
+    return applies_to(values) and values.dtype == torch.bfloat16 and short
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None) -> Tensor:
+    """Each is (B, its heads, T, D). `visible` is (B, 1, T, T), or None for all earlier positions."""
+    _, heads, length, size = queries.shape
+    if visible is None:
+        visible = torch.ones(length, length, dtype=torch.bool).tril()
+    if (sharing := heads // keys.shape[1]) > 1:
+        keys, values = keys.repeat_interleave(sharing, 1), values.repeat_interleave(sharing, 1)
+    scores = (queries * size**-0.5).to(values.dtype) @ keys.to(values.dtype).mT
+    return scores.add_(torch.where(visible, 0, -math.inf).to(scores.dtype)).softmax(-1) @ values
+
+
+class RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        scale = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, scale = ctx.saved_tensors
+        upstream = upstream.contiguous()
+        # LayerNorm has a fused kernel. Told that the mean is 0, it differs only in centring the gradient.
+        centred, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(
+            upstream, x, weight.shape, torch.zeros_like(scale), scale, weight, None, (True, True, False)
+        )
+        return centred.add_((upstream @ weight)[..., None].mul_(scale).div_(len(weight))), weight_grad, None
+
+
+class SquaredReLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        positive = x.relu()
+        ctx.save_for_backward(positive)
+        return positive * positive
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        (positive,) = ctx.saved_tensors
+        return torch.addcmul(upstream.new_zeros(()), upstream, positive, value=2)
