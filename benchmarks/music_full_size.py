@@ -15,8 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
+from music_head import prepare_made_up_music
 
 import raytrainer
 from raytrainer.generation.engine import Engine
@@ -30,14 +30,8 @@ _TIMED_POSITIONS = 8
 
 
 def step(folder: Path) -> None:
-    layout = PublishedSnac(SNAC_44KHZ).layout
-    codes = np.random.default_rng(0).integers(layout.codebook_size, size=(3 * 144, layout.group_tokens))
-    (folder / "shards").mkdir()
-    for split in ("train", "val"):
-        np.save(folder / "shards" / f"{split}.npy", layout.flatten(codes).astype(np.int16))
-    raytrainer.prepare(folder / "shards", folder / "data", tokenizer=SNAC_44KHZ, workers=0)
     values = {"train.steps": 1, "train.batch_size": 1, "sample.count": 0, "run.workers": 0}
-    located = {"data.path": folder / "data", "run.dir": folder / "run"}
+    located = {"data.path": prepare_made_up_music(folder), "run.dir": folder / "run"}
     raytrainer.train(raytrainer.load_config("music", values | located))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"peak memory {peak / 1e9:.1f} GB")

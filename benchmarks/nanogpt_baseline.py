@@ -7,6 +7,7 @@ import argparse
 import json
 import math
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -61,7 +62,7 @@ def learning_rate(step: int, steps: int) -> float:
     return LAST_LR + (PEAK_LR - LAST_LR) * (1 + math.cos(math.pi * (step - WARMUP) / (steps - WARMUP))) / 2
 
 
-def train(model: Baseline, tokens: Tensor, steps: int) -> float:
+def train(model: Baseline, tokens: Tensor, steps: int) -> Iterator[int]:
     groups = [
         {
             "params": [parameter for parameter in model.parameters() if parameter.ndim == ndim],
@@ -71,7 +72,6 @@ def train(model: Baseline, tokens: Tensor, steps: int) -> float:
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99))
     windows = tokens.unfold(0, CONTEXT + 1, 1)
-    began = time.perf_counter()
     for step in range(steps):
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(step, steps)
@@ -79,7 +79,7 @@ def train(model: Baseline, tokens: Tensor, steps: int) -> float:
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    return time.perf_counter() - began
+        yield step
 
 
 @torch.no_grad()
@@ -90,20 +90,27 @@ def held_out_loss(model: Baseline, tokens: Tensor) -> float:
     return total / (len(tokens) - 1)
 
 
+def start(file: Path, seed: int) -> tuple[Baseline, Tensor, Tensor]:
+    """A new model, its training tokens, and those held out."""
+    torch.manual_seed(seed)
+    text = file.read_text()
+    ids = {character: index for index, character in enumerate(sorted(set(text)))}
+    tokens, cut = torch.tensor([ids[character] for character in text]), int(0.9 * len(text))
+    return Baseline(len(ids)), tokens[:cut], tokens[cut:]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    torch.manual_seed(0)
-    text = args.text.read_text()
-    ids = {character: index for index, character in enumerate(sorted(set(text)))}
-    tokens, cut = torch.tensor([ids[character] for character in text]), int(0.9 * len(text))
-    model = Baseline(len(ids))
-    seconds = train(model, tokens[:cut], args.steps)
-    print(json.dumps({"seconds": seconds, "loss": held_out_loss(model, tokens[cut:])}))
+    model, seen, held_out = start(args.text, args.seed)
+    steps, began = train(model, seen, args.steps), time.perf_counter()
+    list(steps)
+    print(json.dumps({"seconds": time.perf_counter() - began, "loss": held_out_loss(model, held_out)}))
 
 
 if __name__ == "__main__":

@@ -1,45 +1,103 @@
-"""How much sooner the `shakespeare` preset reaches the held-out loss of nanoGPT's CPU recipe."""
+"""How much sooner the Shakespeare presets reach the held-out loss of nanoGPT's CPU recipe.
+
+    python benchmarks/time_to_loss.py TEXT [KEY=VALUE ...] --baselines baselines.json
+
+The recipe runs whole once for each length and seed, for its loss, which --baselines keeps for the next time.
+Its time is taken beside ours: a preset's whole run, cut in ten, takes turns with 100 of the recipe's steps,
+which all cost the same. KEY=VALUE changes our presets.
+"""
 
 import argparse
+import hashlib
+import itertools
 import json
-import os
+import statistics
 import sys
 import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from commands import metrics, timed, train_command
+from commands import timed
+from turns import Contender, Step, ratio, spread, start_run
+
+BASELINE_STEPS = {"shakespeare": 2000, "shakespeare-long": 10_000}
+TURNS, BASELINE_STEPS_A_TURN = 10, 10
+
+
+def our_turns(preset: str, values: Mapping[str, Any], folder: Path) -> Step:
+    """All the turns of a run, and then one that returns its held-out loss."""
+    from raytrainer.training.scoring import Scorer
+
+    run, steps = start_run(preset, values, folder)
+
+    def turns() -> Iterator[float | None]:
+        for turn in range(1, TURNS + 1):
+            while run.progress.step < run.job.schedule.steps * turn // TURNS:
+                next(steps)
+            yield None
+        held_out = run.job.task.windows(run.job.corpus, "val", training=False)
+        yield Scorer(run.job.task, run.model, run.world).metrics("val", held_out)["val/loss"]
+
+    return turns().__next__
+
+
+def baseline_turns(text: Path) -> Step:
+    import nanogpt_baseline
+
+    model, seen, _ = nanogpt_baseline.start(text, seed=0)
+    steps = nanogpt_baseline.train(model, seen, max(BASELINE_STEPS.values()))
+    next(steps)  # its slow first step must not be multiplied
+    return lambda: list(itertools.islice(steps, BASELINE_STEPS_A_TURN))
+
+
+def baseline_loss(args: argparse.Namespace, steps: int, seed: int) -> float:
+    known = json.loads(args.baselines.read_text()) if args.baselines.exists() else {}
+    name = f"{hashlib.sha256(args.text.read_bytes()).hexdigest()[:16]} {steps} steps, seed {seed}"
+    if name not in known:
+        script = Path(__file__).with_name("nanogpt_baseline.py")
+        options = [f"--steps={steps}", f"--seed={seed}", f"--threads={args.threads}"]
+        known[name] = json.loads(timed([sys.executable, str(script), str(args.text), *options])[1])["loss"]
+        args.baselines.write_text(json.dumps(known, indent=1))
+    return known[name]
+
+
+def race(args: argparse.Namespace, baseline: Contender, preset: str, seed: int) -> tuple[float, float, float]:
+    """The recipe's seconds, ours, and our loss."""
+    values = {"data.path": args.text, "run.seed": seed, **dict(pair.split("=", 1) for pair in args.keys)}
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Contender(args.threads, our_turns, preset, values, Path(scratch)) as ours,
+    ):
+        theirs, own = zip(*((baseline.step()[0], ours.step()[0]) for _ in range(TURNS)), strict=True)
+        a_step = statistics.mean(theirs) / BASELINE_STEPS_A_TURN
+        return a_step * BASELINE_STEPS[preset], sum(own), ours.step()[1]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="the same for every contender")
+    parser.add_argument("keys", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--presets", nargs="+", choices=list(BASELINE_STEPS), default=list(BASELINE_STEPS))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=1, help="the same for every contender")
+    parser.add_argument("--baselines", type=Path, default=Path(tempfile.gettempdir(), "baselines.json"))
     args = parser.parse_args()
 
-    script = Path(__file__).with_name("nanogpt_baseline.py")
-    whole, printed = timed([sys.executable, str(script), str(args.text), f"--threads={args.threads}"])
-    baseline = json.loads(printed)
-    print(f"| {args.threads} threads | held-out loss | training, s | sooner | whole command, s |")
-    print("|---|---|---|---|---|")
-    print(f"| nanoGPT's recipe | {baseline['loss']:.3f} | {baseline['seconds']:.1f} | | {whole:.1f} |")
-
-    for label, workers in (("one process", 0), ("on Ray", 1)):
-        with tempfile.TemporaryDirectory() as scratch:
-            os.environ["RAYTRAINER_CACHE"] = scratch  # so the command's time includes preparing the data
-            run = Path(scratch, "run")
-            keys = {
-                "data.path": args.text,
-                "run.dir": run,
-                "run.workers": workers,
-                "run.threads": args.threads,
-            }
-            whole, _ = timed(train_command("shakespeare", keys))
-            lines = metrics(run)
-        reached = next((line for line in lines if line.get("val/loss", 99) <= baseline["loss"]), None)
-        line = reached or lines[-1]
-        loss, seconds = line["val/loss"], line["time/train_s"]
-        sooner = f"{baseline['seconds'] / seconds:.1f}x" if reached else "never"
-        print(f"| `shakespeare`, {label} | {loss:.3f} | {seconds:.1f} | {sooner} | {whole:.1f} |")
+    print("| preset | recipe's steps | its loss | our loss | its seconds | ours | times sooner |")
+    print("|---|---|---|---|---|---|---|")
+    with Contender(args.threads, baseline_turns, args.text) as baseline:
+        for preset in args.presets:
+            targets = [baseline_loss(args, BASELINE_STEPS[preset], seed) for seed in range(args.seeds)]
+            races = (race(args, baseline, preset, seed) for seed in range(args.seeds))
+            theirs, ours, losses = zip(*races, strict=True)
+            missed = "" if statistics.median(losses) <= statistics.median(targets) else ", to a higher loss"
+            print(
+                f"| `{preset}` | {BASELINE_STEPS[preset]:,} | {spread(targets, 3)} | {spread(losses, 3)} "
+                f"| {statistics.median(theirs):.0f} | {statistics.median(ours):.1f} "
+                f"| {ratio(theirs, ours, 0)}{missed} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
