@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Response
@@ -17,22 +16,11 @@ from raytrainer.serving.errors import add_error_handlers
 from raytrainer.serving.gate import Gate
 from raytrainer.serving.intake import require_model
 from raytrainer.serving.metrics import metrics_page
+from raytrainer.serving.pages import add_playground
 from raytrainer.serving.replies import answer
 from raytrainer.serving.requests import ChatRequest, CompletionRequest
 from raytrainer.serving.service import Service
 
-_PLAYGROUND = {
-    "/playground.css": ("playground.css", "text/css"),
-    "/playground.js": ("playground.js", "text/javascript"),
-    "/shared.js": ("shared.js", "text/javascript"),
-    "/sound.js": ("sound.js", "text/javascript"),
-}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'self'; img-src 'self' data:; media-src blob:; frame-ancestors 'none'"
-    ),
-    "X-Content-Type-Options": "nosniff",
-}
 _ERRORS: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": responses.Error, "description": "The request is refused."},
     "5XX": {"model": responses.Error, "description": "The server is full (503), or generation failed."},
@@ -60,9 +48,7 @@ def create_app(
     documented_key = [Depends(HTTPBearer(auto_error=False))] if key_digest else []  # the gate checks it
     for routes in (_openai_routes(service), audio_routes(service)):
         app.include_router(routes, dependencies=documented_key, responses=_ERRORS)
-    page = "sound.html" if service.served.model.makes_sound else "index.html"
-    for path, (file, media_type) in {"/": (page, "text/html"), **_PLAYGROUND}.items():
-        app.add_api_route(path, _static(file, media_type), include_in_schema=False)
+    add_playground(app, service.served.model.makes_sound)
 
     @app.get("/health")
     async def health() -> responses.Health:
@@ -99,12 +85,3 @@ def _openai_routes(service: Service) -> APIRouter:
         return service.served.card()
 
     return routes
-
-
-def _static(file: str, media_type: str) -> Callable[[], Awaitable[Response]]:
-    content = (Path(__file__).parent / "playground" / file).read_bytes()
-
-    async def page() -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
-
-    return page

@@ -8,12 +8,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from raytrainer.serving.errors import ApiError
 from raytrainer.serving.metrics import Metrics
+from raytrainer.serving.pages import PLAYGROUND_PATHS
 from raytrainer.serving.settings import ServeSettings, key_digest
 
 UPLOAD_PATH = "/v1/audio/generations"
 
-_PLAYGROUND_PATHS = {"/", "/playground.css", "/playground.js", "/shared.js", "/sound.js"}
-_OPEN_PATHS = {*_PLAYGROUND_PATHS, "/health", "/docs", "/openapi.json"}
+_OPEN_PATHS = {*PLAYGROUND_PATHS, "/health", "/docs", "/openapi.json"}
 _CLIENT_LEFT = 499
 
 
