@@ -7,12 +7,12 @@ from functools import cached_property, partial
 import numpy as np
 
 from raytrainer.config.data import DataConfig
-from raytrainer.data.audio import TrackPreparation, own_device
 from raytrainer.data.corpus import Corpus
 from raytrainer.data.files import Found
 from raytrainer.data.pairs.arrays import INDEX
 from raytrainer.data.pairs.streams import aligned, choose_stream, paired
 from raytrainer.data.preparation import Mapper, fingerprint_of
+from raytrainer.data.track_preparation import TrackPreparation, own_device
 from raytrainer.data.tracks import Track
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
