@@ -6,6 +6,7 @@ from raytrainer.errors import UserError
 from raytrainer.reporting.rendering import SIGNATURE
 from raytrainer.reporting.runs_page import runs_page
 from raytrainer.storage import Folder, output_folder
+from raytrainer.storage.files import write_file
 from raytrainer.storage.formats import SWEEP
 
 DEFAULT_OUT = "report.html"
@@ -25,10 +26,7 @@ def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = N
         page = _page(folders)
     except OSError as error:
         raise UserError(f"cannot read {error.filename or folders[0]} ({error.strerror})") from None
-    try:
-        target.parent.write(target.name, page)
-    except OSError as error:
-        raise UserError(f"cannot write {target} ({error.strerror}); choose another --out") from None
+    write_file(str(target), page)
     return str(target)
 
 

@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from raytrainer.errors import UserError
 from raytrainer.generation.devices import choose_device
 from raytrainer.model.sources import read_model
 from raytrainer.storage import Folder
+from raytrainer.storage.files import local_file
 from raytrainer.storage.formats import DATA, MODEL, RUN
 from raytrainer.tokenizers.audio.choice import DEFAULT_CODEC, choose_codec
 from raytrainer.tokenizers.audio.codec import Codec
@@ -41,7 +41,7 @@ def round_trip(
     file: str | os.PathLike[str], codec: str | os.PathLike[str] = DEFAULT_CODEC, device: str = "auto"
 ) -> RoundTrip:
     """`codec` is a codec's name or folder, or a prepared folder or model that holds one."""
-    path, where = Path(file).expanduser(), str(choose_device(device))
+    path, where = local_file(file), str(choose_device(device))
     probe(path)
     found = _stored_in(codec) or choose_codec(str(codec))
     ready = found.for_recordings(partial(excerpts, [path])) if isinstance(found, type) else found

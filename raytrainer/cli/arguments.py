@@ -23,6 +23,12 @@ class Parser(argparse.ArgumentParser):
         action = self.add_argument("config", nargs="?", metavar="PRESET | FILE.yaml", help=text)
         action.completer = _presets_and_files  # type: ignore[attr-defined]
 
+    def add_device(self) -> None:
+        text = "where to compute; by default CUDA, else MPS, else the CPU"
+        self.add_argument(
+            "--device", default="auto", choices=named_values(key_types()["run.device"]), help=text
+        )
+
     def add_keys(self, sections: Iterable[str] | None = None) -> None:
         """Offer `--section.key VALUE` for the keys of some sections, or of all."""
         for name in sections or section_types():

@@ -13,9 +13,7 @@ def add_arguments(parser: Parser) -> None:
         help="raw files to score whole, or a prepared folder; by default the model's own validation split",
     )
     parser.add_argument("--windows", type=int, metavar="N", help="score only this many windows; 0 for all")
-    parser.add_argument(
-        "--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="where to compute"
-    )
+    parser.add_device()
     parser.add_argument(
         "--precision",
         choices=["auto", "float32", "bfloat16", "float16"],

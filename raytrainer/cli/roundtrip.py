@@ -1,15 +1,14 @@
 """`raytrainer roundtrip`: hear what a codec keeps, before training on it."""
 
 import argparse
-from pathlib import Path
 
 from raytrainer.cli.arguments import Parser
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("file", metavar="FILE", type=Path, help="WAV, FLAC, MP3, Ogg, Opus or M4A")
+    parser.add_argument("file", metavar="FILE", help="WAV, FLAC, MP3, Ogg, Opus or M4A")
     parser.add_argument(
-        "--out", required=True, metavar="FILE", type=Path, help="its ending picks the format; .npy for codes"
+        "--out", required=True, metavar="FILE", help="its ending picks the format; .npy for codes"
     )
     parser.add_argument(
         "--codec",
@@ -18,14 +17,14 @@ def add_arguments(parser: Parser) -> None:
         help="a prepared folder or a model, snac_24khz, snac_32khz, snac_44khz, or a SNAC folder; "
         "by default mel, fitted on FILE itself",
     )
-    parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
+    parser.add_device()
 
 
 def run(args: argparse.Namespace) -> None:
     from raytrainer.api.round_trip import round_trip
-    from raytrainer.tokenizers.audio.sound import output_path
+    from raytrainer.tokenizers.audio.sound import output_location
 
-    out = output_path(args.out, source=args.file)
+    out = output_location(args.out, source=args.file)
     trip = round_trip(args.file, args.codec, args.device)
     trip.sound.save(out)
     print(f"codec: {trip.codec.describe()}")

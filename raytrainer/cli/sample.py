@@ -2,11 +2,12 @@
 
 import argparse
 import itertools
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raytrainer.cli.arguments import MODEL_HELP, Parser
 from raytrainer.errors import UserError
+from raytrainer.storage import output_folder
+from raytrainer.storage.files import write_file
 
 if TYPE_CHECKING:
     from raytrainer.generation.loaded import Model
@@ -26,15 +27,15 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--prompt", metavar="TEXT", default="", help="the text to continue")
     parser.add_argument(
-        "--prompt-audio", metavar="FILE", type=Path, help="the audio, or the .npy of codes, to go on from"
+        "--prompt-audio", metavar="FILE", help="the audio, or the .npy of codes, to go on from"
     )
     parser.add_argument("--seconds", metavar="S", type=float, help="how much new sound to generate")
     parser.add_argument("--stop", metavar="TEXT", action="append", help="end before this; may be repeated")
     parser.add_argument("--seed", metavar="S", type=int, help="makes the result repeatable")
     parser.add_argument(
-        "--out", metavar="FILE", type=Path, help="write to this file; for sound, its ending picks the format"
+        "--out", metavar="FILE", help="write to this file; for sound, its ending picks the format"
     )
-    parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda", "mps"])
+    parser.add_device()
     parser.add_argument("--quantize", choices=["int8"], help="compute in int8, on a CPU")
     parser.add_argument(
         "--context", metavar="N", type=int, help="read at most this many tokens at a time, which saves memory"
@@ -55,13 +56,14 @@ def run(args: argparse.Namespace) -> None:
 def _write_sound(model: "Model", args: argparse.Namespace, options: dict[str, Any]) -> None:
     from tqdm import tqdm
 
-    from raytrainer.tokenizers.audio.sound import output_path, require_decodable
+    from raytrainer.tokenizers.audio.sound import output_location, require_decodable
 
     if args.prompt or args.stop:
         raise UserError("this model makes sound, so it takes no --prompt or --stop; use --prompt-audio")
     codec = model.sound_task.output_codec
-    numbered = (Path(f"sample-{n}{'.wav' if codec else '.npy'}") for n in itertools.count(1))
-    out = output_path(args.out or next(path for path in numbered if not path.exists()), args.prompt_audio)
+    numbered = (f"sample-{n}{'.wav' if codec else '.npy'}" for n in itertools.count(1))
+    unused = (name for name in numbered if not output_folder(name).exists())
+    out = output_location(args.out or next(unused), args.prompt_audio)
     require_decodable(out, codec)
     with tqdm(unit=" tokens", leave=False, disable=None) as bar:
 
@@ -84,8 +86,13 @@ def _write_text(model: "Model", args: argparse.Namespace, options: dict[str, Any
             print(piece, end="", flush=True)
         print()
         return
+    out = output_folder(args.out)
+    if not out.is_local:
+        out.parent.require_writable("--out")
+        write_file(str(out), "".join([args.prompt, *pieces]).encode())
+        return
     try:
-        with args.out.open("w", encoding="utf-8", newline="") as file:
+        with out.path.open("w", encoding="utf-8", newline="") as file:
             file.write(args.prompt)
             file.writelines(pieces)
     except OSError as error:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raytrainer.config.outputs import SampleConfig
@@ -17,6 +16,7 @@ from raytrainer.generation.sampling import Sampler
 from raytrainer.generation.text import TextJob
 from raytrainer.model.sources import read_model
 from raytrainer.model.stored import StoredModel
+from raytrainer.storage.files import local_file
 from raytrainer.tasks import make_task
 from raytrainer.tasks.sound import SoundRequest, SoundTask
 from raytrainer.tasks.text import TextTask
@@ -101,7 +101,7 @@ class Model:
         The options are `seconds`, `seed`, and the `sample` keys that `generate` takes.
         `on_progress` is told how many tokens are done, and of how many.
         """
-        job = self.sound_job(None if prompt_audio is None else Path(prompt_audio).expanduser(), **options)
+        job = self.sound_job(None if prompt_audio is None else local_file(prompt_audio), **options)
         for _ in self._engine([job]).steps():
             if on_progress:
                 on_progress(job.generated_count, job.prompt.max_tokens)

@@ -24,7 +24,7 @@ from raytrainer.tasks.prompts import Prompt, Token
 from raytrainer.tasks.sound import SoundRequest, SoundTask
 from raytrainer.tokenizers.audio.codec import Codec
 from raytrainer.tokenizers.audio.layout import Layout
-from raytrainer.tokenizers.audio.reading import Source, stream_audio
+from raytrainer.tokenizers.audio.reading import Source, require_within, stream_audio
 from raytrainer.tokenizers.audio.sound import Sound, read_codes
 from raytrainer.tokenizers.base import Tokenizer
 
@@ -167,8 +167,7 @@ class MusicTask(SoundTask):
         codec = self.tokenizer
         if (codes := read_codes(source)) is not None:
             self.layout.check_codes(codes, str(source))
-            if max_seconds is not None and len(codes) > max_seconds * codec.groups_per_second:
-                raise UserError(f"{source} is longer than {max_seconds:g} seconds; trim it")
+            require_within(source, len(codes) / codec.groups_per_second, max_seconds)
             return codes, len(codes) * codec.group_samples
         codes, samples = codec.encode_counting(
             stream_audio(source, codec.sample_rate, max_seconds=max_seconds)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from raytrainer import UserError, load, main
+from raytrainer.storage import Folder
 from raytrainer.tokenizers.audio.reading import read_audio
 from tests.generation.models import write_tiny
 from tests.music import music_run, write_song
@@ -76,3 +77,17 @@ def test_the_command_suggested_for_a_fine_model_works(command, tmp_path, monkeyp
     np.save("coarse.npy", made_up_tracks()["song-1"][0])
     assert main(suggested.replace("AUDIO_OR_CODES", "coarse.npy").split()[1:]) == 0
     assert np.load("sample-1.npy").shape == (6, 3)
+
+
+def test_prompts_and_results_may_be_in_a_bucket(s3, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    bucket, options = Folder.at(s3), ("--seconds", 0.2, "--seed", 0)
+    bucket.write("in.flac", write_song(tmp_path / "in.flac", 0.5).read_bytes())
+    assert sample("--prompt-audio", "in.flac", *options, "--out", "out.wav") == 0
+    assert sample("--prompt-audio", f"{s3}/in.flac", *options, "--out", f"{s3}/out.wav") == 0
+    assert bucket.read("out.wav") == (tmp_path / "out.wav").read_bytes()
+    assert sample("--prompt-audio", f"{s3}/in.flac", "--out", f"{s3}/in.flac") == 2
+    assert sample("--prompt-audio", f"{s3}/missing.flac") == 2
+    assert main(["roundtrip", f"{s3}/in.flac", "--codec", str(music_run()), "--out", f"{s3}/trip.npy"]) == 0
+    assert main(["sample", write_tiny(tmp_path / "text"), "--prompt", "Hi", "--out", f"{s3}/out.txt"]) == 0
+    assert bucket.read("out.txt").startswith(b"Hi") and bucket.has("trip.npy")

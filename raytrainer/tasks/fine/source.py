@@ -3,7 +3,7 @@
 import numpy as np
 
 from raytrainer.errors import UserError
-from raytrainer.tokenizers.audio.reading import Source, stream_audio
+from raytrainer.tokenizers.audio.reading import Source, require_within, stream_audio
 from raytrainer.tokenizers.audio.sound import read_codes
 from raytrainer.tokenizers.pair import CodePair
 
@@ -13,8 +13,7 @@ def read_coarse(pair: CodePair, source: Source, max_seconds: float | None) -> tu
     if (codes := read_codes(source)) is not None:
         pair.coarse.check(codes, str(source), "give codes of the model's own coarse codec")
         seconds = len(codes) / pair.coarse_rate
-        if max_seconds is not None and seconds > max_seconds:
-            raise UserError(f"{source} is longer than {max_seconds:g} seconds; trim it")
+        require_within(source, seconds, max_seconds)
         return codes, seconds
     if (codec := pair.coarse.codec) is None:
         raise UserError(f"this model's coarse codec is not known, so give a .npy of its codes, not {source}")

@@ -78,6 +78,11 @@ def read_audio(source: Source, sample_rate: int, *, max_seconds: float | None = 
     return np.concatenate(list(stream_audio(source, sample_rate, max_seconds=max_seconds)))
 
 
+def require_within(source: Source, seconds: float, max_seconds: float | None) -> None:
+    if max_seconds is not None and round(seconds, 6) > max_seconds:
+        raise UserError(f"{source} is longer than {max_seconds:g} seconds; trim it")
+
+
 @contextlib.contextmanager
 def _opened(source: Source) -> Iterator[InputContainer]:
     try:
@@ -122,8 +127,7 @@ def _capped(frames: Iterable[av.AudioFrame], max_seconds: float, source: Source)
     seconds = 0.0
     for frame in frames:
         seconds += frame.samples / frame.sample_rate
-        if round(seconds, 6) > max_seconds:
-            raise UserError(f"{source} is longer than {max_seconds:g} seconds; trim it")
+        require_within(source, seconds, max_seconds)
         yield frame
 
 

@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from raytrainer.errors import UserError
-from raytrainer.storage import output_folder
+from raytrainer.storage import is_uri, output_folder
+from raytrainer.storage.files import write_file
 from raytrainer.tokenizers.audio.codec import Codec
 from raytrainer.tokenizers.audio.picture import spectrogram_png
 from raytrainer.tokenizers.audio.reading import Source, Upload
-from raytrainer.tokenizers.audio.writing import audio_bytes, audio_format, write_file
+from raytrainer.tokenizers.audio.writing import audio_bytes, audio_format
 
 CODES_SUFFIX = ".npy"
 
@@ -46,22 +47,22 @@ class Sound:
         return content.getvalue()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_file(Path(path), self.file(path))
+        write_file(path, self.file(path))
 
     def spectrogram(self) -> bytes:
         """As a PNG."""
         return spectrogram_png(self.samples, self.sample_rate)
 
 
-def output_path(out: Path, source: Path | None) -> Path:
+def output_location(out: str, source: str | None) -> str:
     """Where `--out` will be written. Ask before the work, so that a wrong name costs nothing."""
     if not _names_codes(out):
         audio_format(out)
-    folder = output_folder(out.parent)
-    if source and (folder.path / out.name).resolve() == source.expanduser().resolve():
+    target = output_folder(out)
+    if source and _real(str(target)) == _real(source):
         raise UserError(f"--out would overwrite the input {source}; choose another name")
-    folder.require_writable("--out")
-    return folder.path / out.name
+    target.parent.require_writable("--out")
+    return str(target)
 
 
 def require_decodable(name: str | os.PathLike[str], codec: Codec | None) -> None:
@@ -82,6 +83,10 @@ def read_codes(source: Source) -> np.ndarray | None:
         raise UserError(f"cannot read {source} ({error.strerror}); check the path") from None
     except (ValueError, EOFError, MemoryError):
         raise UserError(f"{source} is damaged, or is not an array of numbers; save it again") from None
+
+
+def _real(location: str) -> str | Path:
+    return location if is_uri(location) else Path(location).expanduser().resolve()
 
 
 def _names_codes(name: str | os.PathLike[str]) -> bool:

@@ -1,6 +1,7 @@
 """Sound out, in the format that the file name says."""
 
 import io
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import av
 import numpy as np
 
 from raytrainer.errors import UserError
-from raytrainer.storage import Folder
+from raytrainer.storage.files import write_file
 
 
 class AudioFormat(NamedTuple):
@@ -57,15 +58,8 @@ def audio_bytes(sound: np.ndarray, sample_rate: int, name: str | Path = "sound.w
     return content.getvalue()
 
 
-def write_audio(path: Path, sound: np.ndarray, sample_rate: int) -> None:
-    write_file(path, audio_bytes(sound, sample_rate, path))
-
-
-def write_file(path: Path, content: bytes) -> None:
-    try:
-        Folder.at(path.parent).write(path.name, content)
-    except OSError as error:
-        raise UserError(f"cannot write {path} ({error.strerror}); choose another place") from None
+def write_audio(file: str | os.PathLike[str], sound: np.ndarray, sample_rate: int) -> None:
+    write_file(file, audio_bytes(sound, sample_rate, Path(file)))
 
 
 def _pcm16(sound: np.ndarray) -> np.ndarray:
