@@ -35,4 +35,4 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps({key: value if math.isfinite(value) else None for key, value in scores.items()}))
         return
     for key, value in scores.items():
-        print(f"{key:<24}{value}" if key == "step" else f"{key:<24}{value:.4f}")
+        print(f"{key:<24}{value}" if key == "step" else f"{key:<23} {value:.4f}")

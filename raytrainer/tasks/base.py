@@ -34,9 +34,10 @@ class Task(ABC):
     @classmethod
     def require_readable(cls, config: Config, tokenizer: type[Tokenizer]) -> None:
         if not issubclass(tokenizer, cls.reads):
+            remedy = "name another data.tokenizer" if config.data.random else "give other data as data.path"
             raise UserError(
                 f"task.name is {config.task.name}, but the data holds {tokenizer.kind} tokens; "
-                f"give other data as data.path, or use a preset such as {tokenizer.preset}"
+                f"{remedy}, or use a preset such as {tokenizer.preset}"
             )
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import logging
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ from raytrainer.data.token_files.formats import Opened, is_token_file, open_toke
 from raytrainer.data.token_files.shard import IdRules, TokenFile
 from raytrainer.data.token_files.vocabulary import (
     GPT2,
+    GPT2_SIZE,
     META,
     first_separator,
     from_characters,
@@ -30,6 +32,8 @@ from raytrainer.data.token_files.vocabulary import (
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.tokenizers.base import Tokenizer
+
+log = logging.getLogger(__name__)
 
 _SAMPLE_TOKENS = 2**24
 """Of all files together, the tokens that are checked and hashed at the start: each file's two ends."""
@@ -53,7 +57,7 @@ class TokenFiles(Preparation):
         used = sorted((file for file in files if is_token_file(file) and _is_used(str(file))), key=str)
         self.reads_local_files = any(file.folder.is_local for file in used)
         if not any(split_of(str(file)) == "val" for file in used):
-            raise UserError(f"{where} has no shard with val in its name; add or rename one")
+            raise UserError(f"{where} has no shard with val in its name; name a folder that has both splits")
         taken, count = set(used), max(_LEAST_SAMPLE, _SAMPLE_TOKENS // len(used) // 2)
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
             samples = list(threads.map(partial(_sample, count=count), used))
@@ -145,6 +149,8 @@ def _vocabulary(
     if metas:
         return from_characters(metas[0], where, named, given)
     if named is None and all(opened.is_gpt2 for opened, _ in samples):
+        if given and given.vocab_size != GPT2_SIZE:
+            log.warning("%s says that it holds GPT-2's tokens, but they are read as another's", where)
         named = GPT2
     return from_name([ends[0] for _, ends in samples], where, named, given)
 

@@ -19,7 +19,7 @@ from raytrainer.tokenizers.text import ByteTokenizer, CharTokenizer, TextTokeniz
 log = logging.getLogger(__name__)
 
 GPT2, META = "openai-community/gpt2", "meta.pkl"
-_GPT2_SIZE = 50257
+GPT2_SIZE = 50257
 _TELLING_TOKENS = 16
 
 
@@ -85,7 +85,7 @@ def _guess(beginnings: Sequence[np.ndarray], where: str) -> Tokenizer | None:
                     "the shards are taken to be from %s; if not, name %s as the tokenizer", name, SNAC_32KHZ
                 )
             return codec
-    if (top := max(int(ids.max(initial=0)) for ids in beginnings)) >= _GPT2_SIZE:
+    if (top := max(int(ids.max(initial=0)) for ids in beginnings)) >= GPT2_SIZE:
         return None
     name = "byte" if top < ByteTokenizer.vocab_size else GPT2
     log.warning("the tokens of %s are taken to be from the tokenizer %s; if not, name theirs", where, name)

@@ -95,6 +95,8 @@ def test_an_unnamed_tokenizer_is_guessed_aloud_unless_the_file_names_it(tmp_path
     monkeypatch.setattr(SubwordTokenizer, "fetch", lambda name: fetched.append(name) or subword)
     assert opened(write_shards(tmp_path / "a", llm_c()), None).tokenizer().kind == "subword"
     assert not caplog.text
+    open_data(DataConfig(str(tmp_path / "a")), subword)
+    assert "says that it holds GPT-2's tokens" in caplog.text
     assert opened(write_shards(tmp_path / "b"), None).tokenizer().kind == "byte"
     assert opened(write_shards(tmp_path / "c", ids=IDS + np.int32(160)), None).tokenizer().kind == "subword"
     assert fetched == ["openai-community/gpt2"] * 2
