@@ -112,6 +112,8 @@ def _content(files: Sequence[Found], named: str | None, given: Tokenizer | None)
     is_split = any(kind == "tokens" and split_of(str(file)) == "val" for file, kind in kinds.items())
     if is_split and 4 * sizes["tokens"] >= max(sizes["text"], 4 * sizes["audio"]):
         return "tokens"
+    if sizes["text"] and not any(file.suffix == ".npy" for file in kinds):
+        del sizes["tokens"]  # a stray .bin file, such as training_args.bin
     if sizes["text"] and (isinstance(given, TextTokenizer) or named in ("byte", "char", "bpe")):
         return "text"
     if given is not None or named == "mel":

@@ -35,8 +35,9 @@ def split_of(location: str) -> str | None:
 
 
 def is_token_file(file: Found) -> bool:
-    """Many kinds of file end in .bin, so one of tokens must also say which split it is of."""
-    return file.suffix == ".npy" or (file.suffix == ".bin" and split_of(str(file)) is not None)
+    """Many kinds of file end in .bin, so one of tokens must name its split in a word of its own."""
+    names_split = re.search("(?<![a-z])(train|val)", f"{file.folder.name}/{file.name}".lower())
+    return file.suffix == ".npy" or bool(file.suffix == ".bin" and names_split and split_of(str(file)))
 
 
 def open_token_file(file: Found) -> Opened:
@@ -47,6 +48,8 @@ def open_token_file(file: Found) -> Opened:
         raise UserError(f"cannot read {location} ({error.strerror}); mend or remove it") from None
     if first.startswith(np.lib.format.MAGIC_PREFIX) or file.suffix == ".npy":
         return Opened(_npy(location, size, first), "NumPy")
+    if not size or re.fullmatch(rb"[\t\n\r -~]{32,}", first):  # as a failed download or Git LFS leaves
+        raise UserError(f"{location} is empty, or holds text and not tokens; fetch or write it again")
     magic = int.from_bytes(first[:4], "little")
     if magic == _LLM_C_QUESTIONS:
         raise UserError(f"{location} holds llm.c's multiple-choice questions, not tokens; move it away")

@@ -156,6 +156,20 @@ def test_a_shard_that_was_cut_short_is_named(tmp_path, write):
             read()
 
 
+@pytest.mark.parametrize("content", [b"", b"version https://git-lfs.github.com/spec/v1\nsize 1234\n\n"])
+def test_what_a_failed_download_leaves_is_no_shard(tmp_path, content):
+    (write_shards(tmp_path, bare("u2")) / "web_train_2.bin").write_bytes(content)
+    with pytest.raises(UserError, match=r"web_train_2\.bin is empty, or holds text"):
+        opened(tmp_path)
+
+
+def test_other_bin_files_do_not_hide_the_text_beside_them(tmp_path):
+    for name in ("training_args.bin", "evaluation.bin", "pretrained.bin"):
+        (tmp_path / name).write_bytes(bytes(50_000))
+    (tmp_path / "notes.txt").write_text(TEXT)
+    assert not opened(tmp_path, None).is_in_place
+
+
 def test_names_or_folders_give_the_split_and_a_test_shard_is_left_out(tmp_path):
     for name in ("Train/0.NPY", "validation/0.npy", "test.npy"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
