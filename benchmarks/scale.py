@@ -18,7 +18,7 @@ import numpy as np
 
 import raytrainer
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.feed import Feed, Share
+from raytrainer.data.feed import Share, segment_batches
 from raytrainer.data.mixed_order import MixedWindows, order_of
 from raytrainer.data.shards import write_shard
 from raytrainer.data.windows import TokenWindows, Windows
@@ -65,10 +65,10 @@ def time_planning(folder: Folder, batch_size: int, context: int) -> None:
 
 
 def count_reading(folder: Folder, batch_size: int, context: int, workers: int) -> None:
-    """Of the first worker, over the two segments that its feed reads as a run resumes."""
-    windows, done = windows_of(folder, context), []
+    """Of the first worker, over one segment of its feed."""
+    windows = windows_of(folder, context)
     share = Share(windows, order_of(windows, batch_size, 0), range(batch_size // workers))
-    feed = Feed(share, context, lambda share, batches: done.append(batches) or share.read(batches))
+    batches = range(10**6, 10**6 + segment_batches(share, context))
     calls, real = [], type(folder).read_ranges
 
     def counted(*arguments):
@@ -77,11 +77,9 @@ def count_reading(folder: Folder, batch_size: int, context: int, workers: int) -
 
     with mock.patch.object(type(folder), "read_ranges", counted):
         began = time.process_time()
-        feed.rows(10**6, stop=10**7)
-        feed.rows(done[0].stop, stop=done[0].stop + len(done[0]))
+        share.read(batches)
         read, seconds = sum(map(sum, calls)), time.process_time() - began
-    feed.close()
-    tokens = sum(map(len, done)) * len(share.places) * context
+    tokens = len(batches) * len(share.places) * context
     requests = sum(map(len, calls)) + len(calls)  # an object store is also asked for each file's size
     print(
         f"{workers:7}  {read / tokens / TOKEN_BYTES:22.2f}  "

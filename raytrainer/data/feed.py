@@ -31,10 +31,14 @@ SegmentReader = Callable[[Share, range], Rows]
 """`Share.read`, or something that has it done elsewhere."""
 
 
+def segment_batches(share: Share, window_tokens: int) -> int:
+    return max(1, min(_SEGMENT_BATCHES, _SEGMENT_TOKENS // (window_tokens * len(share.places))))
+
+
 class Feed:
     def __init__(self, share: Share, window_tokens: int, reader: SegmentReader = Share.read) -> None:
         self._share, self._reader = share, reader
-        self._length = max(1, min(_SEGMENT_BATCHES, _SEGMENT_TOKENS // (window_tokens * len(share.places))))
+        self._length = segment_batches(share, window_tokens)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="feed")
         self._segments: dict[range, Future[Rows]] = {}
 
