@@ -61,8 +61,9 @@ def resume(
     RunState.read(folder)
     if reset not in _RESET_PARTS:
         raise UserError(f"reset takes optimizer, schedule or both, not {reset!r}")
-    # A time limit belongs to the command that set it.
-    config = read_config(folder).with_values({"train.max_minutes": None}).with_values(values or {})
+    # A time limit and a profile belong to the command that asked for them.
+    once = {"train.max_minutes": None, "train.profile": False}
+    config = read_config(folder).with_values(once).with_values(values or {})
     return _command(config, folder, allow_change, _RESET_PARTS[reset])
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-_PIECE_VALUES = 2**25
+PIECE_VALUES = 2**24
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +47,8 @@ class LazyTensors(Mapping[str, Tensor]):
 
 
 def cut(shapes: Shapes, workers: int = 1) -> list[Shapes]:
-    """Runs of whole tensors: 128 MB at most, but for a larger tensor, and small enough to share out."""
-    limit = min(_PIECE_VALUES, math.ceil(sum(map(math.prod, shapes.values())) / workers))
+    """Runs of whole tensors: 64 MB at most, but for a larger tensor, and small enough to share out."""
+    limit = min(PIECE_VALUES, math.ceil(sum(map(math.prod, shapes.values())) / workers))
     pieces: list[dict[str, tuple[int, ...]]] = []
     room = 0
     for name, shape in shapes.items():

@@ -1,5 +1,6 @@
 """The head of a model whose positions fix the level of each token."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,28 +11,35 @@ from raytrainer.tokenizers.audio.layout import SEPARATOR_LEVEL, Layout
 
 
 class LevelHead(TokenHead):
-    """Runs only on scored positions. If `restricted`, each softmax is over one level's codes."""
+    """It trains only on picked positions. If `restricted`, each softmax is over one level's codes."""
 
-    def __init__(self, arch: Architecture, layout: Layout, restricted: bool) -> None:
+    def __init__(self, arch: Architecture, layout: Layout, restricted: bool, sparse: bool) -> None:
+        """If `sparse`, positions that are not scored are never picked, so their number keeps changing."""
         super().__init__(arch)
-        self.layout, self.restricted = layout, restricted
+        self.layout, self.restricted, self.sparse = layout, restricted, sparse
+        levels = [layout.ids_of(level) for level in range(layout.levels)]
+        self._ids = [(ids.start, ids.stop) for ids in levels] if restricted else [(0, arch.vocab_rows)]
 
     def forward(self, hidden: Tensor, batch: Batch) -> Score:
         """In evaluation the score is (chunks, levels), with the separator last if it is scored."""
-        if torch.compiler.is_compiling():  # the number of scored positions changes from batch to batch
-            return torch.compiler.disable(self._score)(hidden, batch)
-        return self._score(hidden, batch)
+        if not self.training:
+            parts = (hidden, batch["targets"], batch["levels"])
+            chunks = zip(*(part.split(self.layout.chunk_tokens, 1) for part in parts), strict=True)
+            return _stacked([self._by_level(*chunk) for chunk in chunks])
+        if self.sparse and torch.compiler.is_compiling():  # each new number would compile again
+            return torch.compiler.disable(self._of_picked)(hidden, batch)
+        return self._of_picked(hidden, batch)
 
-    def _score(self, hidden: Tensor, batch: Batch) -> Score:
-        targets, levels = batch["targets"], batch["levels"]
-        if self.training and not self.restricted:
-            scored = targets != IGNORE
-            return Score(
-                head_loss(hidden[scored], self.out.weight, targets[scored])[None], scored.sum()[None]
-            )
-        span = hidden.shape[1] if self.training else self.layout.chunk_tokens
-        chunks = zip(hidden.split(span, 1), targets.split(span, 1), levels.split(span, 1), strict=True)
-        return _stacked([self._by_level(*chunk) for chunk in chunks])
+    def _of_picked(self, hidden: Tensor, batch: Batch) -> Score:
+        hidden, targets, scores = hidden.flatten(0, 1), batch["targets"].flatten(), []
+        for softmax, (start, stop) in enumerate(self._ids):
+            picked = batch[f"picked_{softmax}"]
+            wanted = targets.index_select(0, picked)
+            scored = wanted != IGNORE
+            codes = torch.where(scored, wanted - start, IGNORE)
+            loss = head_loss(hidden.index_select(0, picked), self.out.weight[start:stop], codes)
+            scores.append(Score(loss, scored.sum()))
+        return _stacked(scores)
 
     def _by_level(self, hidden: Tensor, targets: Tensor, levels: Tensor) -> Score:
         scores = []
@@ -43,6 +51,12 @@ class LevelHead(TokenHead):
             )
             scores.append(Score(loss, scored.sum()))
         return _stacked(scores)
+
+
+def pick(wanted: np.ndarray, levels: np.ndarray, layout: Layout, restricted: bool) -> dict[str, Tensor]:
+    """For each softmax, its flat places among `wanted` (B, T). Searching on a GPU would stall the host."""
+    masks = [wanted & (levels == level) for level in range(layout.levels)] if restricted else [wanted]
+    return {f"picked_{softmax}": torch.from_numpy(np.flatnonzero(mask)) for softmax, mask in enumerate(masks)}
 
 
 def _stacked(scores: list[Score]) -> Score:

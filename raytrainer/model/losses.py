@@ -11,7 +11,7 @@ from raytrainer.model.kernels import liger_for
 IGNORE = -100
 """The target of a position that is not scored."""
 
-_CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27, "mps": 2**25}
+CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27, "mps": 2**25}
 _CPU_BYTES_A_LOGIT = 8  # what the plain softmax and its input take, which the tiled loss spends on more rows
 _TILE_VALUES = 2**18
 
@@ -129,7 +129,7 @@ def _picked(log_probs: Tensor, targets: Tensor) -> Tensor:
 
 
 def _chunk_rows(weight: Tensor) -> int:
-    return max(1, _CHUNK_LOGITS[weight.device.type] // weight.shape[0])
+    return max(1, CHUNK_LOGITS[weight.device.type] // weight.shape[0])
 
 
 def _compute_dtype(x: Tensor) -> torch.dtype:

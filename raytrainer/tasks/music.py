@@ -17,7 +17,7 @@ from raytrainer.data.windows import Rows, Windows
 from raytrainer.errors import UserError
 from raytrainer.model.codebook_start import CodebookTransformer
 from raytrainer.model.ends import Batch
-from raytrainer.model.levels import LevelHead
+from raytrainer.model.levels import LevelHead, pick
 from raytrainer.model.losses import IGNORE
 from raytrainer.model.transformer import Transformer
 from raytrainer.tasks.prompts import Prompt, Token
@@ -75,7 +75,7 @@ class MusicTask(SoundTask):
         )
 
     def build_model(self) -> Transformer:
-        head = LevelHead(self.architecture, self.layout, self._restricted)
+        head = LevelHead(self.architecture, self.layout, self._restricted, self.config.music.curriculum)
         if self.config.music.codebook_start and (vectors := self.tokenizer.code_vectors()) is not None:
             return CodebookTransformer(self.architecture, head, vectors)
         return Transformer(self.architecture, head=head)
@@ -91,10 +91,13 @@ class MusicTask(SoundTask):
             chunks = -(-scored.sum(1) // self.layout.chunk_tokens)
             first = chunks - self._scored_chunks(draws, warmup_done)
             scored &= positions >= first[:, None] * self.layout.chunk_tokens
+        levels = self.layout.levels_at(positions + 1)
+        wanted = scored if self.config.music.curriculum else np.ones_like(scored)
         return {
             "inputs": torch.tensor(tokens[:, :-1].clip(0)),
             "targets": torch.tensor(np.where(scored, targets, IGNORE)),
-            "levels": torch.tensor(self.layout.levels_at(positions + 1)).repeat(len(tokens), 1),
+            "levels": torch.tensor(levels).repeat(len(tokens), 1),
+            **pick(wanted, levels, self.layout, self._restricted),
         }
 
     def _scored_chunks(self, draws: Draws, warmup_done: float) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,6 +32,8 @@ class Parallel:
         """What the training step calls. `model` itself stays plain, for evaluation and sampling."""
         module: nn.Module = self.model
         if self.world.size > 1:
+            # Its successor is not in every torch that we run on.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
             # Every worker makes or loads the same weights, so none need to be sent around.
             module = nn.parallel.DistributedDataParallel(
                 module, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True

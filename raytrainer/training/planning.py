@@ -18,7 +18,7 @@ from raytrainer.errors import UserError
 from raytrainer.model.stored import read_tokenizer
 from raytrainer.storage import Folder
 from raytrainer.storage.formats import DATA, MODEL
-from raytrainer.tasks import task_class
+from raytrainer.tasks import Task, task_class
 from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.training.job import Job, too_short
 from raytrainer.training.resets import Reset
@@ -41,6 +41,8 @@ class Plan:
     """Where training starts."""
     reset: Reset | None = None
     """What must be done to the newest checkpoint first."""
+    task: Task | None = None
+    """A new run's, which is known before its data is prepared."""
 
     def job(self, mapper: Mapper = map) -> Job:
         """Prepares the data if it is raw."""
@@ -85,7 +87,7 @@ def plan_new(config: Config, folder: Folder) -> Plan:
     if source:
         with torch.device("meta"):
             fitting_weights(config.init, source.weights, task.build_model().weights())
-    return Plan(config, folder, data, step=source.step if source and config.init.step else 0)
+    return Plan(config, folder, data, step=source.step if source and config.init.step else 0, task=task)
 
 
 def plan_resumed(

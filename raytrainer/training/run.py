@@ -14,7 +14,7 @@ from raytrainer.errors import UserError
 from raytrainer.model.ends import Batch
 from raytrainer.model.kernels import use_liger
 from raytrainer.model.rows import local
-from raytrainer.training import hardware
+from raytrainer.training import hardware, memory
 from raytrainer.training.batches import Batches
 from raytrainer.training.guards import Guards, Verdict
 from raytrainer.training.guards.grokfast import amplify
@@ -74,6 +74,9 @@ class Run:
         if config.activation_checkpointing:
             recompute_blocks(self.model)
         shards = config.shards(world.size, world.on_first_node())
+        memory.require_room(
+            self.config, self.model, memory.Layout(world.device.type, self.dtype, world.size, shards), world
+        )
         if shards == 1:
             return Parallel(self.model, world, compiled)
         from raytrainer.training.sharded import Sharded  # FSDP takes a second to import

@@ -23,8 +23,10 @@ _CPU_SCORING_TOKENS = 2**12  # larger batches fall out of the processor's cache
 _BATCHES_A_READ = 64
 
 
-def micro_batch_size(config: Config) -> int:
-    return config.train.micro_batch_size or max(1, _MICRO_BATCH_TOKENS // config.model.context)
+def micro_batch_size(config: Config, workers: int | None = None) -> int:
+    """With `workers`, no more than the largest share of a training batch."""
+    size = config.train.micro_batch_size or max(1, _MICRO_BATCH_TOKENS // config.model.context)
+    return min(size, math.ceil(config.train.batch_size / workers)) if workers else size
 
 
 def to_device(batch: Mapping[str, Tensor], device: torch.device) -> Batch:

@@ -4,11 +4,9 @@ import contextlib
 import errno
 from collections.abc import Iterator
 
-import torch
-
 from raytrainer.data.feed import SegmentReader, Share
 from raytrainer.errors import Diverged, RunFailed
-from raytrainer.training import keeping
+from raytrainer.training import keeping, memory
 from raytrainer.training.checkpoints import Checkpoints, find_anchor, recover
 from raytrainer.training.hardware import pick_precision
 from raytrainer.training.job import Job
@@ -16,6 +14,7 @@ from raytrainer.training.journal import Journal
 from raytrainer.training.loop import StepReport, train_steps
 from raytrainer.training.messages import Ending, Link, Started
 from raytrainer.training.meter import Meter
+from raytrainer.training.profiling import profiled
 from raytrainer.training.run import Run
 from raytrainer.training.run_folder import writing
 from raytrainer.training.samples import write_samples
@@ -27,18 +26,19 @@ from raytrainer.training.world import World
 
 def train_job(job: Job, world: World, link: Link, reader: SegmentReader = Share.read) -> Ending:
     """What every worker runs."""
-    with writing(job.folder) if world.leads else contextlib.nullcontext(), _in_plain_words(job):
+    with writing(job.folder) if world.leads else contextlib.nullcontext(), _in_plain_words(job, world):
         return Session(Run(job, world, link, reader)).train()
 
 
 @contextlib.contextmanager
-def _in_plain_words(job: Job) -> Iterator[None]:
+def _in_plain_words(job: Job, world: World) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise RunFailed(
-            "the device ran out of memory; lower train.micro_batch_size or model.context"
-        ) from None
+    except (RuntimeError, MemoryError) as error:
+        if not memory.is_out_of_memory(error):
+            raise
+        who = f"worker {world.rank}" if world.size > 1 else "the run"
+        raise RunFailed(f"{who} ran out of memory; {memory.remedies(job.config, world.size)}") from None
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
             raise
@@ -61,9 +61,16 @@ class Session:
 
     def train(self) -> Ending:
         run = self.run
-        with contextlib.closing(run.feed), contextlib.closing(self.checkpoints):
+        with (
+            contextlib.closing(run.feed),
+            contextlib.closing(self.checkpoints),
+            contextlib.ExitStack() as held,
+        ):
             self._begin()
-            for report in self.meter.timed(train_steps(run)):
+            steps = self.meter.timed(train_steps(run))
+            if self.journal and self.config.train.profile:
+                steps = held.enter_context(contextlib.closing(profiled(steps, run, self.journal)))
+            for report in steps:
                 for kind, text in report.verdict.actions.items():
                     self._say(kind, text)
                 if trouble := report.verdict.diverged or self._close_step(report):

@@ -4,7 +4,9 @@ Each block is made whole just before it runs. All that lies outside the blocks i
 """
 
 import contextlib
+import ctypes
 import functools
+import platform
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,6 +24,7 @@ from raytrainer.training.shard_group import ShardGroup
 from raytrainer.training.world import World
 
 _DONE = -1
+_M_MMAP_THRESHOLD = -3
 
 
 class Sharded(Parallel):
@@ -41,6 +44,8 @@ class Sharded(Parallel):
         )
         self.name = f"{kind} sharding over {size}"
 
+        if world.device.type == "cpu":
+            _return_freed_memory()
         if compiled:
             _compile_parts(model)
         # Blocks travel in the type that they multiply in. The ends stay float32, and so the residual stream.
@@ -113,6 +118,12 @@ class Sharded(Parallel):
         called = torch.tensor(layer, device=self.world.device)
         dist.broadcast(called, 0, group=self.group.peers)
         return int(called)
+
+
+def _return_freed_memory() -> None:
+    """By default glibc keeps the holes of FSDP's short-lived buffers, and with them most of the saving."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**18)
 
 
 def _compile_parts(model: Transformer) -> None:

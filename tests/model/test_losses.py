@@ -32,7 +32,7 @@ def assert_matches_plain(fused, **tolerance):
 
 @pytest.fixture(autouse=True)
 def ten_rows_a_chunk(monkeypatch):
-    monkeypatch.setitem(losses._CHUNK_LOGITS, "cpu", 700)
+    monkeypatch.setitem(losses.CHUNK_LOGITS, "cpu", 700)
 
 
 @pytest.fixture(params=["tiled", "as on a GPU"])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import os
 import signal
 
 import pytest
@@ -158,6 +159,23 @@ def test_warm_starts_cross_between_sharded_and_whole(tiny):
     assert series(again[1]) == pytest.approx(series(again[0]), abs=1e-3)
 
 
+def _train_with(world, job, environment):
+    os.environ.update(environment)
+    train_in(world, job)
+
+
+def test_workers_save_to_an_object_store_and_others_go_on_from_it(tiny, s3):
+    keys = FULL | {"train.steps": 4, "eval.windows": 3}
+    alone, job = job_of(tiny(keys)), job_of(tiny(keys | {"run.dir": s3}))
+    train_here(alone)
+    for workers, pause_at in ((2, 2), (3, None)):
+        leg = dataclasses.replace(job, pause_at=pause_at)
+        assert on_gloo(_train_with, workers, leg, dict(os.environ)) == [0] * workers
+    stored = StoredModel.read(job.folder / "checkpoints" / "step-00000004")
+    assert b'"resume"' in job.folder.read("events.jsonl")
+    torch.testing.assert_close(stored.weights, last_weights(alone.folder.path), atol=1e-3, rtol=0)
+
+
 def _fill_disk_of_second(world, job):
     def refuse(folder, file, tensors):
         if folder.name != "step-00000000":
@@ -208,3 +226,12 @@ def test_two_ray_workers_shard_a_run_which_then_goes_on_here_after_a_reset(ray_c
     assert series(runs[1]) == pytest.approx(series(runs[0]), abs=1e-3)
     assert json_lines(runs[1])[-1]["step"] == 14
     assert Folder.at(runs[1]).has("metrics-before-t1.jsonl")
+
+
+def test_a_ray_worker_that_runs_out_of_memory_ends_the_run_at_once(ray_cluster, tiny):
+    config = tiny(FULL | {"run.workers": 2, "task.name": "greedy"})
+    with pytest.raises(
+        raytrainer.RunFailed, match=r"worker 1 ran out of memory; lower train\.micro_batch_size"
+    ):
+        raytrainer.train(config)
+    assert not events(config.run.dir, "restart") + events(config.run.dir, "crash")

@@ -1,0 +1,136 @@
+"""How much memory a worker needs, worked out from the shapes alone, and what to do when it runs out."""
+
+import contextlib
+import re
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from raytrainer.config import Config
+from raytrainer.errors import RunFailed
+from raytrainer.model.architecture import Architecture
+from raytrainer.model.lazy import PIECE_VALUES
+from raytrainer.model.losses import CHUNK_LOGITS
+from raytrainer.model.transformer import Transformer
+from raytrainer.training.scoring import micro_batch_size
+from raytrainer.training.whole_matrices import TURN_VALUES
+from raytrainer.training.world import World
+
+_SAYS_OUT_OF_MEMORY = re.compile(
+    "out of memory|can't allocate memory|not enough memory|ALLOC_FAILED|std::bad_alloc", re.IGNORECASE
+)
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_ESTIMATE_MARGIN = 1.25
+_MUON_COPIES = 5  # the direction, its stack, the iterate, and two products
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a run is spread, and over what."""
+
+    device: str
+    dtype: torch.dtype
+    workers: int
+    shards: int
+
+
+def estimate(config: Config, model: Transformer, layout: Layout) -> dict[str, int]:
+    """Bytes of the leader's device at its fullest, by what they hold. `model` may be empty."""
+    sizes = {name: weight.numel() for name, weight in model.named_parameters()}
+    matrices = sum(p.numel() for p in model.blocks.parameters() if p.ndim == 2)
+    total, muon = sum(sizes.values()), matrices if config.optim.name == "muon" else 0
+    slots = 2 * total - muon + (total if config.grokfast.enabled else 0)
+    state = {"weights": total, "gradients": total, "optimizer": slots}
+    parts = {name: 4 * values // layout.shards for name, values in state.items()}
+
+    windows = micro_batch_size(config, layout.workers)
+    tokens = windows * model.arch.context
+    kept, passing = _activations(config, model.arch, layout)
+    in_a_pass = {
+        "activations": tokens * kept + max(tokens * passing, _loss(model, tokens, layout)),
+        "working copies": _working_copies(config, model, layout),
+    }
+    turn = min(muon // layout.shards, max(TURN_VALUES[layout.device], *sizes.values()))
+    parts |= max(in_a_pass, {"Muon's work": 4 * _MUON_COPIES * turn}, key=lambda part: sum(part.values()))
+    if layout.device == "cpu":  # on a GPU that is the host's memory
+        stored = parts["weights"] + parts["optimizer"]
+        parts["a checkpoint being written"] = stored + 2 * min(parts["optimizer"], 4 * PIECE_VALUES)
+    return {name: size for name, size in parts.items() if size}
+
+
+def _activations(config: Config, arch: Architecture, layout: Layout) -> tuple[int, int]:
+    """Bytes a token, if not compiled: those kept for the backward pass, and those that a block adds in it."""
+    size, width = layout.dtype.itemsize, arch.width
+    queries, keys = arch.heads * arch.head_size, arch.kv_heads * arch.head_size
+    before_each_half = (4 + size + 8 * arch.token_shift + bool(arch.dropout)) * width
+    normed_and_turned = 8 * arch.qk_norm + size * (arch.positions == "rotary")
+    attention = (2 * size + normed_and_turned) * (queries + keys)
+    mlp = size * arch.mlp_width * (4 if arch.mlp in ("geglu", "swiglu") else 2)
+    block = 2 * before_each_half + attention + mlp
+    ends = 3 * 4 * width
+    if config.train.activation_checkpointing:
+        return ends + 4 * width * arch.layers, block + mlp // 2
+    return ends + block * arch.layers, mlp // 2
+
+
+def _loss(model: Transformer, tokens: int, layout: Layout) -> int:
+    """One chunk of logits, their softmax, and the head's gradient."""
+    head = sum(weight.numel() for weight in model.head.parameters())
+    logits = min(tokens * head // model.arch.width, CHUNK_LOGITS[layout.device])
+    return logits * (8 + layout.dtype.itemsize) + 4 * head
+
+
+def _working_copies(config: Config, model: Transformer, layout: Layout) -> int:
+    """Weights in half precision, or put together from their shards, and gradients that are not yet sent."""
+    size = layout.dtype.itemsize
+    blocks = [sum(weight.numel() for weight in block.parameters()) for block in model.blocks]
+    ends = sum(weight.numel() for weight in model.parameters()) - sum(blocks)
+    if layout.shards == 1:
+        return 0 if size == 4 else size * sum(blocks)
+    whole = sum(blocks) if config.train.sharding == "gradients" else sum(sorted(blocks)[-2:])
+    return size * whole + 8 * ends + 12 * max(ends, *blocks)
+
+
+def require_room(config: Config, model: Transformer, layout: Layout, world: World) -> None:
+    """All workers must call it. A system that runs out kills without a word, so a CPU is checked first."""
+    if layout.device != "cpu":
+        return
+    neighbours = world.gather(socket.gethostname()).count(socket.gethostname())
+    parts = estimate(config, model, layout)
+    saving = parts.pop("a checkpoint being written")
+    needed, present = sum(parts.values()) * neighbours + saving, machine_memory()
+    if needed > _ESTIMATE_MARGIN * present:
+        sizes = f"about {needed / 1e9:,.1f} GB on a machine that has {present / 1e9:,.1f} GB"
+        raise RunFailed(f"the run would run out of memory: it needs {sizes}; {remedies(config, world.size)}")
+
+
+def machine_memory() -> int:
+    import psutil  # not needed on a GPU host
+
+    present = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):  # no container, or no limit
+        present = min(present, int(_CONTAINER_LIMIT.read_text()))
+    return present + psutil.swap_memory().total
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator has an exception of its own."""
+    named = isinstance(error, RuntimeError) and _SAYS_OUT_OF_MEMORY.search(str(error))
+    return bool(named) or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def remedies(config: Config, workers: int) -> str:
+    """The keys that still have memory to give. None of them changes what the run learns."""
+    train = config.train
+    windows = micro_batch_size(config, workers)
+    sharded = train.sharding == "full"
+    keys = {
+        f"lower train.micro_batch_size (now {windows})": windows > 1,
+        "set train.activation_checkpointing": not train.activation_checkpointing,
+        "set train.sharding full": workers > 1 and not sharded,
+        "spread it over more devices with run.workers and train.sharding full": workers == 1 or sharded,
+    }
+    advice = ", or ".join(key for key, helps in keys.items() if helps)
+    return f"{advice}; else lower model.width, model.layers or model.context (train --dry-run estimates)"
