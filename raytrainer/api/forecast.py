@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from raytrainer.config import Config
-from raytrainer.training import memory
+from raytrainer.training import hardware, memory
 from raytrainer.training.job import run_length
 from raytrainer.training.planning import plan_new
 from raytrainer.training.run_folder import choose_folder
@@ -69,13 +69,15 @@ def forecast(config: Config) -> Forecast:
 def _layout(config: Config) -> memory.Layout:
     """The devices need not be here, so that a laptop can plan for a cluster."""
     run, train = config.run, config.train
-    workers = max(1, getattr(run, "fewest_workers", run.workers))
+    workers = max(1, run.fewest_workers)
     device = "cuda" if run.gpus_per_worker or run.accelerator else run.device
     if device == "auto":
         on_cuda = torch.cuda.is_available() and run.gpus_per_worker != 0
         device = "cuda" if on_cuda else "mps" if torch.mps.is_available() and workers == 1 else "cpu"
-    usual = "bfloat16" if device == "cuda" else "float32"
-    dtype = getattr(torch, usual if train.precision == "auto" else train.precision)
+    if device == "cuda":
+        dtype = getattr(torch, "bfloat16" if train.precision == "auto" else train.precision)
+    else:
+        dtype = hardware.training_precision(config, torch.device(device))
     return memory.Layout(device, dtype, workers, train.shards(workers, on_a_node=_GPUS_A_NODE))
 
 

@@ -48,8 +48,7 @@ def pick_precision(name: str, device: torch.device) -> torch.dtype:
 def training_precision(config: Config, device: torch.device) -> torch.dtype:
     """A CPU with bfloat16 products trains in that too, unless the model is too narrow to repay the casts."""
     train, wide = config.train, (config.model.width or 0) >= _NARROWEST_CPU_BFLOAT16
-    whole = train.sharding == "none"  # shards are gathered in this precision, also for validation
-    if train.precision == "auto" and device.type == "cpu" and wide and whole and has_bfloat16_products():
+    if train.precision == "auto" and device.type == "cpu" and wide and has_bfloat16_products():
         return torch.bfloat16
     return pick_precision(train.precision, device)
 

@@ -81,7 +81,9 @@ class Run:
             return Parallel(self.model, world, compiled)
         from raytrainer.training.sharded import Sharded  # FSDP takes a second to import
 
-        return Sharded(self.model, world, compiled, config.sharding, shards, self.dtype)
+        # Validation gathers the same weights, and its precision may be higher than training's.
+        dtype = hardware.pick_precision(config.precision, world.device)
+        return Sharded(self.model, world, compiled, config.sharding, shards, dtype)
 
     @property
     def batch_limit(self) -> int:
@@ -109,9 +111,15 @@ class Run:
 
     def squared_norm(self, gradients: list[Tensor]) -> Tensor:
         """This worker's part of it. The parts add up to that of one copy of the model."""
-        if not self.parallel.group.first:
-            return torch.zeros((), device=self.world.device)
-        return torch.stack(torch._foreach_norm(gradients)).square().sum()
+        if self.world.device.type != "cpu":
+            squares = torch.stack(torch._foreach_norm(gradients)).square().sum()
+        else:  # by rows, as shards are cut, so that sharding does not even change the rounding of a clip
+            rows = [
+                torch.linalg.vector_norm(part, dim=-1).flatten() if part.ndim > 1 else part
+                for part in gradients
+            ]
+            squares = torch.cat(rows).double().square().sum()
+        return squares if self.parallel.group.first else torch.zeros_like(squares)
 
     def amplify(self, ramp: float) -> float:
         gradients = {

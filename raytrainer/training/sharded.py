@@ -48,7 +48,7 @@ class Sharded(Parallel):
             _return_freed_memory()
         if compiled:
             _compile_parts(model)
-        # Blocks travel in the type that they multiply in. The ends stay float32, and so the residual stream.
+        # Blocks travel in `dtype`. The ends stay float32, and so the residual stream.
         policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for block in self._blocks:
             fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=not self._keeps_blocks)

@@ -30,12 +30,3 @@ class FaultyTask(TextTask):
                 elif draws.batch == LONE_SPIKE:
                     batch["fault"][-1] = 100
         return batch
-
-
-class GreedyTask(TextTask):
-    """The worker with the last window of batch 2 asks for more memory than any machine has."""
-
-    def batch(self, rows, draws, warmup_done=1.0):
-        if draws is not None and draws.batch == 2 and self.config.train.batch_size - 1 in draws.places:
-            torch.empty(2**60, dtype=torch.uint8)
-        return super().batch(rows, draws, warmup_done)

@@ -1,16 +1,21 @@
 """Runs jobs in real gloo processes without Ray, which starts them twenty times faster."""
 
+import gzip
+import json
 import multiprocessing
 import os
 import signal
 import tempfile
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from raytrainer.storage import Folder
+from raytrainer.training.loop import train_steps
 from raytrainer.training.messages import DirectLink, Measured
 from raytrainer.training.planning import plan_new
+from raytrainer.training.run import Run
 from raytrainer.training.session import train_job
 from raytrainer.training.world import World
 
@@ -40,10 +45,24 @@ def job_of(config):
     return plan_new(config, folder).job()
 
 
-def on_gloo(work, workers, *arguments):
+def started(job, world):
+    """The bare loop of a new run."""
+    run = Run(job, world, DirectLink())
+    run.model.initialize(0)
+    return train_steps(run)
+
+
+def traced(run):
+    """The spans of a run's one profile, in order."""
+    (trace,) = Path(run).glob("profiles/*.json.gz")
+    spans = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    return sorted((span for span in spans if "dur" in span), key=lambda span: span["ts"])
+
+
+def on_gloo(work, workers, *arguments, backend="gloo"):
     """Calls `work(world, *arguments)` in each process, and returns their exit codes."""
     with tempfile.TemporaryDirectory() as scratch:
-        meeting = (workers, f"{scratch}/store", work, arguments)
+        meeting = (workers, f"{scratch}/store", backend, work, arguments)
         processes = [_PROCESSES.Process(target=_join, args=(rank, *meeting)) for rank in range(workers)]
         for process in processes:
             process.start()
@@ -53,9 +72,16 @@ def on_gloo(work, workers, *arguments):
     return [process.exitcode for process in processes]
 
 
-def _join(rank, workers, store, work, arguments):
-    dist.init_process_group("gloo", store=dist.FileStore(store, workers), rank=rank, world_size=workers)
-    work(World(torch.device("cpu"), rank, workers), *arguments)
+def on_nccl(work, workers, *arguments):
+    return on_gloo(work, workers, *arguments, backend="nccl")
+
+
+def _join(rank, workers, store, backend, work, arguments):
+    device = torch.device("cpu")
+    if backend == "nccl":
+        torch.cuda.set_device(device := torch.device("cuda", rank))
+    dist.init_process_group(backend, store=dist.FileStore(store, workers), rank=rank, world_size=workers)
+    work(World(device, rank, workers), *arguments)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -66,7 +66,7 @@ def peak_of_a_step(config):
 )
 def test_the_estimate_is_near_what_a_step_allocates(tiny, keys):
     sizes = {"model": {"layers": 4, "width": 64, "context": 64}, "train.batch_size": 16}
-    config = tiny(sizes | {"train.micro_batch_size": 8}).with_values(keys)
+    config = tiny(sizes | {"train.micro_batch_size": 8, "train.precision": "float32"}).with_values(keys)
     parts = forecast(config).memory
     del parts["a checkpoint being written"]
     assert sum(parts.values()) == pytest.approx(peak_of_a_step(config), rel=0.25)
@@ -102,18 +102,18 @@ def _start_save_and_load(world, first, warm):
         checkpoints.save()
         checkpoints.wait()
 
-    starting, run = _growth(lambda: start(first))
+    run = start(first)  # not measured, as it also loads code: a warm start does all that this one does
     checkpoints = Checkpoints(run)
     saving, loading = _growth(save)[0], _growth(lambda: checkpoints.load(checkpoints.name_now))[0]
     warming, _ = _growth(lambda: start(warm))
     weights = 4 * sum(weight.numel() for weight in run.model.parameters())
     # A quarter of the weights and of Muon's momentum is half the weights: no room is left for all of them.
-    assert max(starting, saving, loading, warming) < weights, (starting, saving, loading, warming, weights)
+    assert max(saving, loading, warming) < weights, (saving, loading, warming, weights)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_no_worker_holds_the_whole_model_to_start_save_load_or_warm_start(tiny):
-    first = job_of(tiny({"model": {"layers": 8, "width": 384}, "train.sharding": "full"}))
+    first = job_of(tiny({"model": {"layers": 6, "width": 384}, "train.sharding": "full"}))
     first.folder.write("metrics.jsonl", b"")
     warm = first.config.with_values({"init.model": f"{first.folder}/checkpoints/step-00000000"})
     assert on_gloo(_start_save_and_load, 4, first, dataclasses.replace(first, config=warm)) == [0] * 4

@@ -56,7 +56,7 @@ def test_ngrams_in_bfloat16_resume_bit_for_bit(tiny):
         (False, {}, torch.float32),
         (True, {"model.width": 32}, torch.float32),
         (True, {"train.precision": "float32"}, torch.float32),
-        (True, {"train.sharding": "full"}, torch.float32),
+        (True, {"train.sharding": "full"}, torch.bfloat16),
     ],
 )
 def test_a_cpu_trains_in_bfloat16_only_where_that_is_faster(tiny, monkeypatch, capable, keys, expected):

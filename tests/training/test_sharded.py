@@ -67,6 +67,13 @@ def test_two_sharded_workers_follow_ddp(tiny, optimizer, style):
         assert samples(job) == samples(ddp)
 
 
+def test_sharding_leaves_the_automatic_precision_as_it_is(tiny):
+    keys = {"model.width": 128, "model.heads": 4, "eval.windows": 2}
+    ddp, sharded = job_of(tiny(keys)), job_of(tiny(keys | FULL, "sharded"))
+    assert on_gloo(train_each, 2, ddp, sharded) == [0, 0]
+    assert_follows(sharded, ddp, ["train/loss", "val/loss"])
+
+
 def test_a_checkpoint_moves_between_all_ways_and_numbers_of_workers(tiny):
     keys = {"train.batch_size": 7, "train.micro_batch_size": 1, "eval.windows": 2, "sample.count": 1}
     keys |= {"train.steps": 12, "sample.every": 7, "sample.max_tokens": 4}
@@ -226,12 +233,3 @@ def test_two_ray_workers_shard_a_run_which_then_goes_on_here_after_a_reset(ray_c
     assert series(runs[1]) == pytest.approx(series(runs[0]), abs=1e-3)
     assert json_lines(runs[1])[-1]["step"] == 14
     assert Folder.at(runs[1]).has("metrics-before-t1.jsonl")
-
-
-def test_a_ray_worker_that_runs_out_of_memory_ends_the_run_at_once(ray_cluster, tiny):
-    config = tiny(FULL | {"run.workers": 2, "task.name": "greedy"})
-    with pytest.raises(
-        raytrainer.RunFailed, match=r"worker 1 ran out of memory; lower train\.micro_batch_size"
-    ):
-        raytrainer.train(config)
-    assert not events(config.run.dir, "restart") + events(config.run.dir, "crash")

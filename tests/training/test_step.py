@@ -1,9 +1,5 @@
 """What makes a step fast on a GPU, as far as a CPU can show it."""
 
-import gzip
-import json
-from pathlib import Path
-
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -11,15 +7,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import raytrainer
-from raytrainer.training.loop import train_steps
-from raytrainer.training.messages import DirectLink
-from raytrainer.training.run import Run
 from raytrainer.training.world import World
 from tests.cluster.support import config_file
 from tests.music import tiny_music
 from tests.pairs import tiny_fine, write_folders
 from tests.support import assert_same_run, events
-from tests.training.support import job_of, on_gloo, train_in
+from tests.training.support import job_of, on_gloo, started, traced, train_in
 
 ALONE = World(torch.device("cpu"))
 
@@ -35,12 +28,6 @@ def config_of(tiny, tmp_path):
         return tiny(keys | ({"task.name": "wave"} if kind == "wave" else {"model.style": kind}))
 
     return make
-
-
-def started(job, world=ALONE):
-    run = Run(job, world, DirectLink())
-    run.model.initialize(0)
-    return train_steps(run)
 
 
 def waits_in_a_step(steps):
@@ -74,7 +61,7 @@ def waits_in_a_step(steps):
 def test_a_step_waits_for_the_device_once_and_attends_with_the_flash_kernel(config_of, kind):
     keys = {"train.micro_batch_size": 2, "model.dropout": 0.1, "clip.norm": 1e-3}
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        assert waits_in_a_step(started(job_of(config_of(kind, keys)))) == ["tolist"]
+        assert waits_in_a_step(started(job_of(config_of(kind, keys)), ALONE)) == ["tolist"]
 
 
 def graphs_by_step(job, world=ALONE, whole=True):
@@ -115,13 +102,6 @@ def test_spread_over_workers_a_step_still_waits_once_and_compiles_once(tiny):
     compiled = {"train": {"sharding": "full", "compile": True, "activation_checkpointing": True}}
     jobs = [job_of(tiny(keys | more)) for more in ({}, {"train.sharding": "full"}, compiled)]
     assert on_gloo(_check_spread_steps, 2, *jobs) == [0, 0]
-
-
-def traced(run):
-    (trace,) = Path(run).glob("profiles/*.json.gz")
-    assert str(trace) in events(run, "profile")[0]["text"]
-    spans = [span for span in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"] if "dur" in span]
-    return sorted(spans, key=lambda span: span["ts"])
 
 
 @pytest.mark.parametrize(("steps", "expected"), [(10, [4, 5, 6]), (1, [1])])
