@@ -66,7 +66,9 @@ def _parts_of_loss(run: Record) -> dict[str, dict[str, str]]:
         same = np.array_equal(column, columns.get("val/loss", ()), equal_nan=True)
         if numbered := re.fullmatch(r"val/loss_([a-z]+)_(\d+)", key):
             charts[f"Validation loss by {numbered[1]}"][key] = f"{numbered[1]} {numbered[2]}"
-        elif key.startswith("val/") and "loss" in key and not same:
+        elif source := re.fullmatch(r"val/(.+)/loss", key):
+            charts["Validation loss by source"][key] = source[1]
+        elif re.fullmatch(r"val/loss_\w+", key) and not same:
             charts["Other validation losses"][key] = key
     return charts
 

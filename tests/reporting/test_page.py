@@ -79,10 +79,13 @@ def test_a_run_with_its_curves_marks_and_controls(opened):
     assert span("MFU") == span("Loss") < whole / 2
 
 
-def test_a_long_run_stays_small_and_shows_its_spikes(opened, tmp_path):
+def test_a_long_run_stays_small_and_shows_its_spikes_and_sources(opened, tmp_path):
     spikes = {12_345: 3.0, 40_001: 500.0}
     lines = [{"step": step, "train/loss": spikes.get(step, 2 + step % 7 / 100)} for step in range(1, 60_001)]
+    lines[-1] |= {"val/loss": 2.5, "val/books/loss": 2, "val/code/loss": 3}
     page = opened(rewritten(tmp_path / "run", lines))
+    by_source = traces(page, "Validation loss by source")
+    assert {name: trace["y"] for name, trace in by_source.items()} == {"books": [2], "code": [3]}
     drawn = traces(page, "Loss")["train/loss"]
     assert len(drawn["x"]) <= 4002 and spikes.items() <= set(zip(drawn["x"], drawn["y"], strict=True))
     assert plot(page, "Loss").evaluate("plot => plot.layout.yaxis.range[1]") < 10
