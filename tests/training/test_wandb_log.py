@@ -28,7 +28,8 @@ def records(run):
 
 
 def test_wandb_gets_the_config_metrics_and_samples_under_one_id_and_an_alert_on_failure(tiny):
-    config = tiny({"wandb": {"enabled": True, "project": "p", "entity": "e", "name": "n"}, "sample.count": 1})
+    names = {"wandb.project": "p", "wandb.entity": "e", "wandb.name": "n", "wandb.group": "g"}
+    config = tiny(names | {"wandb.enabled": True, "sample.count": 1})
     run = raytrainer.train(config).dir
     losses = series(run)
     with pytest.raises(raytrainer.RunFailed):
@@ -37,9 +38,11 @@ def test_wandb_gets_the_config_metrics_and_samples_under_one_id_and_an_alert_on_
 
     found = list(records(run))
     runs = {
-        (r.run.run_id, r.run.project, r.run.entity, r.run.display_name) for r in found if r.HasField("run")
+        (r.run.run_id, r.run.project, r.run.entity, r.run.display_name, r.run.run_group)
+        for r in found
+        if r.HasField("run")
     }
-    assert runs == {(json.loads(Path(run, "state.json").read_text())["id"], "p", "e", "n")}
+    assert runs == {(json.loads(Path(run, "state.json").read_text())["id"], "p", "e", "n", "g")}
     logged = [(item.key or item.nested_key[0], item.value_json) for r in found for item in r.history.item]
     assert [float(value) for key, value in logged if key == "train/loss"][:10] == losses
     assert any(key.startswith("samples/") for key, _ in logged)

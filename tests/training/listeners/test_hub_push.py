@@ -26,9 +26,11 @@ def commits(hub):
     return [message for message, _ in hub.repos["ada/tiny"].commits[1:]]
 
 
-@pytest.mark.parametrize("format", ["raytrainer", "hf"])
-def test_milestones_are_pushed_and_the_best_ends_on_top(hub, tiny, tmp_path, format):
-    raytrainer.train(tiny({**PUSHING, "hub.format": format}))
+@pytest.mark.parametrize(("format", "private"), [("raytrainer", True), ("hf", False)])
+def test_milestones_are_pushed_and_the_best_ends_on_top(hub, tiny, tmp_path, format, private):
+    raytrainer.train(tiny({**PUSHING, "hub.format": format, "hub.private": private}))
+    assert hub.repos["ada/tiny"].private == private
+    assert ("config.json" in hub.repos["ada/tiny"].commits[-1][1]) == (format == "hf")
     assert commits(hub) == ["Step 2", "Step 4", "Step 5"]
     assert_same_weights(read_model("ada/tiny"), read_model(tmp_path / "run"))
     first = said(tmp_path / "run", "hub_push")[0].removeprefix("pushed as ")
