@@ -7,7 +7,7 @@ from raytrainer.reporting.rendering import SIGNATURE
 from raytrainer.reporting.runs_page import runs_page
 from raytrainer.storage import Folder, output_folder
 from raytrainer.storage.files import write_file
-from raytrainer.storage.formats import SWEEP
+from raytrainer.storage.formats import RUN, SWEEP
 
 DEFAULT_OUT = "report.html"
 
@@ -40,6 +40,8 @@ def _page(folders: list[Folder]) -> bytes:
 
 def _as_run(folder: Folder) -> Folder:
     if not folder.has(SWEEP.file):
+        if not folder.has(RUN.file) and any((folder / name).has(RUN.file) for name in folder.names()):
+            raise UserError(f"{folder} holds runs; name those that you want, as in {folder.as_typed()}/*")
         return folder
     if not (best := SWEEP.read(folder)["best"]):
         raise UserError(f"the sweep in {folder} has no best trial to overlay yet; report on it alone")

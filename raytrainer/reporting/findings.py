@@ -59,15 +59,17 @@ def _ending(run: Record) -> Iterator[Finding]:
         yield Finding("bad", f"Crashed at {where}.", f"Its process died without a word. {resume}")
     elif status.state != "finished":
         reason = status.reason or "see train.log"
-        yield Finding("bad", f"{status.state.capitalize()} at {where}.", f"{reason[0].upper()}{reason[1:]}.")
+        yield Finding(
+            "bad", f"{status.state.capitalize()} after {where}.", f"{reason[0].upper()}{reason[1:]}."
+        )
 
 
 def _learning(run: Record) -> Iterator[Finding]:
-    steps, losses = run.metrics.series("val/loss")
+    steps, losses = run.validations
     if len(losses) < 2 or losses.min() <= 0:
         return
     best, last = int(losses.argmin()), losses[-1]
-    since = f"since step {steps[best]:,.0f}" if best else "from the start"
+    since = f"since step {steps[best]:,.0f}" if steps[best] else "from the start"
     if last > losses[best] * (1 + _REAL_CHANGE) and (
         best < len(losses) - 2 or run.status.state == "finished"
     ):

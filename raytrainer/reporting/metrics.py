@@ -50,7 +50,7 @@ class Metrics:
         return float(self.columns[key][rows[-1]]) if len(rows) else None
 
     def by_step(self, key: str, steps: np.ndarray) -> np.ndarray:
-        """What a key that only grows, such as the time, stood at on any steps, logged or not."""
+        """The values at any steps, interpolated between the lines that have one."""
         known, values = self.series(key)
         return np.interp(steps, known, values) if len(known) else np.full(len(steps), np.nan)
 

@@ -1,9 +1,12 @@
 """All that a report knows of one run, whether it is finished, live or dead."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
+
+import numpy as np
 
 from raytrainer.reporting.events import Happening, read_events
 from raytrainer.reporting.metrics import Metrics
@@ -43,9 +46,18 @@ class Record:
         )
 
     @cached_property
+    def validations(self) -> tuple[np.ndarray, np.ndarray]:
+        """Steps and losses, less those that a reset took out of the contest, as one for new data does."""
+        steps, losses = self.metrics.series("val/loss")
+        best = math.inf if self.status.best_step is None else self.status.best_step
+        resets = [event.step for event in self.standing("reset") if event.step and event.step < best]
+        competing = steps > max(resets, default=-1)
+        return steps[competing], losses[competing]
+
+    @cached_property
     def best(self) -> tuple[int, float] | None:
         """The step of the lowest validation loss, and that loss."""
-        steps, losses = self.metrics.series("val/loss")
+        steps, losses = self.validations
         return (int(steps[losses.argmin()]), float(losses.min())) if len(losses) else None
 
     @cached_property

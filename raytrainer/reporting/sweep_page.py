@@ -98,6 +98,9 @@ def _findings(
         so_far = "" if all(trial.ended for trial in trials) else " so far"
         detail = f"It reached a {metric} of {best.loss:.4f} with {listed(best.values)}.{against}"
         yield Finding("good", f"The best{so_far} is {best.name}.", detail)
+        if len(stretches := population.lineage(trials, best)) > 1:
+            detail = "; ".join(f"from step {step:,}, {listed(values)}" for step, values in stretches)
+            yield Finding("note", "Its weights were trained on changing values:", f"{detail}.")
         for warning in edge_warnings(space, best):
             yield Finding("warning", "A range may be too narrow.", f"{warning[0].upper()}{warning[1:]}.")
     for state, remedy in (("failed", "The ranking says why."), ("diverged", "They are the crosses below.")):

@@ -35,12 +35,11 @@ class EventRow(NamedTuple):
 
 def figures(run: Record) -> dict[str, Figure]:
     status, metrics, nothing = run.status, run.metrics, Figure("-")
-    bits, speeds, mfus = (
-        metrics.series(key)[1] for key in ("val/bits_per_byte", "speed/tokens_per_s", "speed/mfu")
-    )
+    speeds, mfus = (metrics.series(key)[1] for key in ("speed/tokens_per_s", "speed/mfu"))
     best = nothing
     if run.best:
-        in_bits = f", {bits.min():.3f} bits/byte" if len(bits) else ""
+        bits = metrics.by_step("val/bits_per_byte", np.array(run.best[:1]))[0]
+        in_bits = f", {bits:.3f} bits/byte" if np.isfinite(bits) else ""
         best = Figure(f"{run.best[1]:.4f}", f"step {run.best[0]:,}{in_bits}")
     watts = f"estimated at {run.config.get('log.watts', 0):g} W" if status.kwh_estimated else "measured"
     return {

@@ -32,6 +32,7 @@ def test_it_needs_neither_torch_nor_ray_and_replaces_only_its_own_page(tmp_path,
     [
         ("report", "RUN"),
         ("report missing", "missing is not a run folder"),
+        ("report .", "holds runs; name those"),
         ("report run run/config.yaml", "config.yaml is not a run folder"),
         ("report run --out run/metrics.jsonl", "ends in .html"),
         ("report run --out run/train.log/page.html", "cannot write"),

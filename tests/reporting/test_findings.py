@@ -1,10 +1,12 @@
 import random
+from pathlib import Path
 
 import pytest
 
+import raytrainer
 from raytrainer.reporting import findings
-from tests.reporting.support import guarded_run, record, rewritten
-from tests.support import json_lines
+from tests.reporting.support import config, guarded_run, record, rewritten
+from tests.support import json_lines, made_up_text, series
 
 
 def falling(step):
@@ -72,7 +74,7 @@ def test_a_history_gets_its_findings_and_no_others(changes, headlines, tmp_path)
             {"state": "stopped", "reason": "SIGTERM"},
             "Stopped at step 10 of 20 (SIGTERM). To go on from step 10",
         ),
-        ({"state": "failed", "reason": "the disk is full"}, "Failed at step 10 of 20. The disk is full."),
+        ({"state": "failed", "reason": "the disk is full"}, "Failed after step 10 of 20. The disk is full."),
     ],
 )
 def test_a_run_that_did_not_finish_says_so(state, said, tmp_path):
@@ -99,3 +101,13 @@ def test_an_overlay_names_a_winner_only_on_the_same_data(tmp_path):
     assert found.headline == "fast has the lowest validation loss."
     assert "after 500k tokens, where the other took 1M" in found.detail
     assert findings.of_overlay([slow, other])[0].headline == "The losses of these runs do not compare."
+
+
+def test_losses_on_earlier_data_do_not_count(tmp_path):
+    (tmp_path / "other.txt").write_text(made_up_text(9000).upper()[::-1])
+    run = raytrainer.train(config("moved", {"train.steps": 20, "eval.every": 2})).dir
+    keys = {"data.path": str(tmp_path / "other.txt"), "train.steps": 26, "rollback.enabled": False}
+    status = raytrainer.resume(run, keys, allow_change=["data", "rollback"])
+    assert min(series(run, "val/loss")) < status.best_loss
+    assert record(Path(run)).best == (status.best_step, status.best_loss)
+    assert "Still improving." in [found.headline for found in findings.of_run(record(Path(run)))]
