@@ -63,8 +63,8 @@ def measure(*words: object) -> Cost:
     with tempfile.TemporaryFile("w+") as output:
         command = psutil.Popen([*_RAYTRAINER, *map(str, words)], stdout=output, stderr=subprocess.STDOUT)
         while command.poll() is None:
-            with contextlib.suppress(psutil.Error):  # a process may end while it is looked at
-                for process in (command, *command.children(recursive=True)):
+            for process in (command, *command.children(recursive=True)):
+                with contextlib.suppress(psutil.Error):  # a process may end while it is looked at
                     cpu_s[process.pid] = sum(process.cpu_times()[:2])
                     title = " ".join(process.cmdline()[:1])
                     peak_mb[title] = max(peak_mb.get(title, 0), _peak_bytes(process) / 1e6)
