@@ -17,11 +17,12 @@ from raytrainer.data.documents import Source, Span
 from raytrainer.data.files import Found, Listing
 from raytrainer.data.preparation import name_some
 from raytrainer.data.readers import faults
-from raytrainer.data.readers.faults import BadRecord, NoText, Unusable, check_expansion, too_long
+from raytrainer.data.readers.faults import BadRecord, NoText, Undecodable, Unusable, check_expansion, too_long
 from raytrainer.data.readers.formats import COLUMNAR, format_named, format_of, readers
-from raytrainer.data.readers.layout import find_layout
+from raytrainer.data.readers.layout import find_layout, names_text
 from raytrainer.data.readers.records import Bookmark, RecordReader
 from raytrainer.data.readers.streams import Stream, encodings, sniff, standard_encoding
+from raytrainer.data.readers.tables import TableReader
 from raytrainer.data.split import Census, Document
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
@@ -99,8 +100,8 @@ def _survey_file(column: str | None, encoding: str | None, dataset: bool, file: 
 
     if dataset and not file.named and _describes_dataset(file):
         return skipped("metadata")
-    strict = file.named or dataset
     form = format_named(file)
+    strict = file.named or dataset or form not in ("json", "table")  # only these two occur in source code
     try:
         stream, head = sniff(file)
         form = format_of(file, head) if head else "text"
@@ -119,7 +120,7 @@ def _survey_file(column: str | None, encoding: str | None, dataset: bool, file: 
     except Unusable as error:
         if file.named or (dataset and form != "text" and error.reason != "empty"):
             raise
-        return skipped(error.reason, error if error.reason.startswith("not ") else None)
+        return skipped(error.reason, error if isinstance(error, Undecodable) else None)
 
 
 def _describes_dataset(file: Found) -> bool:
@@ -142,10 +143,8 @@ def _first_that_reads(
                 except BadRecord as error:
                     faults_met.append(error)
             break
-        except Unusable as error:
+        except Undecodable as error:
             faults_met.append(error)
-            if not error.reason.startswith("not "):
-                break
     raise faults_met[0]
 
 
@@ -156,7 +155,8 @@ def _source(reader: RecordReader, form: str, column: str | None, strict: bool) -
     try:
         sample = list(_sample(reader))
     except BadRecord as error:
-        raise (error if strict else NoText(str(error))) from None
+        meant = strict or (isinstance(reader, TableReader) and names_text(reader.header, column))
+        raise (error if meant else NoText(str(error))) from None
     if not sample:
         raise Unusable(f"{file} has no records; give a file that holds some text", "empty")
     if form == "json" and len(sample) == 1 and not strict:

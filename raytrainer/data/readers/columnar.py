@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raytrainer.data.readers.faults import check_expansion
-from raytrainer.data.readers.records import Bookmark, Record
+from raytrainer.data.readers.records import Bookmark, Record, RecordReader
 from raytrainer.data.readers.streams import Stream
 from raytrainer.errors import UserError
 
@@ -19,10 +19,13 @@ _ROWS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class ColumnarReader:
-    stream: Stream
+class ColumnarReader(RecordReader):
     parquet: bool
-    seeks: bool
+    small_groups: bool
+
+    @property
+    def seeks(self) -> bool:
+        return self.small_groups  # reading can begin only where a row group does
 
     def where(self, number: int) -> str:
         return f"{self.stream.file}, row {number}"
@@ -78,13 +81,13 @@ class ColumnarReader:
 
 def columnar_reader(stream: Stream, parquet: bool) -> ColumnarReader:
     if not parquet:
-        return ColumnarReader(stream, parquet=False, seeks=False)
+        return ColumnarReader(stream, parquet=False, small_groups=False)
     if stream.compression:
         raise UserError(f"{stream.file} is Parquet inside {stream.compression}; unpack it first")
     with _opened(stream) as file:
         index = pq.ParquetFile(file).metadata
     sizes = [index.row_group(group).total_byte_size for group in range(index.num_row_groups)]
-    return ColumnarReader(stream, parquet=True, seeks=max(sizes, default=0) <= _BATCH_BYTES)
+    return ColumnarReader(stream, parquet=True, small_groups=max(sizes, default=0) <= _BATCH_BYTES)
 
 
 @contextlib.contextmanager

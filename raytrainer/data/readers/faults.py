@@ -17,6 +17,10 @@ class Unusable(UserError):
         self.reason = reason
 
 
+class Undecodable(Unusable):
+    """Another encoding may read it."""
+
+
 class NoText(UserError):
     """Records, or something like them, in which no column is the obvious one."""
 

@@ -8,8 +8,7 @@ from typing import Any, TextIO
 
 from raytrainer.data.readers import faults, streams
 from raytrainer.data.readers.faults import BadRecord, too_long
-from raytrainer.data.readers.records import Bookmark, Record
-from raytrainer.data.readers.streams import Stream
+from raytrainer.data.readers.records import Bookmark, Record, RecordReader
 
 # Files that were joined keep their byte-order marks, and people leave commas between or after records.
 _GAP = re.compile(r"[\s\ufeff,\x1a\x1e]*")
@@ -17,16 +16,7 @@ _decode = json.JSONDecoder().raw_decode
 
 
 @dataclass(frozen=True)
-class JsonReader:
-    stream: Stream
-
-    @property
-    def seeks(self) -> bool:
-        return self.stream.seeks
-
-    def where(self, number: int) -> str:
-        return f"{self.stream.file}, line {number}"
-
+class JsonReader(RecordReader):
     def records(
         self, start: Bookmark | None = None, columns: Sequence[str] | None = None
     ) -> Iterator[Record]:

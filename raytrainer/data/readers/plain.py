@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from raytrainer.data.readers import streams
-from raytrainer.data.readers.records import Bookmark, Record
-from raytrainer.data.readers.streams import Stream, binary_file
+from raytrainer.data.readers.records import Bookmark, Record, RecordReader
+from raytrainer.data.readers.streams import binary_file
 
 # After a lone line feed, or failing that before a lone space, no common tokenizer joins the two sides.
 _CLEAN_CUTS = (re.compile(r"\S\n(?=\S)"), re.compile(r"\S(?= \S)"))
@@ -21,17 +21,8 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PlainReader:
+class PlainReader(RecordReader):
     """Each record is a `Piece`. The cuts depend on the text alone, and not on how it is stored."""
-
-    stream: Stream
-
-    @property
-    def seeks(self) -> bool:
-        return self.stream.seeks
-
-    def where(self, number: int) -> str:
-        return str(self.stream.file)
 
     def records(
         self, start: Bookmark | None = None, columns: Sequence[str] | None = None

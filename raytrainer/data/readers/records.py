@@ -1,7 +1,9 @@
-"""What the readers of JSON, tables, Parquet and Arrow have in common."""
+"""What the readers of all formats have in common."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from raytrainer.data.readers.streams import Stream
 
@@ -17,19 +19,21 @@ class Record(NamedTuple):
     """Where the next record begins. It holds only until that is read, and only in a file that seeks."""
 
 
-class RecordReader(Protocol):
+@dataclass(frozen=True)
+class RecordReader(ABC):
     """Small and picklable: it travels to the tasks that read."""
 
-    @property
-    def stream(self) -> Stream: ...
+    stream: Stream
 
     @property
     def seeks(self) -> bool:
         """Whether `records` takes a bookmark."""
+        return self.stream.seeks
 
     def where(self, number: int) -> str:
-        """The file and the line or row, for a message."""
+        return f"{self.stream.file}, line {number}"
 
+    @abstractmethod
     def records(
         self, start: Bookmark | None = None, columns: Sequence[str] | None = None
     ) -> Iterator[Record]:

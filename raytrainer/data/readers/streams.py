@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, TextIO, cast
 import pyarrow as pa
 
 from raytrainer.data.files import Found
-from raytrainer.data.readers.faults import Unusable, check_expansion
+from raytrainer.data.readers.faults import Undecodable, Unusable, check_expansion
 from raytrainer.errors import UserError
 
 BLOCK = 2**18
@@ -64,7 +64,7 @@ class Stream:
         except UnicodeError:
             raise self._undecodable() from None
 
-    def _undecodable(self) -> Unusable:
+    def _undecodable(self) -> Undecodable:
         name = self.encoding.removesuffix("-sig").upper()
         line = 1
         with (
@@ -77,7 +77,7 @@ class Stream:
                 line += block.count("\n", 0, fault.start() if fault else None)
                 if fault:
                     break
-        return Unusable(
+        return Undecodable(
             f"{self.file}, line {line}, is not {name}; save it as UTF-8, or name its encoding "
             "(cp1252, shift_jis, ...) with --data.encoding",
             f"not {name}",
@@ -104,7 +104,9 @@ def encodings(file: Found, head: bytes, given: str | None) -> list[str]:
             return [given]
         raise binary_file(file)
     if _SHIFTED.search(head) and not (given or "").startswith(_SEVEN_BIT):
-        raise Unusable(f"{file} is ISO-2022; name it with --data.encoding, such as iso2022_jp", "not UTF-8")
+        raise Undecodable(
+            f"{file} is ISO-2022; name it with --data.encoding, such as iso2022_jp", "not UTF-8"
+        )
     if given is None or given == "utf-8":
         return ["utf-8"]
     return [given, "utf-8"] if given.startswith(_SEVEN_BIT) else ["utf-8", given]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from raytrainer.data.readers import faults
 from raytrainer.data.readers.faults import BadRecord, NoText, too_long
 from raytrainer.data.readers.layout import names_text, plain_name
-from raytrainer.data.readers.records import Bookmark, Record
+from raytrainer.data.readers.records import Bookmark, Record, RecordReader
 from raytrainer.data.readers.streams import Stream
 
 _SEPARATORS = ",\t;|"
@@ -21,21 +21,13 @@ _NUMBER = re.compile(r"[-+\d.,:/ ]+")
 
 
 @dataclass(frozen=True)
-class TableReader:
-    stream: Stream
+class TableReader(RecordReader):
     separator: str
     header: tuple[str, ...]
     header_line: int
     padded: bool = False
     """Whether a space follows each separator."""
     quoted: bool = True
-
-    @property
-    def seeks(self) -> bool:
-        return self.stream.seeks
-
-    def where(self, number: int) -> str:
-        return f"{self.stream.file}, line {number}"
 
     def records(
         self, start: Bookmark | None = None, columns: Sequence[str] | None = None

@@ -84,6 +84,12 @@ def test_a_file_of_a_dataset_is_never_dropped_in_silence(prepared, bad, said):
         prepared({"a.jsonl": GOOD, "b.jsonl": bad})
 
 
+@pytest.mark.parametrize(("name", "bad"), [("b.jsonl", GOOD + "{"), ("b.csv", "id,text\n1,one, two\n")])
+def test_a_bad_record_is_reported_among_plain_files_too(prepared, name, bad):
+    with pytest.raises(UserError, match=f"{name}, line 2"):
+        prepared({"book.txt": "words " * 100, name: bad})
+
+
 @pytest.mark.parametrize(
     ("name", "options", "said"),
     [
