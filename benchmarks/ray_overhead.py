@@ -20,7 +20,7 @@ from commands import metrics, timed, train_command
 
 # With the cluster that raytrainer itself starts, which is quicker than a plain ray.init().
 BARE_TRAINER = """
-import sys
+import signal, sys
 import ray.train.torch
 from raytrainer.cluster.connection import connect
 
@@ -28,6 +28,7 @@ def nothing(path=sys.argv[1] + "/metrics.jsonl"):
     open(path, "w").write('{"step": 1, "first": true}')
 
 with connect():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it ends by itself, and takes its cluster along
     run = ray.train.RunConfig(storage_path=sys.argv[1])
     ray.train.torch.TorchTrainer(lambda: nothing(), run_config=run).fit()
 """
@@ -46,7 +47,9 @@ def until_first_step(command: Callable[[str], list[str]]) -> float:
                 if process.poll():
                     sys.exit(f"{command(run)} failed")
                 time.sleep(0.05)
-            return time.perf_counter() - began
+            seconds = time.perf_counter() - began
+            process.terminate()
+            return seconds
 
 
 def steady_lines(keys: Mapping[str, Any], after: int) -> list[dict[str, Any]]:
@@ -65,7 +68,7 @@ def show(what: str, values: list[float], form: str) -> None:
 
 
 def start(repeats: int) -> None:
-    keys = {"train.steps": 2, "log.every": 1, "sample.count": 0}
+    keys = {"log.every": 1}
     pairs = [
         (
             until_first_step(lambda run: train_command("quickstart", keys | {"run.dir": run})),
@@ -83,7 +86,7 @@ def steady(repeats: int) -> None:
     for _ in range(repeats):
         alone, on_ray = (steady_lines({"run.workers": n, "train.steps": 400}, after=50) for n in (0, 1))
         shares.append(speed(on_ray) / speed(alone))
-        waits.append(statistics.mean(line["speed/data_wait"] for line in on_ray[1:]))
+        waits.append(on_ray[-1]["time/data_wait_s"] / on_ray[-1]["time/train_s"])
     show("one worker's share of one process's tokens/s", shares, ".1%")
     show("its share of time waiting for data", waits, ".2%")
 
