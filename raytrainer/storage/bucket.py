@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import logging
+import math
 import os
 import re
 import time
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 PATIENCE_S = 1800.0
 """How long a store that has answered before may be away."""
+_CLEANING_UP_S = 120.0
 _SETTINGS = {
     "s3": "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL",
     "gs": "GOOGLE_APPLICATION_CREDENTIALS",
@@ -45,6 +47,7 @@ class Bucket:
         self.scheme, self.name = scheme, name
         self.answered = False
         """Until it has, a failure is a wrong setting, to be reported at once."""
+        self._given_up_at = -math.inf
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.name}"
@@ -133,7 +136,7 @@ class Bucket:
                 time.sleep(min(pause, 4))
                 pause *= 2
             else:
-                self.answered = True
+                self.answered, self._given_up_at = True, -math.inf
                 return answer
 
     def _raise_unless_passing(self, error: OSError, waited_s: float) -> None:
@@ -144,7 +147,9 @@ class Bucket:
             raise UserError(f"{self} refused access ({why}); check {_SETTINGS[self.scheme]}") from None
         if not self.answered:
             raise UserError(f"cannot reach {self} ({why}); check {_SETTINGS[self.scheme]}") from None
-        if waited_s > PATIENCE_S:
+        # Once one request has given up, those that clean up after it do not each wait as long again.
+        if waited_s > PATIENCE_S or time.monotonic() - self._given_up_at < _CLEANING_UP_S:
+            self._given_up_at = time.monotonic()
             raise RunFailed(
                 f"{self} has not answered for {PATIENCE_S / 60:g} minutes ({why}); "
                 "what was saved is whole, so repeat the command once it is back"

@@ -84,5 +84,9 @@ def test_a_store_that_stays_away_ends_the_command_in_plain_words(s3, s3_relay, m
     Folder.at(s3).write("file", b"")
     monkeypatch.setattr(bucket, "PATIENCE_S", 0.1)
     s3_relay.is_cut = True
-    with pytest.raises(raytrainer.RunFailed, match="has not answered"):
-        Folder.at(s3).write("file", b"")
+    for _ in range(2):
+        with pytest.raises(raytrainer.RunFailed, match="has not answered"):
+            Folder.at(s3).write("file", b"")
+        monkeypatch.undo()  # the second request does not wait, however patient the first was
+    s3_relay.is_cut = False
+    Folder.at(s3).write("file", b"")
