@@ -67,9 +67,10 @@ class RayRunner:
         free = [node.get("CPU", 0) for node in nodes.free_resources()]
         request = size_request(self._config, nodes.all_resources(), is_private(), free)
         watch = Watch(journal, request, Watchdog(self._config.hang_seconds), self._groups)
-        arguments = (job, request, self._scratch, is_private(), self._supervisor)
+        arguments = (job, request, self._scratch, self._supervisor)
         with stop.on_signals():
             fitting = self._supervisor.fit.remote(*arguments, self._config.max_restarts)
+            _start_coordinator()
             while True:
                 done, _ = ray.wait([fitting], timeout=POLL_S)
                 if ending := watch.follow(self._collect(Orders(stop.wanted(), watch.regroup))):
@@ -123,3 +124,10 @@ class RayRunner:
         except ray.exceptions.RayError as error:
             raise RunFailed(f"Ray was lost ({type(error).__name__}); go on with raytrainer resume") from None
         return news
+
+
+def _start_coordinator() -> None:
+    """Ray Train waits for this actor, and would start it only once all before it has started."""
+    from ray.data._internal.cluster_autoscaler import default_autoscaling_coordinator
+
+    default_autoscaling_coordinator.get_or_create_autoscaling_coordinator()

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import socket
 import subprocess
 import threading
@@ -48,10 +47,9 @@ def seaweed(folder):
         "volume.max": 100,
     }
     command = ["weed", "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
-    environment = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # a second volume waits for 15 s
     with (
         (folder / "log").open("w") as log,
-        subprocess.Popen(command, env=environment, stdout=log, stderr=log) as server,
+        subprocess.Popen(command, stdout=log, stderr=log) as server,
     ):
         try:
             _make_bucket(ports["s3.port"])
