@@ -82,6 +82,7 @@ def _private(options: Mapping[str, Any]) -> Iterator[None]:
         "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or _TOKEN,
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address loopback
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # or any other program on the machine would come before the training
         # Each of these spares a process that would only idle, and that costs seconds to start.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
