@@ -6,6 +6,7 @@ from raytrainer.errors import UserError
 from raytrainer.reporting.rendering import SIGNATURE
 from raytrainer.reporting.runs_page import runs_page
 from raytrainer.storage import Folder, output_folder
+from raytrainer.storage.checkpoints import best_trial
 from raytrainer.storage.files import write_file
 from raytrainer.storage.formats import RUN, SWEEP
 
@@ -39,13 +40,11 @@ def _page(folders: list[Folder]) -> bytes:
 
 
 def _as_run(folder: Folder) -> Folder:
-    if not folder.has(SWEEP.file):
-        if not folder.has(RUN.file) and any((folder / name).has(RUN.file) for name in folder.names()):
-            raise UserError(f"{folder} holds runs; name those that you want, as in {folder.as_typed()}/*")
-        return folder
-    if not (best := SWEEP.read(folder)["best"]):
-        raise UserError(f"the sweep in {folder} has no best trial to overlay yet; report on it alone")
-    return folder / best
+    if folder.has(SWEEP.file):
+        return best_trial(folder)
+    if not folder.has(RUN.file) and any((folder / name).has(RUN.file) for name in folder.names()):
+        raise UserError(f"{folder} holds runs; name those that you want, as in {folder.as_typed()}/*")
+    return folder
 
 
 def _target(out: str | os.PathLike[str] | None) -> Folder:

@@ -11,6 +11,7 @@ import torch
 from raytrainer.config import Config
 from raytrainer.generation.devices import choose_device
 from raytrainer.storage.folder import Folder, caching_beside
+from raytrainer.training.hardware import using_threads
 from raytrainer.training.job import Job
 from raytrainer.training.journal import Journal
 from raytrainer.training.messages import DirectLink, Ending, Listener
@@ -38,13 +39,8 @@ class LocalRunner:
         return map(function, items)
 
     def train(self, job: Job, journal: Journal, stop: Stop) -> Ending:
-        threads = torch.get_num_threads()
-        torch.set_num_threads(job.config.run.threads or threads)
-        try:
-            with stop.on_signals():
-                return train_job(job, World(self._device), DirectLink(journal.listener, stop.wanted))
-        finally:
-            torch.set_num_threads(threads)
+        with using_threads(job.config.run.threads), stop.on_signals():
+            return train_job(job, World(self._device), DirectLink(journal.listener, stop.wanted))
 
 
 def cache_for(config: Config, folder: Folder) -> contextlib.AbstractContextManager[None]:

@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 from raytrainer.api.runners import cache_for, runner_for
-from raytrainer.config import Config, load_config
+from raytrainer.config import Config
+from raytrainer.config.loading import ConfigLike, as_config
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder, output_folder
 from raytrainer.storage.formats import RUN
@@ -33,7 +34,7 @@ _RESET_PARTS = {
 
 
 def train(
-    config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    config: ConfigLike = None,
     *,
     fresh: bool = False,
     allow_change: Collection[str] = (),
@@ -44,8 +45,7 @@ def train(
     `fresh` starts a new run beside an existing one. `allow_change` names the keys or sections
     in which the config may differ from the existing run's.
     """
-    if not isinstance(config, Config):
-        config = load_config(None, config) if isinstance(config, Mapping) else load_config(config)
+    config = as_config(config)
     return _command(config, choose_folder(config, fresh), allow_change, reset=[])
 
 

@@ -1,12 +1,12 @@
 """Starts a sweep, or goes on with one."""
 
 import contextlib
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from raytrainer.api.runners import cache_for, local_device
-from raytrainer.config import Config, load_config
+from raytrainer.config import Config
+from raytrainer.config.loading import ConfigLike, as_config
 from raytrainer.errors import RunFailed
 from raytrainer.sweeps.design import Design
 from raytrainer.sweeps.findings import SweepResult, findings
@@ -18,16 +18,13 @@ from raytrainer.training.planning import plan_new
 from raytrainer.training.stopping import TIME_LIMIT, Stop
 
 
-def tune(
-    config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None, *, fresh: bool = False
-) -> SweepResult:
+def tune(config: ConfigLike = None, *, fresh: bool = False) -> SweepResult:
     """Run a sweep, or go on with the one that the same config began.
 
     `config` is a Config, a preset's name, a YAML file, or values to put on top of the quickstart.
     `fresh` starts a new sweep beside an existing one.
     """
-    if not isinstance(config, Config):
-        config = load_config(None, config) if isinstance(config, Mapping) else load_config(config)
+    config = as_config(config)
     stop, folder = Stop(config.tune.minutes or config.train.max_minutes), sweep_folder(config, fresh)
     with sweeping(folder), cache_for(config, folder), contextlib.closing(SweepDisplay()) as display:
         plan = plan_new(config, folder)

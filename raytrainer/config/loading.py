@@ -15,6 +15,9 @@ from raytrainer.storage import Folder, is_uri
 _PRESETS = Path(__file__).parent / "presets"
 _MOST_VALUES = 100_000
 
+ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str] | None
+"""A Config, a preset's name, a YAML file, or values to put on top of the quickstart."""
+
 
 def preset_names() -> list[str]:
     return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
@@ -25,6 +28,12 @@ def load_config(
 ) -> Config:
     """A preset (by default quickstart), a YAML file or its URI, with `values` on top: {"optim.lr": 1}."""
     return _load(_locate(str(source or "quickstart"), Folder.at(".")), ()).with_values(values or {})
+
+
+def as_config(given: ConfigLike) -> Config:
+    if isinstance(given, Config):
+        return given
+    return load_config(None, given) if isinstance(given, Mapping) else load_config(given)
 
 
 def parse_yaml(content: bytes, origin: object) -> dict[str, Any]:

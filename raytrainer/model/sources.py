@@ -12,7 +12,7 @@ from raytrainer.model.exchange import hf_import
 from raytrainer.model.exchange.nanogpt import read_nanogpt
 from raytrainer.model.stored import StoredModel
 from raytrainer.storage import MANIFEST, Damaged, Folder
-from raytrainer.storage.checkpoints import best_first
+from raytrainer.storage.checkpoints import best_first, best_trial
 from raytrainer.storage.formats import MODEL, RUN, SWEEP
 from raytrainer.storage.hub import HubRepo
 
@@ -37,7 +37,7 @@ def read_model(
             return read_nanogpt(folder.local_copy(name), optimizer, hint or Config())
     folder = Folder.at(location)
     if SWEEP.is_in(folder):
-        return _read_run(_best_trial(folder), optimizer, lazy)
+        return _read_run(best_trial(folder), optimizer, lazy)
     if RUN.is_in(folder):
         return _read_run(folder, optimizer, lazy)
     if folder.has(MANIFEST):
@@ -75,12 +75,6 @@ def _read_repo(repo: HubRepo, optimizer: bool, lazy: bool) -> StoredModel:
         same_commit.fetch(list(MODEL.read_committed(folder)["files"]))
         return StoredModel.read(folder, optimizer, lazy)
     return hf_import.read_hf(path, same_commit.fetch)
-
-
-def _best_trial(sweep: Folder) -> Folder:
-    if not (name := SWEEP.read(sweep)["best"]):
-        raise UserError(f"no trial of the sweep {sweep} has a loss yet")
-    return sweep / name
 
 
 def _read_run(run: Folder, optimizer: bool, lazy: bool) -> StoredModel:

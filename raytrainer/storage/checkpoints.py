@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from raytrainer.errors import UserError
 from raytrainer.storage.folder import Folder
-from raytrainer.storage.formats import MODEL
+from raytrainer.storage.formats import MODEL, SWEEP
 from raytrainer.storage.manifest import MANIFEST, Damaged
 
 log = logging.getLogger(__name__)
@@ -49,3 +50,9 @@ def best_first(run: Folder) -> list[Folder]:
     return sorted(
         (folder for folder, _ in found), key=lambda folder: not best or folder.name != best["checkpoint"]
     )
+
+
+def best_trial(sweep: Folder) -> Folder:
+    if not (name := SWEEP.read(sweep)["best"]):
+        raise UserError(f"no trial of the sweep {sweep} has a loss yet")
+    return sweep / name

@@ -5,7 +5,6 @@ import csv
 import dataclasses
 import hashlib
 import io
-import itertools
 import json
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -20,7 +19,7 @@ from raytrainer.storage.formats import SWEEP
 from raytrainer.storage.occupying import occupying
 from raytrainer.sweeps.space import Values, show
 from raytrainer.sweeps.trials import Trial, best_of, ranked
-from raytrainer.training.run_folder import default_name
+from raytrainer.training.run_folder import default_name, first_empty
 
 BEST, TABLE = "best.yaml", "trials.csv"
 _LOCK = ".sweep.lock"
@@ -70,8 +69,7 @@ def sweep_folder(config: Config, fresh: bool) -> Folder:
     digest = hashlib.sha256(json.dumps([default_name(config), chosen], sort_keys=True, default=str).encode())
     label = default_name(config).rpartition("-")[0]
     folder = output_folder(config.run.dir or f"runs/{label}-sweep-{digest.hexdigest()[:6]}")
-    beside = (folder.parent / f"{folder.name}-{number}" for number in itertools.count(2))
-    return next(place for place in itertools.chain([folder], beside) if not fresh or not place.names())
+    return first_empty(folder) if fresh else folder
 
 
 def earlier_ledger(folder: Folder, config: Config, data_fingerprint: str) -> Ledger | None:

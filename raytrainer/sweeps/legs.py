@@ -15,6 +15,7 @@ from raytrainer.errors import Diverged, RunFailed, UserError
 from raytrainer.storage import Folder
 from raytrainer.storage.formats import RUN, SWEEP
 from raytrainer.storage.sharing import require_visible
+from raytrainer.training.hardware import using_threads
 from raytrainer.training.job import Job
 from raytrainer.training.journal import LOG, METRICS, Journal, lines_backwards
 from raytrainer.training.listeners.audience import attending
@@ -76,12 +77,8 @@ def train_leg(
 
 def in_this_process(device: torch.device, threads: int | None) -> Trainer:
     def train(job: Job, journal: Journal, stop: Stop) -> Ending:
-        before = torch.get_num_threads()
-        torch.set_num_threads(threads or before)
-        try:
+        with using_threads(threads):
             return train_job(job, World(device), _AskingLink(journal.listener, stop.wanted))
-        finally:
-            torch.set_num_threads(before)
 
     return train
 

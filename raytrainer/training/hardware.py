@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 
 import torch
 
@@ -51,6 +52,17 @@ def training_precision(config: Config, device: torch.device) -> torch.dtype:
     if train.precision == "auto" and device.type == "cpu" and wide and has_bfloat16_products():
         return torch.bfloat16
     return pick_precision(train.precision, device)
+
+
+@contextlib.contextmanager
+def using_threads(count: int | None) -> Iterator[None]:
+    """For a run in the caller's own process, whose setting is put back."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[object]:

@@ -65,10 +65,13 @@ def read_config(folder: Folder) -> Config:
 
 def choose_folder(config: Config, fresh: bool) -> Folder:
     folder = output_folder(config.run.dir or f"runs/{default_name(config)}")
-    if fresh:
-        beside = (folder.parent / f"{folder.name}-{number}" for number in itertools.count(2))
-        folder = next(candidate for candidate in itertools.chain([folder], beside) if not candidate.names())
-    return folder
+    return first_empty(folder) if fresh else folder
+
+
+def first_empty(folder: Folder) -> Folder:
+    """Of the folder and NAME-2, NAME-3, ... beside it."""
+    beside = (folder.parent / f"{folder.name}-{number}" for number in itertools.count(2))
+    return next(candidate for candidate in itertools.chain([folder], beside) if not candidate.names())
 
 
 def default_name(config: Config) -> str:

@@ -1,7 +1,9 @@
 """The pages, in Chromium."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -138,6 +140,8 @@ def test_a_sweep_shows_curves_keys_and_the_ranking(opened):
     }
     assert len(points) == 4
     assert points >= {(trial.values["model.dropout"], trial.loss) for trial in result.trials if trial.loss}
+    overlay = Path(raytrainer.report(result.dir, plain_run(), out=Path(result.dir) / "both.html")).read_text()
+    assert re.findall('<tr data-run="(.*?)"', overlay) == [best.name, "plain"]
     expect(plot(page, "optim.lr").locator(".xtick text")).to_have_count(4)
 
 
