@@ -87,6 +87,8 @@ class Config:
                 "model.context", (merged | changes)["model.context"], key_types()["model.context"]
             )
             merged |= sized_keys(size, context)
+        if changes.get("train.sharding", "hybrid") != "hybrid":
+            merged["train.shard_group"] = None
         nested = _nest(merged | changes)
         return type(self)(**{name: section(**nested[name]) for name, section in section_types().items()})
 
@@ -111,7 +113,7 @@ class Config:
             raise UserError("run.accelerator is a request to Ray; set run.workers to 1 or more")
         if run.device == "mps" and run.most_workers > 1:
             raise UserError("run.device mps cannot be shared; set run.workers to 0 or 1")
-        if train.shard_group and train.sharding == "none":
+        if train.shard_group and train.sharding != "hybrid":
             raise UserError("train.shard_group sizes the groups of train.sharding hybrid; set that too")
         warmup = self.schedule.warmup_steps
         if warmup and train.steps and warmup >= train.steps:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LONGEST_PLAIN_ATTENTION = 256
+LONGEST_PLAIN_ATTENTION = 256
 
 
 def applies_to(x: Tensor) -> bool:
@@ -23,7 +23,7 @@ def has_bfloat16_products() -> bool:
 
 def attends_faster(values: Tensor) -> bool:
     """On short windows in bfloat16, two plain products take half the time of torch's flash kernel."""
-    short = values.shape[2] <= _LONGEST_PLAIN_ATTENTION
+    short = values.shape[2] <= LONGEST_PLAIN_ATTENTION
     return applies_to(values) and values.dtype == torch.bfloat16 and short
 
 

@@ -11,6 +11,7 @@ import torch
 from raytrainer.config import Config
 from raytrainer.errors import RunFailed
 from raytrainer.model.architecture import Architecture
+from raytrainer.model.cpu_kernels import LONGEST_PLAIN_ATTENTION
 from raytrainer.model.lazy import PIECE_VALUES
 from raytrainer.model.losses import CHUNK_LOGITS
 from raytrainer.model.transformer import Transformer
@@ -67,6 +68,8 @@ def _activations(config: Config, arch: Architecture, layout: Layout) -> tuple[in
     before_each_half = (4 + size + 8 * arch.token_shift + bool(arch.dropout)) * width
     normed_and_turned = 8 * arch.qk_norm + size * (arch.positions == "rotary")
     attention = (2 * size + normed_and_turned) * (queries + keys)
+    if (layout.device, layout.dtype) == ("cpu", torch.bfloat16) and arch.context <= LONGEST_PLAIN_ATTENTION:
+        attention += size * arch.heads * arch.context
     mlp = size * arch.mlp_width * (4 if arch.mlp in ("geglu", "swiglu") else 2)
     block = 2 * before_each_half + attention + mlp
     ends = 3 * 4 * width

@@ -95,6 +95,14 @@ def test_a_checkpoint_moves_between_all_ways_and_numbers_of_workers(tiny):
     assert samples(moved) == samples(unbroken)
 
 
+def test_a_group_size_belongs_to_hybrid_sharding_alone(tiny):
+    hybrid = tiny({"train": {"sharding": "hybrid", "shard_group": 3}})
+    assert [hybrid.train.shards(workers, on_a_node=8) for workers in (2, 6, 7, 8)] == [2, 3, 7, 4]
+    assert hybrid.with_values({"train.sharding": "none"}).train.shard_group is None
+    with pytest.raises(raytrainer.UserError, match=r"train\.shard_group .* hybrid"):
+        tiny(FULL | {"train.shard_group": 2})
+
+
 def test_every_guard_acts_as_in_one_process_and_a_kill_changes_no_bit(tiny):
     keys = EVERY_GUARD | FULL | {"train.steps": 56, "eval.windows": 4}
     alone, unbroken, killed = (job_of(tiny(keys, name)) for name in ("alone", "unbroken", "killed"))
@@ -148,14 +156,17 @@ def test_half_precision_follows_float32(tiny):
         assert samples(half)
 
 
-def test_warm_starts_cross_between_sharded_and_whole(tiny):
+def test_warm_starts_cross_between_sharded_and_whole(tiny, tmp_path):
     source = raytrainer.train(tiny({"model.style": "classic"}, "source")).dir
     init = {"model": source, "optimizer": True, "step": True}
     keys = FULL | {"init": init, "train.steps": 14, "model": {"context": 12, "pad_vocab": True}}
     alone, sharded = job_of(tiny(keys, "alone")), job_of(tiny(keys, "sharded"))
+    raytrainer.export(source, tmp_path / "hf", format="hf")
+    imported = job_of(tiny(FULL | {"init.model": str(tmp_path / "hf"), "train.steps": 1}, "imported"))
     train_here(alone)
-    assert train_on_gloo(sharded, 3) == [0] * 3
+    assert on_gloo(train_each, 3, sharded, imported) == [0] * 3
     assert_follows(sharded, alone)
+    assert series(imported.folder.path, "val/loss")[0] == pytest.approx(series(source, "val/loss")[-1])
 
     last = [job.folder / "checkpoints" / "step-00000014" for job in (alone, sharded)]
     assert "weights-3.safetensors" in last[1].names()
