@@ -80,6 +80,7 @@ def main() -> None:
     parser.add_argument("keys", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--presets", nargs="+", choices=list(BASELINE_STEPS), default=list(BASELINE_STEPS))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--baseline-seeds", type=int, help="fewer for the recipe, which is the costly side")
     parser.add_argument("--threads", type=int, default=1, help="the same for every contender")
     parser.add_argument("--baselines", type=Path, default=Path(tempfile.gettempdir(), "baselines.json"))
     args = parser.parse_args()
@@ -88,7 +89,8 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|")
     with Contender(args.threads, baseline_turns, args.text) as baseline:
         for preset in args.presets:
-            targets = [baseline_loss(args, BASELINE_STEPS[preset], seed) for seed in range(args.seeds)]
+            seeds = range(args.baseline_seeds or args.seeds)
+            targets = [baseline_loss(args, BASELINE_STEPS[preset], seed) for seed in seeds]
             races = (race(args, baseline, preset, seed) for seed in range(args.seeds))
             theirs, ours, losses = zip(*races, strict=True)
             missed = "" if statistics.median(losses) <= statistics.median(targets) else ", to a higher loss"

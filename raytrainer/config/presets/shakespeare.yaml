@@ -2,6 +2,6 @@
 data: {tokenizer: char}
 model: {layers: 1, width: 32, heads: 1, context: 64, ngram_rows: 32768}
 train: {steps: 100, batch_size: 24}
-optim: {embedding_lr_scale: 4, betas: [0.8, 0.99]}
+optim: {lr: 0.04, embedding_lr_scale: 2, betas: [0.8, 0.99]}
 schedule: {warmup_steps: 0}
 eval: {every: 125}
