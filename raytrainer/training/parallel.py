@@ -30,7 +30,8 @@ class Parallel:
     @functools.cached_property
     def _module(self) -> Any:
         """What the training step calls. `model` itself stays plain, for evaluation and sampling."""
-        module: nn.Module = self.model
+        # Under DDP the compiler cuts the graph at the buckets, so that each leaves as soon as it is full.
+        module: Any = torch.compile(self.model, dynamic=False) if self.compiled else self.model
         if self.world.size > 1:
             # Its successor is not in every torch that we run on.
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
@@ -38,7 +39,7 @@ class Parallel:
             module = nn.parallel.DistributedDataParallel(
                 module, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True
             )
-        return torch.compile(module, dynamic=False) if self.compiled else module
+        return module
 
     def forward(self, batch: Batch) -> Score:
         return self._module(batch)

@@ -1,5 +1,7 @@
 """What makes a step fast on a GPU, as far as a CPU can show it."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -89,18 +91,19 @@ def test_the_model_compiles_once_and_to_one_graph(config_of, kind):
     assert graphs_by_step(job_of(config_of(kind, keys))) == [1] * 4
 
 
-def _check_spread_steps(world, ddp, sharded, compiled):
-    for job in (ddp, sharded):
+def _check_spread_steps(world, *jobs):
+    for job in jobs:
         assert waits_in_a_step(started(job, world)) == ["tolist"]
-    first, *later = graphs_by_step(compiled, world)
-    assert later == [first] * 3
-    assert 2 <= first <= 3, first  # the head, and at most one for each block
+        compiled = job.config.with_values({"train": {"compile": True, "activation_checkpointing": True}})
+        first, *later = graphs_by_step(dataclasses.replace(job, config=compiled), world)
+        assert later == [first] * 3
+        assert 2 <= first <= 3, first  # cut at DDP's buckets, or into FSDP's blocks and the head
 
 
 def test_spread_over_workers_a_step_still_waits_once_and_compiles_once(tiny):
-    keys = {"model.layers": 2, "model.dropout": 0.1, "train.batch_size": 4, "train.micro_batch_size": 1}
-    compiled = {"train": {"sharding": "full", "compile": True, "activation_checkpointing": True}}
-    jobs = [job_of(tiny(keys | more)) for more in ({}, {"train.sharding": "full"}, compiled)]
+    keys = {"model": {"layers": 2, "dropout": 0.1}, "train": {"batch_size": 4, "micro_batch_size": 1}}
+    ddp = {"model.width": 192, "optim.name": "adamw"}  # wide enough for two buckets
+    jobs = [job_of(tiny(keys | more)) for more in (ddp, {"train.sharding": "full"})]
     assert on_gloo(_check_spread_steps, 2, *jobs) == [0, 0]
 
 
