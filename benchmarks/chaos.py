@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 import ray
-from commands import metrics, timed, train_command
+from commands import SMALL_MODEL, metrics, timed, train_command
 
 import raytrainer
 from raytrainer.cluster.connection import connect
@@ -115,14 +115,15 @@ def main() -> None:
         "log.every": 1,
         "eval.windows": 64,
         "run.max_restarts": 100,
+        **SMALL_MODEL,
         **EVERY_GUARD,
     }
 
     with tempfile.TemporaryDirectory() as scratch, connect():
         os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
         unbroken, broken = Path(scratch, "unbroken"), Path(scratch, "broken")
-        timed(train_command("shakespeare", keys | {"run.dir": unbroken}))
-        victim = Victim(train_command("shakespeare", keys | {"run.dir": broken}), Folder.at(broken))
+        timed(train_command("quickstart", keys | {"run.dir": unbroken}))
+        victim = Victim(train_command("quickstart", keys | {"run.dir": broken}), Folder.at(broken))
         try:
             tally = attack(victim, sorted(draw.sample(range(1, steps - 200), args.kills)), draw)
             finished = victim.driver.wait() == 0

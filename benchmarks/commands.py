@@ -8,6 +8,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+SMALL_MODEL = {
+    "data.tokenizer": "char",
+    "model.layers": 1,
+    "model.width": 32,
+    "model.context": 64,
+    "train.batch_size": 12,
+}
+"""On top of the quickstart, for benchmarks that need thousands of steps and no good model."""
+
 
 def train_command(preset: str, keys: Mapping[str, Any]) -> list[str]:
     return [

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
+from commands import SMALL_MODEL
 
 import raytrainer
 from raytrainer.model.ends import Batch
@@ -74,7 +75,7 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     torch.set_num_threads(1)
     keys = {"data.path": parser.parse_args().text, "train.steps": STEPS, "eval.every": 0, "sample.count": 0}
-    job = plan_new(raytrainer.load_config("shakespeare", keys), Folder.at("unused")).job()
+    job = plan_new(raytrainer.load_config(None, SMALL_MODEL | keys), Folder.at("unused")).job()
 
     print("| run | held-out loss | over clean | skips | rollbacks |\n|---|---|---|---|---|")
     clean = None
