@@ -14,7 +14,7 @@ from raytrainer.storage import Folder
 from raytrainer.storage.formats import DATA, MODEL, RUN, SWEEP
 
 UNFINISHED = ".unfinished"
-"""The file that marks a folder whose preparation has begun and not ended."""
+"""The subfolder that marks a preparation as begun and not ended, and holds its receipts."""
 
 _OWN_FORMATS = (DATA, MODEL, RUN, SWEEP)
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}

@@ -13,9 +13,9 @@ from tests.data.support import stored_files, write
 TREE = ["z.txt", "a/1.txt", "a/2.md", "a/deep/3.txt", "b [1]/4.txt", "b [1]/.5.txt", ".git/6.txt"]
 
 
-@pytest.fixture(params=["disk", "s3"])
+@pytest.fixture(params=["disk", "s3", "gs"])
 def root(request, tmp_path):
-    folder = Folder.at(tmp_path if request.param == "disk" else request.getfixturevalue("s3"))
+    folder = Folder.at(tmp_path if request.param == "disk" else request.getfixturevalue(request.param))
     for name in TREE:
         folder.write(name, name.encode())
     return folder
