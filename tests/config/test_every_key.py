@@ -6,9 +6,11 @@ what is seen. What is seen never includes the config itself, or a clock.
 
 import contextlib
 import functools
+import io
 import json
 import math
 import random
+import re
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -133,6 +135,20 @@ def told_to_ray(values):
     return init.call_args.kwargs["log_to_driver"]
 
 
+def trials_at_once(values):
+    """What a sweep on eight cores announces before it asks anything of Ray."""
+    with (
+        mock.patch("raytrainer.cluster.tuner.RayTuner._start"),
+        mock.patch("raytrainer.cluster.tuner.nodes", **{"all_resources.return_value": [{"CPU": 8}]}),
+        mock.patch("ray.init", side_effect=InterruptedError),
+        mock.patch("raytrainer.cluster.tuner._this_node", side_effect=InterruptedError),
+        contextlib.redirect_stderr(io.StringIO()) as said,
+        pytest.raises(InterruptedError),
+    ):
+        swept(values | {"run.workers": 1})
+    return re.search(r"training (\d+) at a time", said.getvalue())[1]
+
+
 def written_to(values):
     with contextlib.chdir(HOME):
         return raytrainer.train(text_config(None, values)).dir
@@ -227,6 +243,7 @@ CASES = [
     (fails, RUINED, {"rollback.limit": 0}),
     (passes, {}, {"train.micro_batch_size": 1}),
     (told_to_ray, {}, {"run.ray_logs": True}),
+    (trials_at_once, {}, {"tune.concurrent": 1}),
     (energy, {}, {"log.watts": 100}),
     (music, {}, {"music": {"softmax": "full", "codebook_start": False, "curriculum": True}}),
     (music, {"music.curriculum": True}, {"music.last_chunk_share": 0}),
@@ -273,7 +290,7 @@ CASES = [
 # These act only on Ray, on several processes, on a GPU, on a service, or on memory and time.
 SHOWN_ELSEWHERE = {
     "cluster/test_chaos.py": ["run.hang_seconds"],
-    "cluster/test_tuner.py": ["run.max_restarts", "tune.concurrent"],
+    "cluster/test_tuner.py": ["run.max_restarts"],
     "experiments/test_own_task.py": ["task.options"],
     "gpu/test_cuda.py": ["train.liger"],
     "training/listeners/test_hub_push.py": ["hub.repo", "hub.format", "hub.private", "hub.wait_minutes"],
