@@ -20,13 +20,13 @@ def test_bash_completes_commands_flags_values_presets_and_files_with_no_heavy_im
     command = tmp_path / "raytrainer"
     command.write_text(f"#!{sys.executable}\n{LIGHT}\nsys.exit(raytrainer.main())\n")
     command.chmod(0o755)
-    (tmp_path / "shakes.yaml").touch()
+    (tmp_path / "quick.yaml").touch()
     offers = {
         "raytrainer re": {"report", "resume"},
-        "raytrainer train shakes": {"shakespeare", "shakes.yaml"},
+        "raytrainer train qui": {"quickstart", "quick.yaml"},
         "raytrainer train --optim.l": {"--optim.lr"},
         "raytrainer tune --run.workers 0 --clip.mode ": {"fixed", "adaptive", "off"},
-        "raytrainer resume run --data.path sha": {"shakes.yaml"},
+        "raytrainer resume run --data.path qui": {"quick.yaml"},
         "raytrainer serve model --device c": {"cpu", "cuda"},
     }
     path = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
