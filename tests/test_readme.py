@@ -1,34 +1,25 @@
 """The README's commands, in its order, with flags added that make each run tiny."""
 
 import json
-import re
-import shlex
 import shutil
 import subprocess
 
 import pytest
 
 import raytrainer
-from tests.cluster.nodes import Cluster
-from tests.cluster.support import running, wait_for_step
-from tests.conftest import ROOT
+from tests.cluster.support import running
 from tests.generation.models import write_tiny
 from tests.music import CHUNK, songs
+from tests.readme import SECTIONS
 from tests.support import TINY, flags, free_port, series, wait_for
 
-README = (ROOT / "README.md").read_text()
-SECTIONS = {
-    title: [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
-    for title, _, text in (section.partition("\n") for section in README.split("\n## ")[1:])
-    if (blocks := re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
-}
 WALKS = [
     "Your text, trained and served",
     "Songs in, sound out",
     "Fine-tune GPT-2",
     "Sweep, and train the winner",
 ]
-TEXT, MUSIC, FINE_TUNING, SWEEP, CLUSTER = *WALKS, "On a cluster"
+TEXT, MUSIC, FINE_TUNING, SWEEP = WALKS
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +37,7 @@ def follow(commands, keys):
 
 
 def test_every_section_with_commands_is_walked():
-    assert list(SECTIONS) == [*WALKS, CLUSTER]
+    assert list(SECTIONS) == [*WALKS, "On a cluster"]  # the last in cluster/test_jobs.py
 
 
 def test_text_is_trained_and_served(ray_cluster, home):
@@ -86,22 +77,3 @@ def test_a_sweeps_winner_is_trained(home):
     assert series("runs/winner", "val/loss")[-1] == pytest.approx(
         raytrainer.evaluate("runs/sweep")["val/loss"]
     )
-
-
-@pytest.mark.ray
-def test_a_job_is_submitted_stopped_and_resumed(home, text_file):
-    token, start, submit, stop, again = SECTIONS[CLUSTER]
-    # The test's head differs from the README's only in having ports and a token of its own.
-    assert (token[:2], start[:3]) == (["ray", "get-auth-token"], ["ray", "start", "--head"])
-    keys = TINY | {"run.workers": 1, "train.steps": 10**6, "data.path": text_file}
-    with Cluster(home, cpus=2) as cluster:
-        shutil.copytree(ROOT / "experiments", cluster.checkout / "experiments")
-        run = cluster.checkout / "runs" / "job"
-        cluster.run(*submit, *flags(keys))
-        wait_for_step(run, 20)
-        cluster.run(*stop)
-        stopped = raytrainer.status(run)
-        assert (stopped.state, stopped.reason, stopped.saved_step) == ("stopped", "SIGTERM", stopped.step)
-        ending = {"train.steps": stopped.step + 5, "run.workers": 0, "allow-change": "train.steps,schedule"}
-        assert "Finished" in cluster.run(*again, *flags(keys | ending | {"schedule.warmup_steps": 0}))
-    assert series(run, "step") == list(range(stopped.step + 6))

@@ -36,6 +36,10 @@ def draining() -> set[str]:
     return set(state.state.get_draining_nodes())
 
 
+def staying() -> set[str]:
+    return {node["NodeID"] for node in ray.nodes() if node["Alive"]} - draining()
+
+
 def this_node() -> str:
     return str(ray.get_runtime_context().get_node_id())
 

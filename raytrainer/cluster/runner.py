@@ -114,7 +114,7 @@ class RayRunner:
             "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # Watch looks for draining nodes
         }
         if self._config.fewest_workers < self._config.most_workers:
-            # After a loss, Ray first waits this long for as many workers as there were.
+            # Until a silent node is declared dead, each try to place workers on it lasts this long.
             settings["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = "3"
         return settings
 

@@ -12,9 +12,10 @@ import ray
 import ray.train
 import torch
 import torch.distributed as dist
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch import TorchConfig
 
 from raytrainer.cluster.connection import is_private
+from raytrainer.cluster.lean_trainer import LeanTrainer
 from raytrainer.cluster.link import Crashed, Ended, RayLink, Regrouped
 from raytrainer.cluster.resources import Request
 from raytrainer.data.feed import Share
@@ -43,7 +44,7 @@ def fit(job: Job, request: Request, scratch: str, supervisor: Any, retries: int)
         "resources_per_worker": {"CPU": request.cpus, **({"GPU": request.gpus} if request.gpus else {})},
         "accelerator_type": request.accelerator,
     }
-    _LeanTrainer(
+    LeanTrainer(
         lambda: _work(job, request, supervisor),
         scaling_config=ray.train.ScalingConfig(**scaling),
         torch_config=_FileRendezvous(backend, folder=scratch) if is_private() else TorchConfig(backend),
@@ -93,16 +94,6 @@ def _device(job: Job, request: Request) -> torch.device:
     name = job.config.run.device
     use_mps = name == "mps" or (name == "auto" and request.workers == 1 and torch.mps.is_available())
     return choose_device("mps" if use_mps else "cpu")
-
-
-class _LeanTrainer(TorchTrainer):
-    """Without the helpers that a run has no use for. Each is a process, and delays every start by seconds."""
-
-    def _create_default_callbacks(self) -> list[Any]:
-        # Workers build their own datasets, and a private cluster takes its placement groups along.
-        idle = {"DatasetsCallback", *(["PlacementGroupCleanerCallback"] if is_private() else [])}
-        callbacks = super()._create_default_callbacks()  # type: ignore[misc]
-        return [callback for callback in callbacks if type(callback).__name__ not in idle]
 
 
 @dataclass
