@@ -1,4 +1,4 @@
-"""Where a run departs from Ray Train's defaults. These reach into Ray, so check them with each new version."""
+"""Where a run departs from Ray Train's defaults. These reach into Ray: check them with each version."""
 
 from typing import Any
 
