@@ -17,11 +17,14 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
+from commands import SMALL_MODEL
+
 import raytrainer
 from raytrainer.cluster.connection import connect
 from raytrainer.sweeps.findings import SweepResult
 
 STEPS = 180
+MODEL = SMALL_MODEL | {"model.ngram_rows": 4096, "schedule.warmup_steps": 0}
 START = {"optim.lr": 0.001, "train.steps": STEPS, "eval.windows": 128, "log.every": 1, "run.threads": 1}
 # Closer around the good values than the default ranges are, so the grid has knowledge that the searches lack.
 GRID = {
@@ -53,7 +56,7 @@ def overhead_s(result: SweepResult, seconds: float, slots: int) -> float:
 
 
 def compare(data: str, seed: int, folder: Path) -> dict[str, float]:
-    base = raytrainer.load_config("shakespeare", START | {"data.path": data, "run.seed": seed})
+    base = raytrainer.load_config(None, MODEL | START | {"data.path": data, "run.seed": seed})
     base, began = base.with_values({"tune.concurrent": 2}), time.monotonic()
     grid = sweep(base, folder / "grid", {"tune.space": GRID, "tune.baseline": False})
     overhead = overhead_s(grid, time.monotonic() - began, slots=2)
