@@ -13,10 +13,9 @@ from raytrainer.tokenizers.audio.layout import SEPARATOR_LEVEL, Layout
 class LevelHead(TokenHead):
     """It trains only on picked positions. If `restricted`, each softmax is over one level's codes."""
 
-    def __init__(self, arch: Architecture, layout: Layout, restricted: bool, sparse: bool) -> None:
-        """If `sparse`, positions that are not scored are never picked, so their number keeps changing."""
+    def __init__(self, arch: Architecture, layout: Layout, restricted: bool) -> None:
         super().__init__(arch)
-        self.layout, self.restricted, self.sparse = layout, restricted, sparse
+        self.layout, self.restricted = layout, restricted
         levels = [layout.ids_of(level) for level in range(layout.levels)]
         self._ids = [(ids.start, ids.stop) for ids in levels] if restricted else [(0, arch.vocab_rows)]
 
@@ -26,8 +25,6 @@ class LevelHead(TokenHead):
             parts = (hidden, batch["targets"], batch["levels"])
             chunks = zip(*(part.split(self.layout.chunk_tokens, 1) for part in parts), strict=True)
             return _stacked([self._by_level(*chunk) for chunk in chunks])
-        if self.sparse and torch.compiler.is_compiling():  # each new number would compile again
-            return torch.compiler.disable(self._of_picked)(hidden, batch)
         return self._of_picked(hidden, batch)
 
     def _of_picked(self, hidden: Tensor, batch: Batch) -> Score:

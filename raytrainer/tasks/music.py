@@ -75,7 +75,7 @@ class MusicTask(SoundTask):
         )
 
     def build_model(self) -> Transformer:
-        head = LevelHead(self.architecture, self.layout, self._restricted, self.config.music.curriculum)
+        head = LevelHead(self.architecture, self.layout, self._restricted)
         if self.config.music.codebook_start and (vectors := self.tokenizer.code_vectors()) is not None:
             return CodebookTransformer(self.architecture, head, vectors)
         return Transformer(self.architecture, head=head)
@@ -92,7 +92,11 @@ class MusicTask(SoundTask):
             first = chunks - self._scored_chunks(draws, warmup_done)
             scored &= positions >= first[:, None] * self.layout.chunk_tokens
         levels = self.layout.levels_at(positions + 1)
-        wanted = scored if self.config.music.curriculum else np.ones_like(scored)
+        # Leaving out the positions that are not scored saves work, but each new count would compile again.
+        may_compile = self.config.train.compile or (
+            self.config.train.compile is None and torch.cuda.is_available()
+        )
+        wanted = scored if self.config.music.curriculum and not may_compile else np.ones_like(scored)
         return {
             "inputs": torch.tensor(tokens[:, :-1].clip(0)),
             "targets": torch.tensor(np.where(scored, targets, IGNORE)),

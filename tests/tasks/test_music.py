@@ -92,7 +92,8 @@ def test_codes_that_sound_alike_start_alike():
 
 
 def test_one_compiled_graph_serves_every_draw_of_the_curriculum():
-    task, model = untrained({"music.curriculum": True})
+    task, model = untrained({"music.curriculum": True, "train.compile": True})
+    torch.compiler.reset()
     graphs, counts = [], []
     compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
     for number in range(4):

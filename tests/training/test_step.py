@@ -81,7 +81,7 @@ def graphs_by_step(job, world=ALONE, whole=True):
         return [len(graphs) for _ in zip(range(4), started(job, world), strict=False)]
 
 
-@pytest.mark.parametrize("kind", ["classic", "wave", "fine", "music-level"])
+@pytest.mark.parametrize("kind", ["classic", "wave", "fine", "music-level", "music-later"])
 def test_the_model_compiles_once_and_to_one_graph(config_of, kind):
     keys = {
         "train.compile": True,

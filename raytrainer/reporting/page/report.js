@@ -124,7 +124,9 @@ function draw({ chart, plot, log }) {
   // Only the wide chart has a lane for each kind of event; the others get the rules alone.
   const kinds = chart.wide ? [...new Set(chart.marks.map((marks) => marks.kind))] : [];
   const top = 1 - (kinds.length * 14) / plot.clientHeight;
-  const axis = { gridcolor: GRID, zeroline: false, automargin: true, ticks: "outside", ticklen: 4, tickcolor: "transparent" };
+  // Only a key's own values can outgrow the margins. Elsewhere, fitting them can redraw without end.
+  const automargin = Boolean(chart.own_axis);
+  const axis = { gridcolor: GRID, zeroline: false, automargin, ticks: "outside", ticklen: 4, tickcolor: "transparent" };
   const { hover, ...progress } = AXES[view.axis];
   const xaxis = chart.own_axis
     ? { type: chart.own_axis, categoryarray: chart.categories.map(asText), tickformat: "~g", nticks: 6 }
