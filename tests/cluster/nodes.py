@@ -53,7 +53,7 @@ class Cluster(contextlib.ExitStack):
             "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}",
         }
         options = f"--head --port {port} --dashboard-port {dashboard} --num-cpus {cpus}"
-        self.head = self._start(
+        self._start(
             f"ray start --block --disable-usage-stats {options}".split(), self.checkout, self.environment
         )
 

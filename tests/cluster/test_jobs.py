@@ -45,6 +45,7 @@ def test_a_job_outlasts_a_node_stops_cleanly_and_goes_on(tmp_path, text_file, s3
         status = wait_for(lambda: (now := raytrainer.status(run)).state != "running" and now)
         assert (status.state, status.reason, status.restarts) == ("stopped", "SIGTERM", 1)
         assert json_lines(run)[-1]["step"] == status.saved_step
+        assert f"raytrainer resume {run}" in cluster.job("logs", stop[-1])
 
         end = status.step + 5
         shorter = {"train.steps": end, "schedule.warmup_steps": 0, "allow-change": "train.steps,schedule"}
