@@ -1,6 +1,5 @@
 """What the cluster's nodes have, which of them are leaving, and what they can reach."""
 
-import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raytrainer.cluster.settings import node_settings
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
-from raytrainer.storage.folder import PARTIAL
 from raytrainer.storage.sharing import Probe, require_visible
 
 Resources = Mapping[str, float]
@@ -61,8 +59,7 @@ def is_lost(node: str) -> bool:
 def require_shared(folder: Folder) -> None:
     """Every node must find a file just written here, which an older folder of the same name would lack."""
     if _other_nodes():
-        probe = f".probe-{uuid.uuid4().hex[:8]}{PARTIAL}"
-        folder.write(probe, b"probe")
+        probe = folder.write_probe()
         try:
             require_visible_everywhere([(folder, probe)])
         finally:

@@ -25,9 +25,6 @@ class LevelHead(TokenHead):
             parts = (hidden, batch["targets"], batch["levels"])
             chunks = zip(*(part.split(self.layout.chunk_tokens, 1) for part in parts), strict=True)
             return _stacked([self._by_level(*chunk) for chunk in chunks])
-        return self._of_picked(hidden, batch)
-
-    def _of_picked(self, hidden: Tensor, batch: Batch) -> Score:
         hidden, targets, scores = hidden.flatten(0, 1), batch["targets"].flatten(), []
         for softmax, (start, stop) in enumerate(self._ids):
             picked = batch[f"picked_{softmax}"]

@@ -134,12 +134,16 @@ class Folder(ABC):
     def remove(self, name: str) -> None:
         """Remove a file, or a folder with all that it holds. Neither has to exist."""
 
+    def write_probe(self) -> str:
+        """Write a file of a new name, which no listing shows, and return that name."""
+        name = f".probe-{uuid.uuid4().hex[:8]}{PARTIAL}"
+        self.write(name, b"probe")
+        return name
+
     def require_writable(self, option: str) -> None:
         """Create the folder, or say which `option` should name another."""
-        probe = f".probe-{uuid.uuid4().hex[:8]}{PARTIAL}"
         try:
-            self.write(probe, b"probe")
-            self.remove(probe)
+            self.remove(self.write_probe())
         except OSError as error:
             why = error.strerror or error
             raise UserError(f"cannot write to {self} ({why}); choose another {option}") from None
