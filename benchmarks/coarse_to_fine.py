@@ -18,9 +18,9 @@ import raytrainer
 from raytrainer.data.corpus import Corpus
 from raytrainer.data.files import find_files
 from raytrainer.data.tracks import Library
-from raytrainer.data.windows import Rows, Windows
+from raytrainer.data.windows import Dataset, Examples
 from raytrainer.generation.engine import Engine
-from raytrainer.generation.jobs import Job
+from raytrainer.generation.jobs import GenerationRequest
 from raytrainer.generation.loaded import Model
 from raytrainer.generation.sampling import Sampler
 from raytrainer.storage import Folder
@@ -28,7 +28,7 @@ from raytrainer.tokenizers.audio.picture import spectrogram_png
 from raytrainer.tokenizers.audio.spectrum import log_mel_error
 from raytrainer.tokenizers.audio.writing import write_audio
 from raytrainer.training.run_folder import RunState
-from raytrainer.training.scoring import Scorer
+from raytrainer.training.scoring import Evaluator
 from raytrainer.training.world import World
 
 EXCERPT_S, EXCERPTS_A_TRACK = 6, 4
@@ -38,13 +38,13 @@ EXCERPT_S, EXCERPTS_A_TRACK = 6, 4
 class Mismatched:
     """Held-out windows, each with the coarse codes of some window of `others`."""
 
-    own: Windows
-    others: Windows
+    own: Dataset
+    others: Dataset
 
     def __len__(self) -> int:
         return len(self.own)
 
-    def read(self, indices: np.ndarray) -> Rows:
+    def read(self, indices: np.ndarray) -> Examples:
         theirs = self.others.read(indices * len(self.others) // len(self.own))
         return self.own.read(indices) | {"coarse": theirs["coarse"]}
 
@@ -62,9 +62,9 @@ def main() -> None:
 
 def report_losses(model: Model, corpus: Corpus) -> None:
     held_out, seen = (model.task.windows(corpus, split, training=False) for split in ("val", "train"))
-    scorer = Scorer(model.task, model.transformer, World(model.device))
+    evaluator = Evaluator(model.task, model.transformer, World(model.device))
     for name, windows in (("the true", held_out), ("another track's", Mismatched(held_out, seen))):
-        scores = scorer.metrics("val", windows)
+        scores = evaluator.metrics("val", windows)
         each = ", ".join(f"{loss:.3f}" for key, loss in scores.items() if "codebook" in key)
         print(f"loss with {name} coarse stream: {scores['val/loss']:.3f} (by codebook {each})")
 
@@ -87,11 +87,11 @@ def report_sound(model: Model, originals: list[np.ndarray], listen: Path | None)
     sampler = Sampler.from_config(model.config.sample)
     for temperature in sorted({0, sampler.temperature, 1}):
         jobs = [
-            Job(model.task.prompt(its_codes), replace(sampler, temperature=temperature), seed)
+            GenerationRequest(model.task.prompt(its_codes), replace(sampler, temperature=temperature), seed)
             for seed, its_codes in enumerate(codes)
         ]
         started = time.perf_counter()
-        Engine.for_jobs(model.transformer, jobs).run()
+        Engine.for_requests(model.transformer, jobs).run()
         speed = sum(map(len, originals)) / rate / (time.perf_counter() - started)
         name = f"generated at temperature {temperature:g} ({speed:.1f} times real time, in one batch)"
         sounds[name] = [model.task.sound(job.prompt, job.generated).samples for job in jobs]

@@ -18,7 +18,7 @@ from raytrainer.tokenizers.audio.mel import MelCodec, MelSettings
 from raytrainer.tokenizers.audio.picture import spectrogram_png
 from raytrainer.tokenizers.audio.reading import read_audio, stream_audio
 from raytrainer.tokenizers.audio.spectrum import log_mel_error
-from raytrainer.tokenizers.audio.suffixes import SUFFIXES
+from raytrainer.tokenizers.audio.suffixes import AUDIO_SUFFIXES
 from raytrainer.tokenizers.audio.writing import write_audio
 
 VARIANTS = {
@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--variant", choices=VARIANTS, default="default")
     parser.add_argument("--listen", type=Path, help="a folder for excerpts and spectrograms of round trips")
     options = parser.parse_args()
-    tracks = sorted(path for path in options.folder.rglob("*") if path.suffix.lower() in SUFFIXES)
+    tracks = sorted(path for path in options.folder.rglob("*") if path.suffix.lower() in AUDIO_SUFFIXES)
     if len(tracks) < 3:
         parser.error(f"{options.folder} needs at least 3 audio files")
     held_out = tracks[2::4]

@@ -20,7 +20,7 @@ import transformers
 
 import raytrainer
 from raytrainer.generation.engine import Engine
-from raytrainer.generation.jobs import Job
+from raytrainer.generation.jobs import GenerationRequest
 from raytrainer.generation.packing import pack_for_batches
 from raytrainer.generation.sampling import Sampler
 from raytrainer.tasks.prompts import Prompt
@@ -36,14 +36,16 @@ class Ours:
         self.engine = Engine(self.model.transformer, context=WINDOW)
 
     def generate(self, prompts: Ids, tokens: int) -> Ids:
-        jobs = self._run([Job(Prompt(ids, tokens), Sampler(temperature=0)) for ids in prompts])
+        jobs = self._run([GenerationRequest(Prompt(ids, tokens), Sampler(temperature=0)) for ids in prompts])
         return [job.generated for job in jobs]
 
     def logprobs(self, windows: Ids) -> list[float]:
-        jobs = self._run([Job(Prompt(ids, 0), Sampler(), top_scores=0, score_prompt=True) for ids in windows])
+        jobs = self._run(
+            [GenerationRequest(Prompt(ids, 0), Sampler(), top_scores=0, score_prompt=True) for ids in windows]
+        )
         return [score.logprob for job in jobs for score in job.scores.values()]
 
-    def _run(self, jobs: list[Job]) -> list[Job]:
+    def _run(self, jobs: list[GenerationRequest]) -> list[GenerationRequest]:
         for job in jobs:
             self.engine.add(job)
         self.engine.run()

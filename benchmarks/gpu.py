@@ -23,7 +23,7 @@ import torch
 from commands import metrics
 
 import raytrainer
-from raytrainer.api.forecast import forecast
+from raytrainer.api.forecast import dry_run
 from raytrainer.config import Config
 from raytrainer.storage import Folder
 from raytrainer.training import hardware, memory
@@ -51,7 +51,7 @@ def ours(config: Config, compiled: bool) -> list[float]:
 def theirs(config: Config, compiled: bool) -> list[float]:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    arch, plan = plan_new(config, Folder.at("unused")).task.architecture, forecast(config)
+    arch, plan = plan_new(config, Folder.at("unused")).task.architecture, dry_run(config)
     sizes = {"n_layer": arch.layers, "n_embd": arch.width, "n_head": arch.heads, "n_positions": arch.context}
     inner = arch.mlp_width * 3 // 2 if arch.mlp in ("geglu", "swiglu") else arch.mlp_width
     plain = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "bos_token_id": 0, "eos_token_id": 0}
@@ -95,7 +95,7 @@ def measure(trainer, config: Config, compiled: bool) -> tuple[list[float], int] 
 
 
 def rows_of(preset: str, config: Config, modes: list[bool]) -> list[str]:
-    plan, rows = forecast(config), []
+    plan, rows = dry_run(config), []
     peak = hardware.peak_flops(DEVICE, hardware.pick_precision("auto", DEVICE))
     trainers = {"raytrainer": ours} | ({"transformers": theirs} if config.model.style == "classic" else {})
     for name, trainer in trainers.items():

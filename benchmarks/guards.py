@@ -12,12 +12,12 @@ from commands import SMALL_MODEL
 import raytrainer
 from raytrainer.model.ends import Batch
 from raytrainer.storage import Folder
-from raytrainer.training.guards import Verdict
-from raytrainer.training.job import Job
-from raytrainer.training.messages import DirectLink
+from raytrainer.training.guards import StepDecision
+from raytrainer.training.job import TrainSpec
+from raytrainer.training.messages import LocalChannel
 from raytrainer.training.planning import plan_new
-from raytrainer.training.run import Run
-from raytrainer.training.session import Session
+from raytrainer.training.run import TrainModule
+from raytrainer.training.session import Trainer
 from raytrainer.training.world import World
 
 STEPS = 3000
@@ -29,9 +29,9 @@ FAULTS = {
 }
 
 
-class FaultyRun(Run):
-    def __init__(self, job: Job, faults: Collection[str]) -> None:
-        super().__init__(job, World(torch.device("cpu")), DirectLink())
+class FaultyRun(TrainModule):
+    def __init__(self, job: TrainSpec, faults: Collection[str]) -> None:
+        super().__init__(job, World(torch.device("cpu")), LocalChannel())
         self.faults = faults
 
     def _has(self, fault: str) -> bool:
@@ -57,15 +57,17 @@ class FaultyRun(Run):
         return super().learning_rate() * (100 if self._has("100x LR") else 1)
 
 
-def outcome(job: Job, faults: Collection[str], guarded: bool) -> tuple[float, Run]:
+def outcome(job: TrainSpec, faults: Collection[str], guarded: bool) -> tuple[float, TrainModule]:
     with tempfile.TemporaryDirectory() as scratch:
         run = FaultyRun(dataclasses.replace(job, folder=Folder.at(scratch)), faults)
         if not guarded:
-            run.guards.judge = lambda step, loss, norm, amplify: Verdict(True, norm, job.config.clip.norm)  # type: ignore[method-assign]
+            run.guards.judge = lambda step, loss, norm, amplify: StepDecision(
+                True, norm, job.config.clip.norm
+            )  # type: ignore[method-assign]
             run.guards.state.divergence.at_end = lambda val_loss: None  # type: ignore[method-assign]
-        session = Session(run)
+        session = Trainer(run)
         session.train()
-        return session.scorer.metrics("val", job.task.windows(job.corpus, "val", training=False))[
+        return session.evaluator.metrics("val", job.task.windows(job.corpus, "val", training=False))[
             "val/loss"
         ], run
 
@@ -75,7 +77,7 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     torch.set_num_threads(1)
     keys = {"data.path": parser.parse_args().text, "train.steps": STEPS, "eval.every": 0, "sample.count": 0}
-    job = plan_new(raytrainer.load_config(None, SMALL_MODEL | keys), Folder.at("unused")).job()
+    job = plan_new(raytrainer.load_config(None, SMALL_MODEL | keys), Folder.at("unused")).spec()
 
     print("| run | held-out loss | over clean | skips | rollbacks |\n|---|---|---|---|---|")
     clean = None

@@ -61,11 +61,11 @@ def report(what: str, since: float, reached: int, start: dict[str, Any]) -> None
     print(f"{what}: {start['time'] - since:.0f} s without training, {reached - start['step']} steps repeated")
 
 
-def break_a_run(scratch: Path, keys: dict[str, Any], leg: int) -> None:
+def break_a_run(scratch: Path, keys: dict[str, Any], segment: int) -> None:
     with Cluster(scratch / "first", cpus=1) as cluster:
         node = cluster.add_node()
         submit(cluster, keys)
-        training(2, 0, leg)
+        training(2, 0, segment)
         cluster.kill(node)
         killed = time.time()
         time.sleep(6)  # until the last metrics are in the store, if the leader lives
@@ -74,7 +74,7 @@ def break_a_run(scratch: Path, keys: dict[str, Any], leg: int) -> None:
 
         added = time.time()
         cluster.add_node()
-        start = training(2, added, leg)
+        start = training(2, added, segment)
         (ordered,) = (event for event in json_lines(RUN, "events.jsonl") if event["kind"] == "regroup")
         print(f"a node returns: {start['time'] - ordered['time']:.0f} s without training")
     killed, reached = time.time(), last_step()
@@ -95,7 +95,7 @@ def main() -> None:
         keys = {"data.path": "s3://bucket/data", "train.steps": args.steps, "checkpoint.every": 100}
         keys |= {"train.batch_size": 7, "run.threads": 1, "sample.count": 0}  # two workers get 3 and 4
         elastic = {"run.dir": RUN, "run.workers": "1,2", "run.max_restarts": 0}
-        break_a_run(Path(name), keys | elastic, leg=150)
+        break_a_run(Path(name), keys | elastic, segment=150)
         for event in json_lines(RUN, "events.jsonl"):
             print(
                 f"  {time.strftime('%X', time.localtime(event['time']))} {event['step']} {event['text'][:90]}"

@@ -16,7 +16,7 @@ import raytrainer
 from raytrainer.data.corpus import Corpus
 from raytrainer.data.sources import open_data
 from raytrainer.model.sources import read_model
-from raytrainer.tokenizers.audio.layout import Layout
+from raytrainer.tokenizers.audio.layout import CodecLayout
 
 _WEIGHTS = np.linspace(0, 1, 41)[:-1]
 _PSEUDO_COUNTS = (0.1, 1, 10, 30, 100)
@@ -41,13 +41,13 @@ def main() -> None:
         print(f"{name:<11}" + "".join(f"{loss:9.3f}" for loss in row))
 
 
-def codes_of(corpus: Corpus, split: str, layout: Layout) -> np.ndarray:
+def codes_of(corpus: Corpus, split: str, layout: CodecLayout) -> np.ndarray:
     stream = corpus.stream(split)
     tracks = np.split(stream.read(np.array([0]), len(stream))[0], stream.document_starts()[1:])
     return np.concatenate([layout.unflatten(track) for track in tracks])
 
 
-def count_losses(seen: np.ndarray, new: np.ndarray, level: int, layout: Layout) -> list[float]:
+def count_losses(seen: np.ndarray, new: np.ndarray, level: int, layout: CodecLayout) -> list[float]:
     size, columns = layout.codebook_size, layout.column_levels == level
 
     def with_contexts(codes: np.ndarray) -> list[np.ndarray]:

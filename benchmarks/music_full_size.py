@@ -20,7 +20,7 @@ from music_head import prepare_made_up_music
 
 import raytrainer
 from raytrainer.generation.engine import Engine
-from raytrainer.generation.jobs import Job
+from raytrainer.generation.jobs import GenerationRequest
 from raytrainer.generation.reference import run_uncached
 from raytrainer.generation.sampling import Sampler
 from raytrainer.tasks.music import MusicPrompt, MusicTask
@@ -45,11 +45,11 @@ def cache() -> None:
     model.initialize(0)
     count = layout.chunk_tokens
 
-    def job_after(tokens: list[int], new: int) -> Job:
-        return Job(MusicPrompt(tokens, new, layout=layout, samples=0), Sampler(), seed=0)
+    def job_after(tokens: list[int], new: int) -> GenerationRequest:
+        return GenerationRequest(MusicPrompt(tokens, new, layout=layout, samples=0), Sampler(), seed=0)
 
     job, started = job_after([layout.separator], count), time.perf_counter()
-    Engine.for_jobs(model, [job]).run()
+    Engine.for_requests(model, [job]).run()
     cached_s, started = time.perf_counter() - started, time.perf_counter()
     for part in range(_TIMED_POSITIONS):
         run_uncached(model, job_after(job.tokens[: round((part + 0.5) * count / _TIMED_POSITIONS)], 1))

@@ -16,10 +16,10 @@ import torch
 import raytrainer
 from raytrainer.storage import Folder
 from raytrainer.training.loop import train_steps
-from raytrainer.training.messages import DirectLink
+from raytrainer.training.messages import LocalChannel
 from raytrainer.training.planning import plan_new
-from raytrainer.training.run import Run
-from raytrainer.training.scoring import Scorer
+from raytrainer.training.run import TrainModule
+from raytrainer.training.scoring import Evaluator
 from raytrainer.training.warm_start import start_weights
 from raytrainer.training.world import World
 
@@ -36,7 +36,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         values = {"data.path": options.text, "data.tokenizer": "char", "run.seed": options.seed}
 
-        def runs(*lengths: int) -> list[Run]:
+        def runs(*lengths: int) -> list[TrainModule]:
             keys = ({"task.name": task, "train.steps": n} for task, n in zip(TASKS, lengths, strict=True))
             return [new_run(values | own, Folder.at(scratch)) for own in keys]
 
@@ -44,24 +44,26 @@ def main() -> None:
         trial_seconds = train_in_turn(runs(TRIAL_STEPS, TRIAL_STEPS))
         both = runs(*(round(options.seconds * TRIAL_STEPS / seconds) for seconds in trial_seconds))
         for task, run, seconds in zip(TASKS, both, train_in_turn(both), strict=True):
-            held_out = run.job.task.windows(run.job.corpus, "val", training=False)
-            scores = Scorer(run.job.task, run.model, run.world).metrics("val", held_out) | run.model.gauges()
+            held_out = run.spec.task.windows(run.spec.corpus, "val", training=False)
+            scores = (
+                Evaluator(run.spec.task, run.model, run.world).metrics("val", held_out) | run.model.gauges()
+            )
             shown = (f"{key} {value:.3f}" for key, value in scores.items() if "loss" in key or "mix" in key)
             print(f"{task}: {run.progress.step} steps in {seconds:.1f} s,", ", ".join(shown))
 
 
-def new_run(values: dict[str, object], folder: Folder) -> Run:
-    job = plan_new(raytrainer.load_config("wave-tiny", values), folder).job()
-    run = Run(job, World(torch.device("cpu")), DirectLink())
+def new_run(values: dict[str, object], folder: Folder) -> TrainModule:
+    job = plan_new(raytrainer.load_config("wave-tiny", values), folder).spec()
+    run = TrainModule(job, World(torch.device("cpu")), LocalChannel())
     start_weights(run)
     return run
 
 
-def train_in_turn(runs: list[Run]) -> list[float]:
+def train_in_turn(runs: list[TrainModule]) -> list[float]:
     """Each run's seconds. The next step is always that of the run with the smaller share done."""
     loops, seconds = [train_steps(run) for run in runs], [0.0] * len(runs)
-    for _ in range(sum(run.job.schedule.steps for run in runs)):
-        done = [run.progress.step / run.job.schedule.steps for run in runs]
+    for _ in range(sum(run.spec.schedule.steps for run in runs)):
+        done = [run.progress.step / run.spec.schedule.steps for run in runs]
         behind, began = done.index(min(done)), time.perf_counter()
         next(loops[behind])
         seconds[behind] += time.perf_counter() - began

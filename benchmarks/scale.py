@@ -18,10 +18,10 @@ import numpy as np
 
 import raytrainer
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.feed import Share, segment_batches
-from raytrainer.data.mixed_order import MixedWindows, order_of
+from raytrainer.data.feed import RankShard, segment_batches
+from raytrainer.data.mixed_order import MixedDataset, batch_sampler_for
 from raytrainer.data.shards import write_shard
-from raytrainer.data.windows import TokenWindows, Windows
+from raytrainer.data.windows import Dataset, TokenDataset
 from raytrainer.model.stored import StoredModel
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import committed
@@ -42,8 +42,8 @@ def make_up(folder: Folder) -> None:
     Corpus.commit(folder, "made up", "", tokenizer, {"train": shards, "val": [real]}, {})
 
 
-def windows_of(folder: Folder, context: int) -> Windows:
-    return TokenWindows(Corpus.open(folder).stream("train"), context, ragged=False)
+def windows_of(folder: Folder, context: int) -> Dataset:
+    return TokenDataset(Corpus.open(folder).stream("train"), context, ragged=False)
 
 
 def time_planning(folder: Folder, batch_size: int, context: int) -> None:
@@ -51,11 +51,11 @@ def time_planning(folder: Folder, batch_size: int, context: int) -> None:
     for step in (0, 10**3, 10**6, 10**9):
         began = time.perf_counter()
         windows = windows_of(folder, context)
-        indices = order_of(windows, batch_size, 0).at(range(step, step + 1), range(batch_size))
+        indices = batch_sampler_for(windows, batch_size, 0).at(range(step, step + 1), range(batch_size))
         planned = time.perf_counter()
         weights = {f"source-{number}": number + 1.0 for number in range(10)}
-        mixture = MixedWindows(dict.fromkeys(weights, windows), weights)
-        order_of(mixture, batch_size, 0).at(range(step, step + 1), range(batch_size))
+        mixture = MixedDataset(dict.fromkeys(weights, windows), weights)
+        batch_sampler_for(mixture, batch_size, 0).at(range(step, step + 1), range(batch_size))
         mixed = time.perf_counter()
         windows.read(indices[0])
         print(
@@ -67,7 +67,7 @@ def time_planning(folder: Folder, batch_size: int, context: int) -> None:
 def count_reading(folder: Folder, batch_size: int, context: int, workers: int) -> None:
     """Of the first worker, over one segment of its feed."""
     windows = windows_of(folder, context)
-    share = Share(windows, order_of(windows, batch_size, 0), range(batch_size // workers))
+    share = RankShard(windows, batch_sampler_for(windows, batch_size, 0), range(batch_size // workers))
     batches = range(10**6, 10**6 + segment_batches(share, context))
     calls, real = [], type(folder).read_ranges
 

@@ -19,12 +19,12 @@ from commands import metrics
 
 import raytrainer
 import raytrainer.training.sharded  # here, so that the code's own memory is not counted
-from raytrainer.api.forecast import forecast
+from raytrainer.api.forecast import dry_run
 from raytrainer.storage import Folder
-from raytrainer.training.job import Job
-from raytrainer.training.messages import DirectLink
+from raytrainer.training.job import TrainSpec
+from raytrainer.training.messages import LocalChannel
 from raytrainer.training.planning import plan_new
-from raytrainer.training.session import train_job
+from raytrainer.training.session import run_training
 from raytrainer.training.world import World
 
 KEYS = {
@@ -49,7 +49,7 @@ def peak(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def work(rank: int, job: Job) -> None:
+def work(rank: int, job: TrainSpec) -> None:
     run, device = job.config.run, torch.device("cpu")
     if run.device == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", rank))
@@ -58,9 +58,9 @@ def work(rank: int, job: Job) -> None:
     backend = "nccl" if run.device == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=run.workers)
     world, before = World(device, rank, run.workers), peak(device)
-    train_job(job, world, DirectLink())
-    peaks = world.gather(peak(device) - before)
-    if world.leads:
+    run_training(job, world, LocalChannel())
+    peaks = world.all_gather(peak(device) - before)
+    if world.is_main:
         job.folder.write_json("peaks.json", peaks)
     dist.destroy_process_group()
 
@@ -73,7 +73,7 @@ def main() -> None:
     chosen = {flag.removeprefix("--"): value for flag, value in zip(words[::2], words[1::2], strict=True)}
     spread = {"run.workers": args.workers, "run.device": args.device, "train.batch_size": 2 * args.workers}
     base = raytrainer.load_config(None, KEYS | spread).with_values(chosen)
-    print(f"{forecast(base).parameters:,} parameters on {args.workers} workers\n")
+    print(f"{dry_run(base).parameters:,} parameters on {args.workers} workers\n")
     print("| | fullest worker | estimate | emptiest worker | last loss |\n|---|---|---|---|---|")
     torch.multiprocessing.set_forkserver_preload(["__main__", "torch._dynamo"])
     for name, train in ROWS.items():
@@ -81,10 +81,10 @@ def main() -> None:
             continue  # one group is full sharding
         with tempfile.TemporaryDirectory() as scratch:
             config = base.with_values({"run.dir": scratch, "train": train})
-            job = plan_new(config, Folder.at(scratch)).job()
+            job = plan_new(config, Folder.at(scratch)).spec()
             torch.multiprocessing.start_processes(work, (job,), args.workers, start_method="forkserver")
             peaks = json.loads(Path(scratch, "peaks.json").read_text())
-            sizes = (max(peaks), sum(forecast(config).memory.values()), min(peaks))
+            sizes = (max(peaks), sum(dry_run(config).memory.values()), min(peaks))
             cells = [name, *(f"{size / 1e9:.2f} GB" for size in sizes)]
             print("|", " | ".join(cells), f"| {metrics(Path(scratch))[-1]['train/loss']:.5f} |", flush=True)
 

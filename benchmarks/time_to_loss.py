@@ -27,17 +27,17 @@ TURNS, BASELINE_STEPS_A_TURN = 10, 10
 
 def our_turns(preset: str, values: Mapping[str, Any], folder: Path) -> Step:
     """All the turns of a run, and then one that returns its held-out loss."""
-    from raytrainer.training.scoring import Scorer
+    from raytrainer.training.scoring import Evaluator
 
     run, steps = start_run(preset, values, folder)
 
     def turns() -> Iterator[float | None]:
         for turn in range(1, TURNS + 1):
-            while run.progress.step < run.job.schedule.steps * turn // TURNS:
+            while run.progress.step < run.spec.schedule.steps * turn // TURNS:
                 next(steps)
             yield None
-        held_out = run.job.task.windows(run.job.corpus, "val", training=False)
-        yield Scorer(run.job.task, run.model, run.world).metrics("val", held_out)["val/loss"]
+        held_out = run.spec.task.windows(run.spec.corpus, "val", training=False)
+        yield Evaluator(run.spec.task, run.model, run.world).metrics("val", held_out)["val/loss"]
 
     return turns().__next__
 

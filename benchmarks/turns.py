@@ -64,20 +64,20 @@ def spread(values: Sequence[float], digits: int) -> str:
 
 
 def start_run(preset: str | None, values: Mapping[str, Any], folder: Path) -> tuple[Any, Iterator[Any]]:
-    """A `Run` and the steps of the real loop, without the validation and saving between them."""
+    """A `TrainModule` and the steps of the real loop, without the validation and saving between them."""
     import torch
 
     from raytrainer.storage import Folder
     from raytrainer.training.loop import train_steps
-    from raytrainer.training.messages import DirectLink
+    from raytrainer.training.messages import LocalChannel
     from raytrainer.training.planning import plan_new
-    from raytrainer.training.run import Run
+    from raytrainer.training.run import TrainModule
     from raytrainer.training.warm_start import start_weights
     from raytrainer.training.world import World
 
     os.environ["RAYTRAINER_CACHE"] = str(folder / "cache")
-    job = plan_new(raytrainer.load_config(preset, values), Folder.at(folder / "run")).job()
-    run = Run(job, World(torch.device("cpu")), DirectLink())
+    job = plan_new(raytrainer.load_config(preset, values), Folder.at(folder / "run")).spec()
+    run = TrainModule(job, World(torch.device("cpu")), LocalChannel())
     start_weights(run)
     return run, train_steps(run)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
 
-from raytrainer.config import Config, preset_names, settle
+from raytrainer.config import Config, preset_names, resolve_defaults
 from raytrainer.config.changes import is_fixed, is_free
 from raytrainer.config.help import section_help
 from raytrainer.config.schema import section_types
@@ -26,7 +26,7 @@ A default in brackets follows from other keys; the one shown is for a config tha
 def lines() -> Iterator[str]:
     yield INTRODUCTION
     yield " · ".join(f"[{name}](#{name})" for name in [*section_types(), "presets"])
-    settled = settle(Config()).flat()
+    settled = resolve_defaults(Config()).flat()
     for name, section in section_types().items():
         yield f"\n## {name}\n\n{inspect.getdoc(section)}\n"
         yield "| key | default | meaning | takes | resume |\n|---|---|---|---|---|"

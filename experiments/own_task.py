@@ -13,27 +13,27 @@ import torch
 from torch import Tensor
 
 import raytrainer
-from raytrainer.data.randomness import Draws
-from raytrainer.data.windows import Rows
+from raytrainer.data.randomness import KeyedRNG
+from raytrainer.data.windows import Examples
 from raytrainer.model.architecture import Architecture
-from raytrainer.model.ends import Batch, Score, TokenHead
+from raytrainer.model.ends import Batch, LMHead, LossOutput
 from raytrainer.model.losses import IGNORE
 from raytrainer.model.transformer import Transformer
 from raytrainer.tasks.text import TextTask
 from raytrainer.tokenizers.base import Tokenizer
 
 
-class TwoHeads(TokenHead):
+class TwoHeads(LMHead):
     """Generation uses `logits`, which stays that of the next token."""
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__(arch)
-        self.ahead = TokenHead(arch)
+        self.ahead = LMHead(arch)
 
-    def forward(self, hidden: Tensor, batch: Batch) -> Score:
+    def forward(self, hidden: Tensor, batch: Batch) -> LossOutput:
         near = super().forward(hidden, batch)
         far = self.ahead(hidden, {"targets": batch["targets_ahead"]})
-        return Score(torch.cat([near.losses, far.losses]), torch.cat([near.counts, far.counts]))
+        return LossOutput(torch.cat([near.losses, far.losses]), torch.cat([near.counts, far.counts]))
 
 
 class Lookahead(TextTask):
@@ -46,7 +46,7 @@ class Lookahead(TextTask):
     def build_model(self) -> Transformer:
         return Transformer(self.architecture, head=TwoHeads(self.architecture))
 
-    def batch(self, rows: Rows, draws: Draws | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
+    def batch(self, rows: Examples, draws: KeyedRNG | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
         batch, further = super().batch(rows, draws), self.distance - 1
         ahead = torch.nn.functional.pad(batch["targets"][:, further:], (0, further), value=IGNORE)
         return {**batch, "targets_ahead": ahead}

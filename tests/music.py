@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from raytrainer import load_config, prepare
-from raytrainer.tokenizers.audio.layout import Layout
+from raytrainer.tokenizers.audio.layout import CodecLayout
 from raytrainer.tokenizers.audio.writing import write_audio
 from tests.support import TINY
 
-FOUR_LEVELS = Layout((1, 2, 4, 8), 4096)
+FOUR_LEVELS = CodecLayout((1, 2, 4, 8), 4096)
 CHUNK = 1 + 4 * 7
 """The tokens of a chunk in `tiny_music`."""
 

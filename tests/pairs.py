@@ -3,7 +3,7 @@
 import numpy as np
 
 from raytrainer import load_config
-from raytrainer.config import settle
+from raytrainer.config import resolve_defaults
 from raytrainer.tasks import make_task
 from raytrainer.tokenizers.pair import Codebooks, CodePair
 from tests.support import TINY
@@ -43,4 +43,4 @@ def tiny_fine(data, run, values=None):
 
 
 def fine_task(pair=PAIR, model=None, **keys):
-    return make_task(settle(tiny_fine(None, None, {"fine": keys, "model": model})), pair)
+    return make_task(resolve_defaults(tiny_fine(None, None, {"fine": keys, "model": model})), pair)

@@ -15,12 +15,12 @@ _GPUS_A_NODE = 8  # the usual number; a run counts them
 
 
 @dataclass(frozen=True)
-class Forecast:
+class DryRun:
     parameters: int
     steps: int
     step_tokens: int
     flops: int
-    layout: memory.Layout
+    placement: memory.Placement
     micro_batch_size: int
     memory: dict[str, int]
     """The estimated bytes of a worker, by what they hold."""
@@ -30,15 +30,15 @@ class Forecast:
         return self.steps * self.step_tokens
 
     def __str__(self) -> str:
-        layout = self.layout
-        split = f", each copy split over {layout.shards}" if layout.shards > 1 else ""
-        precision = str(layout.dtype).removeprefix("torch.")
+        placement = self.placement
+        split = f", each copy split over {placement.shards}" if placement.shards > 1 else ""
+        precision = str(placement.dtype).removeprefix("torch.")
         rows = {
             "parameters": f"{self.parameters:,}",
             "tokens": f"{self.tokens:,} ({self.tokens / self.parameters:,.1f} a parameter)",
             "steps": f"{self.steps:,} of {self.step_tokens:,} tokens",
             "operations": f"{self.flops:.1e}",
-            "workers": f"{layout.workers} x {layout.device} ({precision}){split}",
+            "workers": f"{placement.workers} x {placement.device} ({precision}){split}",
             "micro-batch": f"{self.micro_batch_size:,} windows",
             "memory a worker": f"about {_amount(sum(self.memory.values()))}",
             **{f"  {part}": _amount(size) for part, size in self.memory.items()},
@@ -46,27 +46,27 @@ class Forecast:
         return "\n".join(f"{name:<{max(map(len, rows))}}  {value}" for name, value in rows.items())
 
 
-def forecast(config: Config) -> Forecast:
+def dry_run(config: Config) -> DryRun:
     """Checks the config and the data as a new run would. Only a length in epochs has raw data prepared."""
     plan = plan_new(config, choose_folder(config, fresh=False))
     config = plan.config
-    steps = plan.job().schedule.steps if config.train.epochs else run_length(config, windows=0)
+    steps = plan.spec().schedule.steps if config.train.epochs else run_length(config, windows=0)
     assert plan.task
     with torch.device("meta"):
         model = plan.task.build_model()
-    layout, step_tokens = _layout(config), config.train.batch_size * config.model.context
-    return Forecast(
+    placement, step_tokens = _placement(config), config.train.batch_size * config.model.context
+    return DryRun(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         steps=steps,
         step_tokens=step_tokens,
         flops=model.flops_per_token() * step_tokens * steps,
-        layout=layout,
-        micro_batch_size=micro_batch_size(config, layout.workers),
-        memory=memory.estimate(config, model, layout),
+        placement=placement,
+        micro_batch_size=micro_batch_size(config, placement.workers),
+        memory=memory.estimate(config, model, placement),
     )
 
 
-def _layout(config: Config) -> memory.Layout:
+def _placement(config: Config) -> memory.Placement:
     """The devices need not be here, so that a laptop can plan for a cluster."""
     run, train = config.run, config.train
     workers = max(1, run.fewest_workers)
@@ -78,7 +78,7 @@ def _layout(config: Config) -> memory.Layout:
         dtype = getattr(torch, "bfloat16" if train.precision == "auto" else train.precision)
     else:
         dtype = hardware.training_precision(config, torch.device(device))
-    return memory.Layout(device, dtype, workers, train.shards(workers, on_a_node=_GPUS_A_NODE))
+    return memory.Placement(device, dtype, workers, train.shards(workers, on_a_node=_GPUS_A_NODE))
 
 
 def _amount(size: int) -> str:

@@ -12,18 +12,18 @@ from raytrainer.config import Config
 from raytrainer.generation.devices import choose_device
 from raytrainer.storage.folder import Folder, caching_beside
 from raytrainer.training.hardware import using_threads
-from raytrainer.training.job import Job
-from raytrainer.training.journal import Journal
-from raytrainer.training.messages import DirectLink, Ending, Listener
-from raytrainer.training.session import train_job
-from raytrainer.training.stopping import Stop
+from raytrainer.training.job import TrainSpec
+from raytrainer.training.journal import RunLogger
+from raytrainer.training.messages import Ending, Listener, LocalChannel
+from raytrainer.training.session import run_training
+from raytrainer.training.stopping import StopSignal
 from raytrainer.training.world import World
 
 
 class Runner(Protocol):
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]: ...
 
-    def train(self, job: Job, journal: Journal, stop: Stop) -> Ending: ...
+    def train(self, spec: TrainSpec, logger: RunLogger, stop: StopSignal) -> Ending: ...
 
 
 def local_device(config: Config) -> torch.device:
@@ -38,9 +38,9 @@ class LocalRunner:
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]:
         return map(function, items)
 
-    def train(self, job: Job, journal: Journal, stop: Stop) -> Ending:
-        with using_threads(job.config.run.threads), stop.on_signals():
-            return train_job(job, World(self._device), DirectLink(journal.listener, stop.wanted))
+    def train(self, spec: TrainSpec, logger: RunLogger, stop: StopSignal) -> Ending:
+        with using_threads(spec.config.run.threads), stop.on_signals():
+            return run_training(spec, World(self._device), LocalChannel(logger.listener, stop.wanted))
 
 
 def cache_for(config: Config, folder: Folder) -> contextlib.AbstractContextManager[None]:

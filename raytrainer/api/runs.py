@@ -13,16 +13,16 @@ from raytrainer.errors import UserError
 from raytrainer.storage import Folder, output_folder
 from raytrainer.storage.formats import RUN
 from raytrainer.training.checkpoints import recover
-from raytrainer.training.job import Job
-from raytrainer.training.journal import Journal
-from raytrainer.training.listeners.audience import attending
-from raytrainer.training.listeners.display import Display
+from raytrainer.training.job import TrainSpec
+from raytrainer.training.journal import RunLogger
+from raytrainer.training.listeners.audience import tracking
+from raytrainer.training.listeners.display import ConsoleTracker
 from raytrainer.training.listeners.hub_push import checked_repository
 from raytrainer.training.messages import Event
-from raytrainer.training.planning import Plan, plan_new, plan_resumed
-from raytrainer.training.run_folder import RunState, choose_folder, commanding, read_config, writing
+from raytrainer.training.planning import RunPlan, plan_new, plan_resumed
+from raytrainer.training.run_folder import RunState, choose_folder, command_lock, read_config, writer_lock
 from raytrainer.training.status import RunStatus, read_status
-from raytrainer.training.stopping import Stop
+from raytrainer.training.stopping import StopSignal
 
 Reset = Literal["optimizer", "schedule", "both"]
 _RESET_PARTS = {
@@ -68,21 +68,21 @@ def resume(
 
 
 def _command(config: Config, folder: Folder, allowed: Collection[str], reset: list[str]) -> RunStatus:
-    stop = Stop(config.train.max_minutes)
-    with commanding(folder), cache_for(config, folder), contextlib.closing(Display()) as display:
-        journal, checkpoint = Journal(folder, display), None
+    stop = StopSignal(config.train.max_minutes)
+    with command_lock(folder), cache_for(config, folder), contextlib.closing(ConsoleTracker()) as display:
+        logger, checkpoint = RunLogger(folder, display), None
         if folder.has(RUN.file):
             RunState.read(folder)
-            with writing(folder):
-                checkpoint = recover(journal)
+            with writer_lock(folder):
+                checkpoint = recover(logger)
         if checkpoint:
             plan = plan_resumed(config, folder, checkpoint, allowed, reset)
         else:
             plan = plan_new(config, folder)
         repository = checked_repository(plan.config)
         with runner_for(plan.config, display) as runner:
-            job = plan.job(runner.map)
-            state = _state_of(plan, job)
+            spec = plan.spec(runner.map)
+            state = _state_of(plan, spec)
             if plan.step >= state.steps:
                 display(
                     Event(
@@ -93,16 +93,16 @@ def _command(config: Config, folder: Folder, allowed: Collection[str], reset: li
                 dataclasses.replace(plan.earlier or state, state="finished", reason=None).write(folder)
                 return read_status(folder, running=False)
             if plan.reset:
-                plan.reset.apply(journal)
+                plan.reset.apply(logger)
             state.reset = reset
-            with attending(job, state, display, repository) as listener:
-                state.state = runner.train(job, Journal(folder, listener), stop)
+            with tracking(spec, state, display, repository) as listener:
+                state.state = runner.train(spec, RunLogger(folder, listener), stop)
                 state.reason = stop.reason if state.state == "stopped" else None
         return read_status(folder, running=False)
 
 
-def _state_of(plan: Plan, job: Job) -> RunState:
-    state = RunState(str(job.corpus.folder), job.corpus.fingerprint, job.schedule.steps)
+def _state_of(plan: RunPlan, spec: TrainSpec) -> RunState:
+    state = RunState(str(spec.corpus.folder), spec.corpus.fingerprint, spec.schedule.steps)
     if plan.earlier:
         state.id, state.starts = plan.earlier.id, plan.earlier.starts
     return state

@@ -18,8 +18,8 @@ from raytrainer.storage.formats import DATA, RUN
 from raytrainer.tasks import make_task
 from raytrainer.training import hardware
 from raytrainer.training.run_folder import RunState
-from raytrainer.training.scoring import Scorer
-from raytrainer.training.validation import score_corpus
+from raytrainer.training.scoring import Evaluator
+from raytrainer.training.validation import evaluate_corpus
 from raytrainer.training.world import World
 
 
@@ -66,8 +66,8 @@ def evaluate(
     network.load_weights(stored.weights)
     if dtype == torch.bfloat16:
         network, dtype = network.bfloat16(), torch.float32  # the weights set the arithmetic, so no autocast
-    scorer = Scorer(task, network.to(world.device), world, dtype)
-    return {"step": stored.step, **score_corpus(scorer, "val", corpus, splits, config.eval.windows)}
+    evaluator = Evaluator(task, network.to(world.device), world, dtype)
+    return {"step": stored.step, **evaluate_corpus(evaluator, "val", corpus, splits, config.eval.windows)}
 
 
 def _own_corpus(model: str | os.PathLike[str], config: Config) -> Corpus | None:

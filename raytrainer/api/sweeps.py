@@ -8,14 +8,14 @@ from raytrainer.api.runners import cache_for, local_device
 from raytrainer.config import Config
 from raytrainer.config.loading import ConfigLike, as_config
 from raytrainer.errors import RunFailed
-from raytrainer.sweeps.design import Design
+from raytrainer.sweeps.design import SweepPlan
 from raytrainer.sweeps.findings import SweepResult, findings
-from raytrainer.sweeps.ledger import Ledger, earlier_ledger, sweep_folder, sweeping
-from raytrainer.sweeps.legs import Leg, Outcome, in_this_process, train_leg
+from raytrainer.sweeps.ledger import SweepState, earlier_state, sweep_folder, sweep_lock
+from raytrainer.sweeps.legs import Outcome, TrialSegment, in_this_process, train_segment
 from raytrainer.sweeps.sweep import PRUNED, STOPPED, Pruner, Sweep
 from raytrainer.sweeps.table import SweepDisplay, tally
 from raytrainer.training.planning import plan_new
-from raytrainer.training.stopping import TIME_LIMIT, Stop
+from raytrainer.training.stopping import TIME_LIMIT, StopSignal
 
 
 def tune(config: ConfigLike = None, *, fresh: bool = False) -> SweepResult:
@@ -25,31 +25,33 @@ def tune(config: ConfigLike = None, *, fresh: bool = False) -> SweepResult:
     `fresh` starts a new sweep beside an existing one.
     """
     config = as_config(config)
-    stop, folder = Stop(config.tune.minutes or config.train.max_minutes), sweep_folder(config, fresh)
-    with sweeping(folder), cache_for(config, folder), contextlib.closing(SweepDisplay()) as display:
+    stop, folder = StopSignal(config.tune.minutes or config.train.max_minutes), sweep_folder(config, fresh)
+    with sweep_lock(folder), cache_for(config, folder), contextlib.closing(SweepDisplay()) as display:
         plan = plan_new(config, folder)
-        design = Design.of(config, plan.config)
-        ledger = earlier_ledger(folder, design.config, plan.data.fingerprint)
+        sweep_plan = SweepPlan.of(config, plan.config)
+        sweep_state = earlier_state(folder, sweep_plan.config, plan.data.fingerprint)
         with _tuner_for(config, display.say) as tuner:
-            base = plan.job(tuner.map)
-            ledger = ledger or Ledger(design.config.nested(), base.corpus.fingerprint, list(design.space))
-            sweep = Sweep(design, base, ledger, _pruner_for(design), display.say)
+            base = plan.spec(tuner.map)
+            sweep_state = sweep_state or SweepState(
+                sweep_plan.config.nested(), base.corpus.fingerprint, list(sweep_plan.space)
+            )
+            sweep = Sweep(sweep_plan, base, sweep_state, _pruner_for(sweep_plan), display.say)
             display.say(_introduction(sweep))
-            for note in design.notes(base):
+            for note in sweep_plan.notes(base):
                 display.say(f"note: {note}")
             if sweep.has_work():
                 display.show(sweep)
                 try:
                     tuner.run(sweep, stop)
                 finally:
-                    sweep.abandon_legs()
+                    sweep.abandon_segments()
         return _result(sweep, stop)
 
 
 class Tuner(Protocol):
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]: ...
 
-    def run(self, sweep: Sweep, stop: Stop) -> None: ...
+    def run(self, sweep: Sweep, stop: StopSignal) -> None: ...
 
 
 class LocalTuner:
@@ -61,19 +63,25 @@ class LocalTuner:
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]:
         return map(function, items)
 
-    def run(self, sweep: Sweep, stop: Stop) -> None:
+    def run(self, sweep: Sweep, stop: StopSignal) -> None:
         with stop.on_signals():
-            while not stop.wanted() and (leg := sweep.next_leg()):
-                sweep.end_leg(leg.number, self._train(leg, sweep, stop))
+            while not stop.wanted() and (segment := sweep.next_segment()):
+                sweep.end_segment(segment.number, self._train(segment, sweep, stop))
 
-    def _train(self, leg: Leg, sweep: Sweep, stop: Stop) -> Outcome:
+    def _train(self, segment: TrialSegment, sweep: Sweep, stop: StopSignal) -> Outcome:
         def halted() -> str | None:
             return (
-                PRUNED if sweep.trials[leg.number].state == "pruned" else STOPPED if stop.wanted() else None
+                PRUNED
+                if sweep.trials[segment.number].state == "pruned"
+                else STOPPED
+                if stop.wanted()
+                else None
             )
 
         try:
-            return train_leg(leg, self._trainer, lambda losses: sweep.check(leg.number, losses), halted)
+            return train_segment(
+                segment, self._trainer, lambda losses: sweep.check(segment.number, losses), halted
+            )
         except Exception as error:  # one trial's crash does not end the sweep
             return Outcome("failed", f"{type(error).__name__}: {error}".splitlines()[0])
 
@@ -89,20 +97,20 @@ def _tuner_for(config: Config, say: Callable[[str], None]) -> Iterator[Tuner]:
             yield tuner
 
 
-def _pruner_for(design: Design) -> Pruner | None:
-    if not design.prunes:
+def _pruner_for(sweep_plan: SweepPlan) -> Pruner | None:
+    if not sweep_plan.prunes:
         return None
     from raytrainer.cluster.tune_pruner import Asha
 
-    return Asha(design.config.tune)
+    return Asha(sweep_plan.config.tune)
 
 
 def _introduction(sweep: Sweep) -> str:
-    design = sweep.design
-    ranges = "; ".join(f"{key} {dimension}" for key, dimension in design.space.items())
+    sweep_plan = sweep.sweep_plan
+    ranges = "; ".join(f"{key} {dimension}" for key, dimension in sweep_plan.space.items())
     lines = [
-        f"{design.search} search{' with ASHA' if design.prunes else ''} over {ranges}",
-        f"the budget is {design.describe_budget()}",
+        f"{sweep_plan.search} search{' with ASHA' if sweep_plan.prunes else ''} over {ranges}",
+        f"the budget is {sweep_plan.describe_budget()}",
         f"going on with {sweep.folder}: {tally(sweep.trials)}"
         if sweep.trials
         else f"writing to {sweep.folder}",
@@ -110,7 +118,7 @@ def _introduction(sweep: Sweep) -> str:
     return "\n".join(lines)
 
 
-def _result(sweep: Sweep, stop: Stop) -> SweepResult:
+def _result(sweep: Sweep, stop: StopSignal) -> SweepResult:
     work_left = stop.reason and sweep.has_work()
     stopped_by = None if not work_left else "tune.minutes" if stop.reason == TIME_LIMIT else stop.reason
     sweep.write_results()

@@ -7,7 +7,7 @@ import argcomplete
 from raytrainer.cli.arguments import Parser
 
 
-def add_arguments(parser: Parser) -> None:
+def completion_arguments(parser: Parser) -> None:
     parser.add_argument("shell", choices=["bash", "zsh", "fish"])
     parser.epilog = (
         'Put eval "$(raytrainer completion bash)" in ~/.bashrc, the same for zsh in ~/.zshrc, '
@@ -15,5 +15,5 @@ def add_arguments(parser: Parser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> None:
+def run_completion(args: argparse.Namespace) -> None:
     print(argcomplete.shellcode(["raytrainer"], shell=args.shell))

@@ -60,8 +60,8 @@ def _dispatch(words: list[str]) -> int:
     parser = Parser(
         prog=f"raytrainer {name}", description=f"{COMMANDS[name][0].upper()}{COMMANDS[name][1:]}."
     )
-    command.add_arguments(parser)
-    return command.run(parser.parse(words[1:])) or 0
+    getattr(command, f"{name}_arguments")(parser)
+    return getattr(command, f"run_{name}")(parser.parse(words[1:])) or 0
 
 
 def _complete() -> None:
@@ -73,7 +73,7 @@ def _complete() -> None:
     for name, text in COMMANDS.items():
         subparser = commands.add_parser(name, help=text)
         if name in typed:
-            import_module(f"raytrainer.cli.{name}").add_arguments(subparser)
+            import_module(f"raytrainer.cli.{name}").__dict__[f"{name}_arguments"](subparser)
     argcomplete.autocomplete(parser, always_complete_options=False)
 
 

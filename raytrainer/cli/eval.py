@@ -5,7 +5,7 @@ import math
 from raytrainer.cli.arguments import MODEL_HELP, Parser
 
 
-def add_arguments(parser: Parser) -> None:
+def eval_arguments(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument(
         "--data",
@@ -25,7 +25,7 @@ def add_arguments(parser: Parser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> None:
+def run_eval(args: argparse.Namespace) -> None:
     from raytrainer.api.scoring import evaluate
 
     scores = evaluate(

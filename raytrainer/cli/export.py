@@ -3,7 +3,7 @@ import argparse
 from raytrainer.cli.arguments import MODEL_HELP, Parser
 
 
-def add_arguments(parser: Parser) -> None:
+def export_arguments(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--out", metavar="DIR", help="a new or empty folder")
     parser.add_argument(
@@ -24,7 +24,7 @@ def add_arguments(parser: Parser) -> None:
         group.add_argument(f"--{key}", metavar=metavar, default=argparse.SUPPRESS, help=text)
 
 
-def run(args: argparse.Namespace) -> None:
+def run_export(args: argparse.Namespace) -> None:
     from raytrainer.api.export import export
 
     print(

@@ -4,7 +4,7 @@ from raytrainer.cli.arguments import Parser
 from raytrainer.config import Config
 
 
-def add_arguments(parser: Parser) -> None:
+def prepare_arguments(parser: Parser) -> None:
     data = Config().data
     parser.add_argument(
         "inputs",
@@ -58,7 +58,7 @@ def add_arguments(parser: Parser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> None:
+def run_prepare(args: argparse.Namespace) -> None:
     from raytrainer.api.data import prepare
 
     corpus = prepare(

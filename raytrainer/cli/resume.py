@@ -4,7 +4,7 @@ from raytrainer.cli.arguments import Parser
 from raytrainer.cli.endings import add_allow_change, conclude
 
 
-def add_arguments(parser: Parser) -> None:
+def resume_arguments(parser: Parser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder")
     parser.add_argument(
         "--reset",
@@ -15,7 +15,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_keys()
 
 
-def run(args: argparse.Namespace) -> int:
+def run_resume(args: argparse.Namespace) -> int:
     from raytrainer.api.runs import resume
 
     return conclude(resume(args.run, args.keys, allow_change=args.allow_change, reset=args.reset))

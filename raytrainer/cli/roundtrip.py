@@ -5,7 +5,7 @@ import argparse
 from raytrainer.cli.arguments import Parser
 
 
-def add_arguments(parser: Parser) -> None:
+def roundtrip_arguments(parser: Parser) -> None:
     parser.add_argument("file", metavar="FILE", help="WAV, FLAC, MP3, Ogg, Opus or M4A")
     parser.add_argument(
         "--out", required=True, metavar="FILE", help="its ending picks the format; .npy for codes"
@@ -20,7 +20,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_device()
 
 
-def run(args: argparse.Namespace) -> None:
+def run_roundtrip(args: argparse.Namespace) -> None:
     from raytrainer.api.round_trip import round_trip
     from raytrainer.tokenizers.audio.sound import output_location
 

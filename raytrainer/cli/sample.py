@@ -23,7 +23,7 @@ _SAMPLE_KEYS = {
 }
 
 
-def add_arguments(parser: Parser) -> None:
+def sample_arguments(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--prompt", metavar="TEXT", default="", help="the text to continue")
     parser.add_argument(
@@ -45,7 +45,7 @@ def add_arguments(parser: Parser) -> None:
         sampler.add_argument(f"--{key.replace('_', '-')}", type=kind, metavar=metavar, help=text)
 
 
-def run(args: argparse.Namespace) -> None:
+def run_sample(args: argparse.Namespace) -> None:
     from raytrainer.generation.loaded import load
 
     model = load(args.model, args.device, args.quantize, args.context)

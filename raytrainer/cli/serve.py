@@ -13,7 +13,7 @@ from raytrainer.serving.settings import ServeSettings
 _METAVARS = {"name": "NAME", "host": "H", "port": "P", "device": "auto|cpu|cuda|mps", "quantize": "int8"}
 
 
-def add_arguments(parser: Parser) -> None:
+def serve_arguments(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     fields = {field.name: field for field in dataclasses.fields(ServeSettings)}
     for name, text in field_help(ServeSettings):
@@ -30,7 +30,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--ray-logs", action="store_true", help="Show Ray's own log lines.")
 
 
-def run(args: argparse.Namespace) -> None:
+def run_serve(args: argparse.Namespace) -> None:
     from raytrainer.api.serving import serve
 
     settings = {field.name: getattr(args, field.name) for field in dataclasses.fields(ServeSettings)}

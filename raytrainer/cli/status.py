@@ -7,12 +7,12 @@ from raytrainer.cli.arguments import Parser
 from raytrainer.training.status import status
 
 
-def add_arguments(parser: Parser) -> None:
+def status_arguments(parser: Parser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def run(args: argparse.Namespace) -> None:
+def run_status(args: argparse.Namespace) -> None:
     found = status(args.run)
     if args.json:
         print(json.dumps(dataclasses.asdict(found)))

@@ -5,7 +5,7 @@ from raytrainer.cli.endings import add_allow_change, conclude
 from raytrainer.config import load_config
 
 
-def add_arguments(parser: Parser) -> None:
+def train_arguments(parser: Parser) -> None:
     parser.add_config()
     parser.add_argument("--fresh", action="store_true", help="start a new run beside an existing one")
     parser.add_argument(
@@ -16,12 +16,12 @@ def add_arguments(parser: Parser) -> None:
     parser.add_keys()
 
 
-def run(args: argparse.Namespace) -> int:
+def run_train(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.keys | ({"train.profile": True} if args.profile else {}))
     if args.dry_run:
-        from raytrainer.api.forecast import forecast
+        from raytrainer.api.forecast import dry_run
 
-        print(forecast(config))
+        print(dry_run(config))
         return 0
     from raytrainer.api.runs import train
 

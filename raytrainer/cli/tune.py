@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 _ROWS = 10
 
 
-def add_arguments(parser: Parser) -> None:
+def tune_arguments(parser: Parser) -> None:
     parser.add_config()
     parser.add_argument("--fresh", action="store_true", help="start a new sweep beside an existing one")
     parser.add_keys(sorted(section_types(), key=lambda name: name != "tune"))
 
 
-def run(args: argparse.Namespace) -> int:
+def run_tune(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.keys)
     from raytrainer.api.sweeps import tune
 

@@ -11,9 +11,9 @@ from ray import cloudpickle
 
 from raytrainer.cluster import nodes
 from raytrainer.cluster.settings import node_settings
-from raytrainer.data.feed import Share
+from raytrainer.data.feed import RankShard
 from raytrainer.data.preparation import PrefersGpu, StaysHere
-from raytrainer.data.windows import Rows
+from raytrainer.data.windows import Examples
 from raytrainer.errors import UserError
 
 _WINDOWS_A_TASK = 2**14
@@ -40,7 +40,7 @@ def map_on_cluster(
     return (_result(packed) for batch in batches for packed in batch["result"])
 
 
-def read_segment(share: Share, batches: range) -> Rows:
+def read_segment(share: RankShard, batches: range) -> Examples:
     """A short dataset of its own for each segment: one long stream would spin a core while it waits."""
     _configure()
     size = max(1, _WINDOWS_A_TASK // len(share.places))

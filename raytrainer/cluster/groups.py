@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from raytrainer.cluster.supervisor import Pulse
+from raytrainer.cluster.supervisor import Heartbeat
 
 
-class Groups:
+class WorkerGroups:
     """Ray Train counts every end as a failure, unless a lost node had given notice."""
 
     def __init__(self) -> None:
@@ -15,10 +15,10 @@ class Groups:
         self._regrouped: set[Any] = set()
         self._refunded: set[Any] = set()
 
-    def note(self, pulses: Iterable[Pulse]) -> None:
-        for pulse in pulses:
-            self.ids.add(pulse.group)
-            self._last_on[pulse.node] = pulse.group
+    def note(self, heartbeats: Iterable[Heartbeat]) -> None:
+        for heartbeat in heartbeats:
+            self.ids.add(heartbeat.group)
+            self._last_on[heartbeat.node] = heartbeat.group
 
     def excuse(self, group: Any) -> None:
         self._regrouped.add(group)

@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from raytrainer.cluster.supervisor import Orders, Pulse
+from raytrainer.cluster.supervisor import Commands, Heartbeat
 
 POLL_S = 0.25
 
@@ -37,7 +37,7 @@ class Crashed:
     """Whether it only noticed another worker's death."""
 
 
-class RayLink:
+class RayChannel:
     def __init__(self, supervisor: Any, rank: int) -> None:
         self._supervisor = supervisor
         self._identity = (rank, ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid())
@@ -45,7 +45,7 @@ class RayLink:
         assert group
         self._group = group.id
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._beats, self._orders = 0, Orders()
+        self._beats, self._commands = 0, Commands()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._keep_posting, name="link", daemon=True)
         self._thread.start()
@@ -53,16 +53,16 @@ class RayLink:
     def send(self, message: Any) -> None:
         self._outbox.put(message)
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         self._beats += 1
 
     def stop_wanted(self) -> bool:
-        return self._orders.stop or self._orders.regroup == self._group
+        return self._commands.stop or self._commands.regroup == self._group
 
     def is_regrouping(self) -> bool:
         """Asks anew, since another worker may have heard the order first."""
-        orders: Orders = ray.get(self._supervisor.post.remote(self._pulse(), []))
-        return orders.regroup == self._group and not orders.stop
+        commands: Commands = ray.get(self._supervisor.post.remote(self._last_heartbeat(), []))
+        return commands.regroup == self._group and not commands.stop
 
     def close(self) -> None:
         self._closing.set()
@@ -76,7 +76,7 @@ class RayLink:
 
     def _post(self) -> None:
         messages = [self._outbox.get() for _ in range(self._outbox.qsize())]
-        self._orders = ray.get(self._supervisor.post.remote(self._pulse(), messages))
+        self._commands = ray.get(self._supervisor.post.remote(self._last_heartbeat(), messages))
 
-    def _pulse(self) -> Pulse:
-        return Pulse(*self._identity, self._beats, self._group)
+    def _last_heartbeat(self) -> Heartbeat:
+        return Heartbeat(*self._identity, self._beats, self._group)

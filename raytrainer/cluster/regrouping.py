@@ -7,14 +7,14 @@ import math
 from collections.abc import Sequence, Set
 
 from raytrainer.cluster.nodes import Resources
-from raytrainer.cluster.resources import Request
+from raytrainer.cluster.resources import ResourceRequest
 
 SETTLING_S = 25.0
 """Ray Train counts the nodes every 20 s. Nodes that come within this time cost one restart together."""
 
 
 class Regrouping:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: ResourceRequest) -> None:
         self._request = request
         self._room_since = math.inf
         self._patience_s = SETTLING_S

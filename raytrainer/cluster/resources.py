@@ -8,7 +8,7 @@ from raytrainer.errors import UserError
 
 
 @dataclass(frozen=True)
-class Request:
+class ResourceRequest:
     workers: int
     cpus: float
     gpus: float
@@ -37,7 +37,7 @@ class Request:
 
 def size_request(
     config: RunConfig, nodes: Sequence[Mapping[str, float]], fixed: bool, free_cpus: Sequence[float] = ()
-) -> Request:
+) -> ResourceRequest:
     """`nodes` holds each node's resources. A `fixed` cluster cannot grow, so it must fit now.
 
     `free_cpus`, by node, lowers what is reserved but not the threads, on which a run's bits depend.
@@ -69,7 +69,7 @@ def size_request(
     threads = config.threads or max(1, int(cpus))
     if free_cpus:
         cpus = min(cpus, _share(free_cpus, fewest, workers))
-    return Request(workers, cpus, gpus, config.accelerator, threads, fewest)
+    return ResourceRequest(workers, cpus, gpus, config.accelerator, threads, fewest)
 
 
 def _share(cores: Sequence[float], fewest: int, most: int) -> float:

@@ -12,20 +12,20 @@ from ray.util.placement_group import PlacementGroup
 
 from raytrainer.cluster import nodes
 from raytrainer.cluster.connection import connect, is_private, joins_cluster
-from raytrainer.cluster.groups import Groups
+from raytrainer.cluster.groups import WorkerGroups
 from raytrainer.cluster.link import POLL_S
 from raytrainer.cluster.resources import size_request
 from raytrainer.cluster.settings import node_settings
-from raytrainer.cluster.supervisor import News, Orders, Supervisor
-from raytrainer.cluster.watch import Watch
+from raytrainer.cluster.supervisor import Commands, Supervisor, WorkerUpdates
+from raytrainer.cluster.watch import WorkerMonitor
 from raytrainer.cluster.watchdog import Watchdog
 from raytrainer.config import Config
 from raytrainer.errors import RunFailed
 from raytrainer.storage import Folder
-from raytrainer.training.job import Job
-from raytrainer.training.journal import Journal
+from raytrainer.training.job import TrainSpec
+from raytrainer.training.journal import RunLogger
 from raytrainer.training.messages import Ending, Event, Listener
-from raytrainer.training.stopping import Stop
+from raytrainer.training.stopping import StopSignal
 
 _WIND_DOWN_S = 20
 
@@ -38,7 +38,7 @@ class RayRunner:
         self._held = contextlib.ExitStack()
         self._supervisor: Any = None
         self._scratch = ""
-        self._groups = Groups()
+        self._groups = WorkerGroups()
         self._init_model = config.init.model
         self._ray_stays = ray.is_initialized()
         # Too few GPUs show without Ray; their type does not.
@@ -61,19 +61,19 @@ class RayRunner:
 
         return map_on_cluster(function, items)
 
-    def train(self, job: Job, journal: Journal, stop: Stop) -> Ending:
+    def train(self, spec: TrainSpec, logger: RunLogger, stop: StopSignal) -> Ending:
         self._start()
-        nodes.require_visible_everywhere(job.corpus.probes())
+        nodes.require_visible_everywhere(spec.corpus.probes())
         free = [node.get("CPU", 0) for node in nodes.free_resources()]
         request = size_request(self._config, nodes.all_resources(), is_private(), free)
-        watch = Watch(journal, request, Watchdog(self._config.hang_seconds), self._groups)
-        arguments = (job, request, self._scratch, self._supervisor)
+        watch = WorkerMonitor(logger, request, Watchdog(self._config.hang_seconds), self._groups)
+        arguments = (spec, request, self._scratch, self._supervisor)
         with stop.on_signals():
             fitting = self._supervisor.fit.remote(*arguments, self._config.max_restarts)
             _start_coordinator()
             while True:
                 done, _ = ray.wait([fitting], timeout=POLL_S)
-                if ending := watch.follow(self._collect(Orders(stop.wanted(), watch.regroup))):
+                if ending := watch.follow(self._collect(Commands(stop.wanted(), watch.regroup))):
                     if self._ray_stays:  # let Ray Train end its helpers, or they last as long as the cluster
                         ray.wait([fitting], timeout=_WIND_DOWN_S)
                     return ending
@@ -118,12 +118,12 @@ class RayRunner:
             settings["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = "3"
         return settings
 
-    def _collect(self, orders: Orders) -> News:
+    def _collect(self, commands: Commands) -> WorkerUpdates:
         try:
-            news: News = ray.get(self._supervisor.collect.remote(orders))
+            updates: WorkerUpdates = ray.get(self._supervisor.collect.remote(commands))
         except ray.exceptions.RayError as error:
             raise RunFailed(f"Ray was lost ({type(error).__name__}); go on with raytrainer resume") from None
-        return news
+        return updates
 
 
 def _start_coordinator() -> None:

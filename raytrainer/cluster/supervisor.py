@@ -10,30 +10,30 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
     """One worker's sign of life."""
 
     rank: int
     node: str
     host: str
     pid: int
-    beats: int
+    count: int
     """Grows as its main thread gets further."""
     group: Any = None
     """The id of its placement group, which is new each time the workers are replaced."""
 
 
 @dataclass(frozen=True)
-class Orders:
+class Commands:
     stop: bool = False
     regroup: Any = None
     """The group that should save and make way for another."""
 
 
 @dataclass
-class News:
+class WorkerUpdates:
     messages: list[Any] = field(default_factory=list)
-    pulses: dict[int, tuple[Pulse, float]] = field(default_factory=dict)
+    heartbeats: dict[int, tuple[Heartbeat, float]] = field(default_factory=dict)
     """By rank in the newest group, the last pulse and its age in seconds."""
 
 
@@ -41,8 +41,8 @@ class Supervisor:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._messages: list[Any] = []
-        self._pulses: dict[Any, dict[int, tuple[Pulse, float]]] = {}
-        self._orders = Orders()
+        self._heartbeats: dict[Any, dict[int, tuple[Heartbeat, float]]] = {}
+        self._commands = Commands()
 
     def warm_up(self) -> None:
         """Import torch and Ray Train while the command still prepares data."""
@@ -53,17 +53,19 @@ class Supervisor:
 
         fit(*arguments)
 
-    def post(self, pulse: Pulse, messages: list[Any]) -> Orders:
+    def post(self, heartbeat: Heartbeat, messages: list[Any]) -> Commands:
         """For workers."""
         with self._lock:
             self._messages += messages
-            self._pulses.setdefault(pulse.group, {})[pulse.rank] = (pulse, time.monotonic())
-            return self._orders
+            self._heartbeats.setdefault(heartbeat.group, {})[heartbeat.rank] = (heartbeat, time.monotonic())
+            return self._commands
 
-    def collect(self, orders: Orders) -> News:
+    def collect(self, commands: Commands) -> WorkerUpdates:
         """For the command."""
         with self._lock:
-            self._orders = orders
+            self._commands = commands
             messages, self._messages, now = self._messages, [], time.monotonic()
-            newest = next(reversed(self._pulses.values()), {})
-            return News(messages, {rank: (pulse, now - at) for rank, (pulse, at) in newest.items()})
+            newest = next(reversed(self._heartbeats.values()), {})
+            return WorkerUpdates(
+                messages, {rank: (heartbeat, now - at) for rank, (heartbeat, at) in newest.items()}
+            )

@@ -16,16 +16,16 @@ from ray.train.torch import TorchConfig
 
 from raytrainer.cluster.connection import is_private
 from raytrainer.cluster.lean_trainer import LeanTrainer
-from raytrainer.cluster.link import Crashed, Ended, RayLink, Regrouped
-from raytrainer.cluster.resources import Request
-from raytrainer.data.feed import Share
-from raytrainer.data.windows import Rows
+from raytrainer.cluster.link import Crashed, Ended, RayChannel, Regrouped
+from raytrainer.cluster.resources import ResourceRequest
+from raytrainer.data.feed import RankShard
+from raytrainer.data.windows import Examples
 from raytrainer.errors import RunFailed, UserError
 from raytrainer.generation.devices import choose_device
 from raytrainer.storage.formats import RUN
 from raytrainer.storage.sharing import require_visible
-from raytrainer.training.job import Job
-from raytrainer.training.session import train_job
+from raytrainer.training.job import TrainSpec
+from raytrainer.training.session import run_training
 from raytrainer.training.world import World
 
 
@@ -33,7 +33,7 @@ class _MakingWay(Exception):
     """Ray Train replaces workers only when one of them fails."""
 
 
-def fit(job: Job, request: Request, scratch: str, supervisor: Any, retries: int) -> None:
+def fit(spec: TrainSpec, request: ResourceRequest, scratch: str, supervisor: Any, retries: int) -> None:
     """`scratch` is a folder on this node."""
     # NCCL refuses two workers on one GPU.
     backend = "nccl" if request.gpus == 1 else "gloo"
@@ -45,7 +45,7 @@ def fit(job: Job, request: Request, scratch: str, supervisor: Any, retries: int)
         "accelerator_type": request.accelerator,
     }
     LeanTrainer(
-        lambda: _work(job, request, supervisor),
+        lambda: _work(spec, request, supervisor),
         scaling_config=ray.train.ScalingConfig(**scaling),
         torch_config=_FileRendezvous(backend, folder=scratch) if is_private() else TorchConfig(backend),
         # Replaced workers go on from the run's own checkpoints; Ray is given none.
@@ -57,41 +57,41 @@ def fit(job: Job, request: Request, scratch: str, supervisor: Any, retries: int)
     ).fit()
 
 
-def _work(job: Job, request: Request, supervisor: Any) -> None:
+def _work(spec: TrainSpec, request: ResourceRequest, supervisor: Any) -> None:
     context = ray.train.get_context()
     rank = context.get_world_rank()
-    with contextlib.closing(RayLink(supervisor, rank)) as link:
+    with contextlib.closing(RayChannel(supervisor, rank)) as channel:
         try:
-            world = World(_device(job, request), rank, context.get_world_size())
-            require_visible([(job.folder, RUN.file), *job.corpus.probes()])
+            world = World(_device(spec, request), rank, context.get_world_size())
+            require_visible([(spec.folder, RUN.file), *spec.corpus.probes()])
             torch.set_num_threads(request.threads)
-            ending = train_job(job, world, link, _read_segment)
+            ending = run_training(spec, world, channel, _read_segment)
         except (UserError, RunFailed) as error:  # raised, it would be retried
-            link.send(Ended(error))
+            channel.send(Ended(error))
         except Exception as error:
             summary = f"{type(error).__name__}: {error}".splitlines()[0]
             lost_peer = isinstance(error, dist.DistError) or bool(re.search("(?i)gloo|nccl|by peer", summary))
-            link.send(Crashed(rank, summary, traceback.format_exc(), lost_peer))
+            channel.send(Crashed(rank, summary, traceback.format_exc(), lost_peer))
             raise
         else:
-            if world.leads and ending == "stopped" and link.is_regrouping():
-                link.send(Regrouped())
+            if world.is_main and ending == "stopped" and channel.is_regrouping():
+                channel.send(Regrouped())
                 raise _MakingWay
-            if world.leads:
-                link.send(Ended(ending))
+            if world.is_main:
+                channel.send(Ended(ending))
 
 
-def _read_segment(share: Share, batches: range) -> Rows:
+def _read_segment(share: RankShard, batches: range) -> Examples:
     from raytrainer.cluster.datasets import read_segment  # slow to import, so the feed's thread does it
 
     return read_segment(share, batches)
 
 
-def _device(job: Job, request: Request) -> torch.device:
+def _device(spec: TrainSpec, request: ResourceRequest) -> torch.device:
     if request.gpus:
         choose_device("cuda")
         return ray.train.torch.get_device()
-    name = job.config.run.device
+    name = spec.config.run.device
     use_mps = name == "mps" or (name == "auto" and request.workers == 1 and torch.mps.is_available())
     return choose_device("mps" if use_mps else "cpu")
 

@@ -5,7 +5,7 @@ stays a run that can be resumed.
 """
 
 
-class Halts:
+class HaltRegistry:
     def __init__(self) -> None:
         self._reasons: dict[int | None, str] = {}
 

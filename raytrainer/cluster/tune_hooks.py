@@ -8,10 +8,10 @@ from ray.tune import Callback, Stopper
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from raytrainer.cluster.tune_slots import Slots
+from raytrainer.cluster.tune_slots import TrialSlots
 from raytrainer.sweeps.legs import Outcome
 from raytrainer.sweeps.sweep import PRUNED, STOPPED, Sweep
-from raytrainer.training.stopping import Stop
+from raytrainer.training.stopping import StopSignal
 
 _SAY_WAITING_S = 30
 
@@ -23,24 +23,24 @@ class _Unsaved:
         return {}
 
 
-class Legs(_Unsaved, Searcher):
-    def __init__(self, sweep: Sweep, stop: Stop) -> None:
+class SegmentSearcher(_Unsaved, Searcher):
+    def __init__(self, sweep: Sweep, stop: StopSignal) -> None:
         super().__init__(metric="training_iteration", mode="max")  # Tune insists on one
         self._sweep, self._stop = sweep, stop
 
     def suggest(self, trial_id: str) -> Any:
         if self._stop.wanted():
             return Searcher.FINISHED
-        if leg := self._sweep.next_leg():
-            return {"leg": leg}
+        if segment := self._sweep.next_segment():
+            return {"leg": segment}
         return None if self._sweep.out else Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         pass
 
 
-class Follower(_Unsaved, Callback, Stopper):
-    def __init__(self, sweep: Sweep, stop: Stop, slots: Slots, halts: Any) -> None:
+class SweepCallback(_Unsaved, Callback, Stopper):
+    def __init__(self, sweep: Sweep, stop: StopSignal, slots: TrialSlots, halts: Any) -> None:
         self._sweep, self._stop, self._slots, self._halts = sweep, stop, slots, halts
         self._halting = self._training = False
         self._quiet_since = time.monotonic()
@@ -48,7 +48,7 @@ class Follower(_Unsaved, Callback, Stopper):
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any) -> None:
         number = trial.config["leg"].number
         if "outcome" in result:
-            self._sweep.end_leg(number, result["outcome"])
+            self._sweep.end_segment(number, result["outcome"])
         elif self._sweep.check(number, result["losses"]):
             ray.get(self._halts.halt.remote(number, PRUNED))
 
@@ -57,7 +57,7 @@ class Follower(_Unsaved, Callback, Stopper):
         self._sweep.say(f"{name} crashed ({_cause(trial)}); it goes on from its checkpoint")
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        self._sweep.end_leg(trial.config["leg"].number, Outcome("failed", _cause(trial)))
+        self._sweep.end_segment(trial.config["leg"].number, Outcome("failed", _cause(trial)))
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
         self._training = any(trial.status == trial.RUNNING for trial in trials)

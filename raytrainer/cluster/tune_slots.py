@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from raytrainer.cluster.resources import Request, size_request
+from raytrainer.cluster.resources import ResourceRequest, size_request
 from raytrainer.config.run import RunConfig
 
 
 @dataclass(frozen=True)
-class Slots:
+class TrialSlots:
     count: int
-    request: Request
+    request: ResourceRequest
     """Of one trial."""
 
     def __str__(self) -> str:
@@ -20,7 +20,7 @@ class Slots:
 
 def size_slots(
     run: RunConfig, asked: int | None, useful: int, nodes: Sequence[Mapping[str, float]], fixed: bool
-) -> Slots:
+) -> TrialSlots:
     """Small trials scale better side by side than over threads, so by default each worker gets one core."""
     workers = run.fewest_workers  # the rest of the cluster is better spent on more trials
     run = dataclasses.replace(run, workers=workers)
@@ -37,5 +37,5 @@ def size_slots(
     everyone = dataclasses.replace(run, workers=workers * sharing, device="cpu", gpus_per_worker=0)
     share = size_request(dataclasses.replace(everyone, accelerator=None), nodes, fixed=False)
     if one.gpus:
-        return Slots(count, dataclasses.replace(one, cpus=min(one.cpus, share.cpus)))
-    return Slots(count, dataclasses.replace(one, cpus=share.cpus, threads=share.threads))
+        return TrialSlots(count, dataclasses.replace(one, cpus=min(one.cpus, share.cpus)))
+    return TrialSlots(count, dataclasses.replace(one, cpus=share.cpus, threads=share.threads))

@@ -14,43 +14,45 @@ import ray.tune
 import torch
 
 from raytrainer.cluster.link import POLL_S
-from raytrainer.cluster.resources import Request
+from raytrainer.cluster.resources import ResourceRequest
 from raytrainer.cluster.runner import RayRunner
 from raytrainer.generation.devices import choose_device
-from raytrainer.sweeps.legs import Leg, Outcome, in_this_process, train_leg
+from raytrainer.sweeps.legs import Outcome, TrialSegment, in_this_process, train_segment
 from raytrainer.tasks import Task, register_task
 
 
-def run_leg(
-    values: Mapping[str, Leg],
-    request: Request,
+def run_segment(
+    values: Mapping[str, TrialSegment],
+    request: ResourceRequest,
     halts: Any,
     environment: Mapping[str, str],
     tasks: Mapping[str, type[Task]],
 ) -> None:
-    leg = values["leg"]
+    segment = values["leg"]
     os.environ.update(environment)
     for name, task in tasks.items():
         register_task(name, task)
-    with contextlib.closing(_Line(leg, halts, watched=request.workers == 1)) as line:
+    with contextlib.closing(_TrialChannel(segment, halts, watched=request.workers == 1)) as line:
         if line.halted():
             outcome = Outcome("stopped")
         elif request.workers == 1:
-            outcome = _alone(leg, request, line)
+            outcome = _alone(segment, request, line)
         else:
-            config = leg.config.with_values({"run.threads": request.threads, "run.workers": request.workers})
+            config = segment.config.with_values(
+                {"run.threads": request.threads, "run.workers": request.workers}
+            )
             with contextlib.closing(RayRunner(config, lambda message: None)) as runner:
-                outcome = train_leg(leg, runner.train, line.report, line.halted)
+                outcome = train_segment(segment, runner.train, line.report, line.halted)
     ray.tune.report({"outcome": outcome})
 
 
-def _alone(leg: Leg, request: Request, line: "_Line") -> Outcome:
+def _alone(segment: TrialSegment, request: ResourceRequest, line: "_TrialChannel") -> Outcome:
     """In the actor itself, which saves the many seconds that a TorchTrainer takes to start."""
-    name = leg.config.run.device
+    name = segment.config.run.device
     use_mps = name == "mps" or (name == "auto" and torch.mps.is_available())
     device = choose_device("cuda" if request.gpus else "mps" if use_mps else "cpu")
     try:
-        return train_leg(leg, in_this_process(device, request.threads), line.report, line.halted)
+        return train_segment(segment, in_this_process(device, request.threads), line.report, line.halted)
     finally:
         if "torch._dynamo" in sys.modules:  # it compiles only so many variants of one function
             torch.compiler.reset()
@@ -59,11 +61,11 @@ def _alone(leg: Leg, request: Request, line: "_Line") -> Outcome:
             torch.cuda.empty_cache()
 
 
-class _Line:
+class _TrialChannel:
     """A leg's line to the command. If `watched`, the process dies when the leg hangs, and Tune retries it."""
 
-    def __init__(self, leg: Leg, halts: Any, watched: bool) -> None:
-        self._leg, self._halts, self._watched = leg, halts, watched
+    def __init__(self, segment: TrialSegment, halts: Any, watched: bool) -> None:
+        self._leg, self._halts, self._watched = segment, halts, watched
         self._next_poll = 0.0
 
     def report(self, losses: list[float]) -> None:

@@ -12,17 +12,17 @@ import torch
 
 from raytrainer.cluster import nodes
 from raytrainer.cluster.connection import connect, environment, is_private, joins_cluster
-from raytrainer.cluster.resources import Request, size_request
+from raytrainer.cluster.resources import ResourceRequest, size_request
 from raytrainer.cluster.settings import node_settings
-from raytrainer.cluster.tune_halts import Halts
-from raytrainer.cluster.tune_hooks import Follower, Legs, NewestFirst
-from raytrainer.cluster.tune_slots import Slots, size_slots
-from raytrainer.cluster.tune_trial import run_leg
+from raytrainer.cluster.tune_halts import HaltRegistry
+from raytrainer.cluster.tune_hooks import NewestFirst, SegmentSearcher, SweepCallback
+from raytrainer.cluster.tune_slots import TrialSlots, size_slots
+from raytrainer.cluster.tune_trial import run_segment
 from raytrainer.config import Config
 from raytrainer.errors import RunFailed
 from raytrainer.sweeps.sweep import Sweep
 from raytrainer.tasks import registered_tasks
-from raytrainer.training.stopping import Stop
+from raytrainer.training.stopping import StopSignal
 
 _RETRIES = 2
 _SETTINGS = {
@@ -52,14 +52,16 @@ class RayTuner:
 
         return map_on_cluster(function, items)
 
-    def run(self, sweep: Sweep, stop: Stop) -> None:
+    def run(self, sweep: Sweep, stop: StopSignal) -> None:
         self._start()
         run, asked = self._config.run, self._config.tune.concurrent
         nodes.require_shared(sweep.folder)
-        slots = size_slots(run, asked, sweep.design.most_at_once, nodes.all_resources(), fixed=is_private())
+        slots = size_slots(
+            run, asked, sweep.sweep_plan.most_at_once, nodes.all_resources(), fixed=is_private()
+        )
         self._say(f"training {slots}")
         here = {_this_node(): 0.001}  # the one node that the sweep cannot outlive anyway
-        halts: Any = ray.remote(Halts).options(num_cpus=0, resources=here).remote()
+        halts: Any = ray.remote(HaltRegistry).options(num_cpus=0, resources=here).remote()
         self._held.callback(ray.kill, halts)
         try:
             with stop.on_signals(), environment(_SETTINGS), warnings.catch_warnings(action="ignore"):
@@ -78,15 +80,19 @@ class RayTuner:
             self._say("joining the Ray cluster" if joins_cluster() else "starting Ray")
             self._held.enter_context(connect(self._config.run.ray_logs))
 
-    def _tuner(self, sweep: Sweep, stop: Stop, slots: Slots, halts: Any) -> ray.tune.Tuner:
+    def _tuner(self, sweep: Sweep, stop: StopSignal, slots: TrialSlots, halts: Any) -> ray.tune.Tuner:
         trainable = ray.tune.with_parameters(
-            run_leg, request=slots.request, halts=halts, environment=node_settings(), tasks=registered_tasks()
+            run_segment,
+            request=slots.request,
+            halts=halts,
+            environment=node_settings(),
+            tasks=registered_tasks(),
         )
-        follower = Follower(sweep, stop, slots, halts)
+        follower = SweepCallback(sweep, stop, slots, halts)
         return ray.tune.Tuner(
             ray.tune.with_resources(trainable, ray.tune.PlacementGroupFactory([_bundle(slots.request)])),
             tune_config=ray.tune.TuneConfig(
-                search_alg=Legs(sweep, stop),
+                search_alg=SegmentSearcher(sweep, stop),
                 scheduler=NewestFirst(),
                 num_samples=-1,
                 max_concurrent_trials=slots.count,
@@ -103,7 +109,7 @@ class RayTuner:
         )
 
 
-def _bundle(request: Request) -> dict[str, float]:
+def _bundle(request: ResourceRequest) -> dict[str, float]:
     """A larger trial's actor only commands a TorchTrainer. Holding a CPU, it could starve its own workers."""
     if request.workers > 1:
         return {_this_node(): 0.001}

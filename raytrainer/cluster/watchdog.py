@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from raytrainer.cluster.supervisor import Pulse
+from raytrainer.cluster.supervisor import Heartbeat
 
 _SILENT_S = 5
 
@@ -17,16 +17,18 @@ class Watchdog:
     _changed_at: float = 0.0
     _named: set[tuple[str, int]] = field(default_factory=set)
 
-    def hung(self, pulses: Mapping[int, tuple[Pulse, float]], now: float) -> Pulse | None:
+    def hung(self, heartbeats: Mapping[int, tuple[Heartbeat, float]], now: float) -> Heartbeat | None:
         """Once no worker has got further for too long: the one that is silent, or else furthest behind."""
-        progress = {rank: (pulse.pid, pulse.beats) for rank, (pulse, _) in pulses.items()}
-        replacing = any((pulse.node, pulse.pid) in self._named for pulse, _ in pulses.values())
-        if progress != self._progress or replacing or not pulses:
+        progress = {rank: (heartbeat.pid, heartbeat.count) for rank, (heartbeat, _) in heartbeats.items()}
+        replacing = any(
+            (heartbeat.node, heartbeat.pid) in self._named for heartbeat, _ in heartbeats.values()
+        )
+        if progress != self._progress or replacing or not heartbeats:
             self._progress, self._changed_at = progress, now
         if now - self._changed_at < self.patience_s:
             return None
         silent_after = min(_SILENT_S, self.patience_s / 2)
-        culprit, _ = min(pulses.values(), key=lambda last: (last[1] < silent_after, last[0].beats))
+        culprit, _ = min(heartbeats.values(), key=lambda last: (last[1] < silent_after, last[0].count))
         self._named.add((culprit.node, culprit.pid))
         return culprit
 

@@ -25,7 +25,7 @@ _STYLES = {
 }
 
 
-def settle(config: Config, inherited: Mapping[str, Any] | None = None) -> Config:
+def resolve_defaults(config: Config, inherited: Mapping[str, Any] | None = None) -> Config:
     """The config with its model, optimizer and length spelled out.
 
     `inherited` holds the model keys of the model that a warm start comes from.

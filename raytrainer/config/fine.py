@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from raytrainer.config.values import Count, Natural, Share, UpToOne
+from raytrainer.config.values import Count, Fraction, Natural, UpToOne
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class FineConfig:
     """Blank this many coarse frames at the end of a window."""
     drop_codebooks: Natural = 0
     """Leave out this many of the last coarse codebooks."""
-    corrupt: Share = 0.0
+    corrupt: Fraction = 0.0
     """The share of coarse codes that training replaces with random ones."""
     coarse_as_fine: bool = False
     """Predict the coarse stream itself, whole, from what the options above leave of it."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from raytrainer.config.values import Share
+from raytrainer.config.values import Fraction
 
 
 @dataclass(frozen=True)
@@ -16,5 +16,5 @@ class MusicConfig:
     """Start codes that sound alike with like embeddings, which a model cannot learn from little data."""
     curriculum: bool = False
     """As warm-up passes, score only the later chunks of a window, which have more before them."""
-    last_chunk_share: Share = 0.8
+    last_chunk_share: Fraction = 0.8
     """With the curriculum, how often the last chunk alone is scored, and not the last two."""

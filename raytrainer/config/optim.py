@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from raytrainer.config.values import BelowOne, Count, Natural, NonNegative, Positive, Share, UpToOne
+from raytrainer.config.values import BelowOne, Count, Fraction, Natural, NonNegative, Positive, UpToOne
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class ScheduleConfig:
     """The share of the run that warms up, unless warmup_steps is set."""
     start: UpToOne = 0.07
     """The share of the peak at the first step."""
-    end: Share = 0.015
+    end: Fraction = 0.015
     """The share of the peak when decay has ended."""
     decay_share: UpToOne = 0.6
     """With wsd, the share of the steps over which the rate falls."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from raytrainer.config.values import Count, Natural, NonNegative, Positive, Share, UpToOne
+from raytrainer.config.values import Count, Fraction, Natural, NonNegative, Positive, UpToOne
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class SampleConfig:
     """The generated tokens over which top-k eases."""
     top_p: UpToOne = 1.0
     """Keep the likeliest tokens that add up to this probability."""
-    min_p: Share = 0.0
+    min_p: Fraction = 0.0
     """Keep tokens with at least this share of the top token's probability."""
 
 

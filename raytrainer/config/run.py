@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from raytrainer.config.values import Count, Natural, Positive, Range, Share
+from raytrainer.config.values import Count, Fraction, Natural, Positive, Range
 
 Seed = Annotated[int, Range(0, 2**32 - 1)]
 
@@ -20,7 +20,7 @@ class RunConfig:
     """Ray Train workers, or FEWEST,MOST to follow the nodes that come and go. 0 runs without Ray."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """What a worker computes on. A named device is never swapped for another."""
-    gpus_per_worker: Share | None = None
+    gpus_per_worker: Fraction | None = None
     """GPUs that a worker asks Ray for. By default 1 if the cluster has any now."""
     accelerator: str | None = None
     """The Ray accelerator type that a worker asks for, such as H100."""

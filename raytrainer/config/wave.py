@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from raytrainer.config.values import Range, Share
+from raytrainer.config.values import Fraction, Range
 
 
 @dataclass(frozen=True)
@@ -12,5 +12,5 @@ class WaveConfig:
 
     fan_in: Annotated[int, Range(2)] = 4
     """Neighbours that each layer of the summary's tree joins."""
-    drop: Share = 0.1
+    drop: Fraction = 0.1
     """The chance that a training window loses its previous block."""

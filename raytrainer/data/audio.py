@@ -8,7 +8,7 @@ import numpy as np
 
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.files import Found
+from raytrainer.data.files import InputFile
 from raytrainer.data.preparation import (
     Mapper,
 )
@@ -23,7 +23,7 @@ from raytrainer.tokenizers.base import Tokenizer
 
 class AudioPreparation(TrackPreparation):
     def __init__(
-        self, files: Sequence[Found], where: str, config: DataConfig, given: Tokenizer | None
+        self, files: Sequence[InputFile], where: str, config: DataConfig, given: Tokenizer | None
     ) -> None:
         """`given` is the codec of a model that the data must suit; it overrides the config's."""
         if given is not None and not isinstance(given, Codec):

@@ -5,23 +5,23 @@ from typing import Self
 
 import numpy as np
 
-from raytrainer.data.stream import BLOCK, Stream
-from raytrainer.data.windows import Rows
-from raytrainer.tokenizers.audio.layout import Layout
+from raytrainer.data.stream import BLOCK, TokenStream
+from raytrainer.data.windows import Examples
+from raytrainer.tokenizers.audio.layout import CodecLayout
 
 WINDOW_CHUNKS = 3
 
 
 @dataclass(frozen=True, eq=False)
-class ChunkWindows:
+class ChunkDataset:
     """A window is its chunks and the separator after them, padded with -1 where its track has ended.
 
     A model's chunks may be shorter than the stored ones, so separators are dropped and placed anew.
     """
 
-    stream: Stream
-    stored: Layout
-    layout: Layout
+    stream: TokenStream
+    stored: CodecLayout
+    layout: CodecLayout
     hop: int
     """Chunks from the start of one window to that of the next."""
     track_starts: np.ndarray
@@ -30,7 +30,7 @@ class ChunkWindows:
     """The index of each track's first window, and then the number of all."""
 
     @classmethod
-    def of(cls, stream: Stream, stored: Layout, layout: Layout, overlapping: bool) -> Self:
+    def of(cls, stream: TokenStream, stored: CodecLayout, layout: CodecLayout, overlapping: bool) -> Self:
         """Windows start at every chunk if `overlapping`; else each code is in exactly one."""
         starts = stream.document_starts()
         groups = stored.group_count(np.diff(starts, append=len(stream)))
@@ -45,7 +45,7 @@ class ChunkWindows:
     def block(self) -> int:
         return max(1, BLOCK // (self.hop * self.layout.chunk_tokens))
 
-    def read(self, indices: np.ndarray) -> Rows:
+    def read(self, indices: np.ndarray) -> Examples:
         track = np.searchsorted(self.first_windows, indices, side="right") - 1
         chunk_codes, stored_codes = self.layout.chunk_tokens - 1, self.stored.chunk_tokens - 1
         first = (indices - self.first_windows[track]) * self.hop * chunk_codes

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from raytrainer.data.shards import Shard
-from raytrainer.data.stream import Stream
+from raytrainer.data.stream import TokenStream
 from raytrainer.data.token_files.shard import IdRules, TokenFile
 from raytrainer.storage import Damaged, Folder
 from raytrainer.storage.formats import DATA
@@ -19,7 +19,7 @@ SCORED = "scored"
 """The stream that marks with 1 each token that counts as a target. Without it, all do."""
 
 
-class Source(NamedTuple):
+class MixtureSource(NamedTuple):
     corpus: "Corpus"
     weight: float
     """Its share of the training windows."""
@@ -29,14 +29,14 @@ class Source(NamedTuple):
 class Corpus:
     folder: Folder
     manifest: Mapping[str, Any]
-    sources: Mapping[str, Source] = field(default_factory=dict)
+    sources: Mapping[str, MixtureSource] = field(default_factory=dict)
     """Of a mixture, which has no shards of its own."""
 
     @classmethod
     def open(cls, folder: Folder) -> Self:
         manifest = DATA.read(folder)
         sources = {
-            name: Source(cls.open(Folder.at(entry["folder"])), entry["weight"])
+            name: MixtureSource(cls.open(Folder.at(entry["folder"])), entry["weight"])
             for name, entry in manifest.get("sources", {}).items()
         }
         corpus = cls(folder, manifest, sources)
@@ -55,7 +55,7 @@ class Corpus:
         **more: Any,
     ) -> Self:
         """Make the written `shards` a corpus. `summary` is what the user is told about it."""
-        entry, files = stored_tokenizers.pack(tokenizer)
+        entry, files = stored_tokenizers.pack_tokenizer(tokenizer)
         for name, content in files.items():
             folder.write(name, content)
         splits = {split: [dataclasses.asdict(shard) for shard in shards.get(split, ())] for split in SPLITS}
@@ -83,7 +83,7 @@ class Corpus:
         return {f"the source {name}": part for name, (part, _) in self.sources.items()} or {"the data": self}
 
     def tokenizer(self) -> Tokenizer:
-        return stored_tokenizers.unpack(self.manifest["tokenizer"], self.folder.read)
+        return stored_tokenizers.unpack_tokenizer(self.manifest["tokenizer"], self.folder.read)
 
     def tokenizer_class(self) -> type[Tokenizer]:
         return stored_tokenizers.tokenizer_class(self.manifest["tokenizer"]["kind"])
@@ -100,8 +100,8 @@ class Corpus:
             name in entry["lengths"] for split in SPLITS for entry in self.manifest["splits"][split][:1]
         )
 
-    def stream(self, split: str, name: str = "tokens") -> Stream:
-        return Stream(self.folder, name, self.shards(split))
+    def stream(self, split: str, name: str = "tokens") -> TokenStream:
+        return TokenStream(self.folder, name, self.shards(split))
 
     def probes(self) -> list[tuple[Folder, str]]:
         """One file of tokens for each source. A node that has these can train; it needs no manifest."""

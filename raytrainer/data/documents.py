@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from raytrainer.data.readers.faults import BadRecord
-from raytrainer.data.readers.layout import Content, Layout, Misfit, canonical
+from raytrainer.data.readers.layout import Content, RecordSchema, SchemaMismatch, canonical
 from raytrainer.data.readers.records import Bookmark, Record, RecordReader
 from raytrainer.errors import UserError
 
@@ -25,27 +25,27 @@ class Passage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Source:
+class DocumentFile:
     reader: RecordReader
-    layout: Layout | None
+    schema: RecordSchema | None
     """None for a file that is one document."""
     digest: bytes | None = None
     """That document's, once it is known."""
 
     def records(self, start: Bookmark | None = None) -> Iterator[Record]:
-        return self.reader.records(start, self.layout.columns if self.layout else None)
+        return self.reader.records(start, self.schema.columns if self.schema else None)
 
     def passage(self, record: Record) -> Passage | None:
         """None for an empty record."""
         try:
-            if self.layout is None:
+            if self.schema is None:
                 text, offset, closes = record.value
                 return Passage(text, text.encode(), offset, closes, record.number)
-            if (content := self.layout.content(record.value)) is None:
+            if (content := self.schema.content(record.value)) is None:
                 return None
             data = content.encode() if isinstance(content, str) else b"\0" + canonical(content).encode()
             return Passage(content, data, 0, True, record.number)
-        except Misfit as misfit:
+        except SchemaMismatch as misfit:
             why = str(misfit)
         except UnicodeEncodeError as error:
             why = f"the text holds {error.object[error.start]!a}, which is half of a character"
@@ -56,10 +56,10 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Span:
+class RecordSpan:
     """Consecutive records of one file."""
 
-    source: Source
+    source: DocumentFile
     first: int
     count: int
     bookmark: Bookmark | None
@@ -68,7 +68,7 @@ class Span:
     checksum: int
 
 
-def read_spans(spans: Iterable[Span]) -> Iterator[Iterator[Passage]]:
+def read_spans(spans: Iterable[RecordSpan]) -> Iterator[Iterator[Passage]]:
     """The passages of each span. One that follows on the one before goes on with the same open file."""
     records: Iterator[Record] = iter(())
     reached = None
@@ -80,7 +80,7 @@ def read_spans(spans: Iterable[Span]) -> Iterator[Iterator[Passage]]:
         reached = (span.source, span.first + span.count)
 
 
-def _checked(span: Span, records: Iterator[Record]) -> Iterator[Passage]:
+def _checked(span: RecordSpan, records: Iterator[Record]) -> Iterator[Passage]:
     checksum = 0
     for passage in filter(None, map(span.source.passage, records)):
         checksum = zlib.crc32(passage.data, checksum)

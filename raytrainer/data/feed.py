@@ -4,43 +4,43 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from raytrainer.data.mixed_order import MixedOrder
-from raytrainer.data.order import Order
-from raytrainer.data.windows import Rows, Windows
+from raytrainer.data.mixed_order import MixedBatchSampler
+from raytrainer.data.order import BatchSampler
+from raytrainer.data.windows import Dataset, Examples
 
 _SEGMENT_TOKENS = 2**24
 _SEGMENT_BATCHES = 1024
 
 
 @dataclass(frozen=True)
-class Share:
+class RankShard:
     """One worker's places in every batch."""
 
-    windows: Windows
-    order: Order | MixedOrder
+    windows: Dataset
+    order: BatchSampler | MixedBatchSampler
     places: range
 
-    def read(self, batches: range) -> Rows:
+    def read(self, batches: range) -> Examples:
         """Arrays of (batches, places, ...)."""
         indices = self.order.at(batches, self.places)
         rows = self.windows.read(indices.ravel())
         return {name: array.reshape(*indices.shape, *array.shape[1:]) for name, array in rows.items()}
 
 
-SegmentReader = Callable[[Share, range], Rows]
-"""`Share.read`, or something that has it done elsewhere."""
+SegmentReader = Callable[[RankShard, range], Examples]
+"""`RankShard.read`, or something that has it done elsewhere."""
 
 
-def segment_batches(share: Share, window_tokens: int) -> int:
+def segment_batches(share: RankShard, window_tokens: int) -> int:
     return max(1, min(_SEGMENT_BATCHES, _SEGMENT_TOKENS // (window_tokens * len(share.places))))
 
 
-class Feed:
-    def __init__(self, share: Share, window_tokens: int, reader: SegmentReader = Share.read) -> None:
+class DataLoader:
+    def __init__(self, share: RankShard, window_tokens: int, reader: SegmentReader = RankShard.read) -> None:
         self._share, self._reader = share, reader
         self._length = segment_batches(share, window_tokens)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="feed")
-        self._segments: dict[range, Future[Rows]] = {}
+        self._segments: dict[range, Future[Examples]] = {}
 
     def expect(self, first: int, stop: int) -> None:
         """Start to read the two segments from batch `first` on, short of batch `stop`. Forget the others."""
@@ -54,7 +54,7 @@ class Feed:
             for batches in filter(None, (current, self._from(current.stop, stop)))
         }
 
-    def rows(self, batch: int, stop: int) -> Rows:
+    def rows(self, batch: int, stop: int) -> Examples:
         self.expect(batch, stop)
         batches, segment = next(iter(self._segments.items()))
         return {name: array[batch - batches.start] for name, array in segment.result().items()}

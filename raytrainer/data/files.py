@@ -25,7 +25,7 @@ Parts = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Found:
+class InputFile:
     folder: Folder
     name: str
     size: int
@@ -48,7 +48,7 @@ class Found:
         return self.folder.open(self.name)
 
 
-class Listing(list[Found]):
+class Listing(list[InputFile]):
     """Files in a fixed order."""
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ class Listing(list[Found]):
 def find_files(inputs: Sequence[str | os.PathLike[str]]) -> Listing:
     """Each file once, less hidden ones and raytrainer's own output."""
     listing = Listing()
-    found: dict[str, Found] = {}
+    found: dict[str, InputFile] = {}
     for given in inputs:
         for file in _files_of(given, listing):
             found.setdefault(os.path.realpath(str(file)) if file.folder.is_local else str(file), file)
@@ -78,7 +78,7 @@ def standard_library() -> Listing:
     return listing
 
 
-def _files_of(given: str | os.PathLike[str], listing: Listing) -> list[Found]:
+def _files_of(given: str | os.PathLike[str], listing: Listing) -> list[InputFile]:
     place = Folder.at(given)
     pattern: Parts = ()
     while not place.exists() and _WILDCARD.search(str(place)):  # a name such as "notes [1]" is no glob
@@ -88,7 +88,7 @@ def _files_of(given: str | os.PathLike[str], listing: Listing) -> list[Found]:
     if not pattern and not (place.path.is_dir() if place.is_local else place.names()):
         if place.is_local and not place.path.is_file():
             raise UserError(f"{given} is a pipe or a device, and data is read twice; save it to a file")
-        return [Found(place.parent, place.name, place.parent.size(place.name), named=True)]
+        return [InputFile(place.parent, place.name, place.parent.size(place.name), named=True)]
     files = list(_walk(place, pattern, listing))
     if pattern and not files:
         raise UserError(f"{given} matches no file; name a file or a folder of data")
@@ -97,11 +97,11 @@ def _files_of(given: str | os.PathLike[str], listing: Listing) -> list[Found]:
 
 def _walk(
     root: Folder, pattern: Parts, listing: Listing, leave_out: Sequence[str] | set[str] = ()
-) -> Iterator[Found]:
+) -> Iterator[InputFile]:
     """A folder's files, then its folders, each by name."""
     entries = _local_entries(root, listing) if root.is_local else _remote_entries(root)
 
-    def visit(folder: Folder, parts: Parts) -> Iterator[Found]:
+    def visit(folder: Folder, parts: Parts) -> Iterator[InputFile]:
         sizes = entries(parts)
         if parts and _is_own_output(folder, sizes):
             return
@@ -113,7 +113,7 @@ def _walk(
             elif size is None:
                 yield from visit(folder / name, (*parts, name))
             else:
-                yield Found(folder, name, size)
+                yield InputFile(folder, name, size)
 
     return visit(root, ())
 

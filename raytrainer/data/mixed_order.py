@@ -8,19 +8,19 @@ from zlib import crc32
 
 import numpy as np
 
-from raytrainer.data.order import Order
+from raytrainer.data.order import BatchSampler
 from raytrainer.data.randomness import hashed
-from raytrainer.data.windows import Rows, Windows
+from raytrainer.data.windows import Dataset, Examples
 
 _LEAST_SLOTS = 2**18
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 @dataclass(frozen=True)
-class MixedWindows:
+class MixedDataset:
     """The windows of each source, one source after the other."""
 
-    parts: Mapping[str, Windows]
+    parts: Mapping[str, Dataset]
     weights: Mapping[str, float]
 
     def __len__(self) -> int:
@@ -30,7 +30,7 @@ class MixedWindows:
     def block(self) -> int:
         return max(part.block for part in self.parts.values())
 
-    def read(self, indices: np.ndarray) -> Rows:
+    def read(self, indices: np.ndarray) -> Examples:
         """An array that only some sources have is zero for the others."""
         rows, first = {}, 0
         for part in self.parts.values():
@@ -44,7 +44,7 @@ class MixedWindows:
 
 
 @dataclass(frozen=True)
-class MixedOrder:
+class MixedBatchSampler:
     """The sources share a ring of slots by weight, and the places of a batch stand evenly around it.
 
     So each batch holds each source's share, to within one window. From batch to batch the ring turns by
@@ -52,7 +52,7 @@ class MixedOrder:
     own lane in the source's own order, so each source goes through its epochs as it would alone.
     """
 
-    orders: Mapping[str, Order]
+    orders: Mapping[str, BatchSampler]
     weights: Mapping[str, float]
     batch_size: int
 
@@ -61,7 +61,7 @@ class MixedOrder:
         return sum(order.windows for order in self.orders.values())
 
     def at(self, batches: range, places: range) -> np.ndarray:
-        """(batches, places) indices of the `MixedWindows`."""
+        """(batches, places) indices of the `MixedDataset`."""
         spacing = -(-_LEAST_SLOTS // self.batch_size)
         slots = spacing * self.batch_size
         turn = next(turn for turn in itertools.count(round(slots * _GOLDEN)) if math.gcd(turn, slots) == 1)
@@ -97,11 +97,11 @@ class MixedOrder:
         return [0, *sizes.cumsum().tolist()]
 
 
-def order_of(windows: Windows, batch_size: int, seed: int) -> Order | MixedOrder:
-    if not isinstance(windows, MixedWindows):
-        return Order(len(windows), batch_size, seed, windows.block)
+def batch_sampler_for(windows: Dataset, batch_size: int, seed: int) -> BatchSampler | MixedBatchSampler:
+    if not isinstance(windows, MixedDataset):
+        return BatchSampler(len(windows), batch_size, seed, windows.block)
     orders = {
-        name: Order(len(part), batch_size, int(hashed(seed, crc32(name.encode()))[0] >> 1), part.block)
+        name: BatchSampler(len(part), batch_size, int(hashed(seed, crc32(name.encode()))[0] >> 1), part.block)
         for name, part in windows.parts.items()
     }
-    return MixedOrder(orders, windows.weights, batch_size)
+    return MixedBatchSampler(orders, windows.weights, batch_size)

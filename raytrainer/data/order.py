@@ -10,7 +10,7 @@ _BLOCKS_A_GROUP = 4
 
 
 @dataclass(frozen=True)
-class Order:
+class BatchSampler:
     """Each epoch is a new permutation of all windows, and a batch may straddle two epochs.
 
     Blocks of neighbouring windows are shuffled, then the windows within each group of blocks. That list

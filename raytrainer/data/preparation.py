@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.files import UNFINISHED, Found
+from raytrainer.data.files import UNFINISHED, InputFile
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder, cache_folder
 from raytrainer.storage.folder import PARTIAL
@@ -146,11 +146,11 @@ def held_out(digests: Iterable[str], fraction: float) -> set[str]:
     return set(ranked[: min(max(count, 1), len(ranked) - 1)])
 
 
-def describe_skipped(skipped: Mapping[str, Sequence[Path | Found | Folder]]) -> dict[str, str]:
+def describe_skipped(skipped: Mapping[str, Sequence[Path | InputFile | Folder]]) -> dict[str, str]:
     return {f"skipped as {reason}": name_some(paths) for reason, paths in skipped.items()}
 
 
-def name_some(paths: Sequence[Path | Found | Folder]) -> str:
+def name_some(paths: Sequence[Path | InputFile | Folder]) -> str:
     more = f" and {len(paths) - 5:,} more" if len(paths) > 5 else ""
     names = (path.name if path.name.isprintable() else ascii(path.name) for path in paths[:5])
     return ", ".join(names) + more

@@ -41,7 +41,7 @@ def permuted(index: np.ndarray, size: Keys, key: Keys) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Draws:
+class KeyedRNG:
     """The random draws of some windows of one batch, the same whichever worker holds them."""
 
     seed: int

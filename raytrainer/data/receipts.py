@@ -9,7 +9,7 @@ from raytrainer.storage import Folder
 
 
 @dataclass(frozen=True)
-class Receipts:
+class CompletionMarkers:
     """A task writes a part's receipt after its shards. They lie in the subfolder `UNFINISHED`."""
 
     folder: Folder

@@ -5,15 +5,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from raytrainer.data.readers.layout import Chat, Completion, Message
+from raytrainer.data.readers.layout import Chat, Message, PromptCompletion
 from raytrainer.errors import UserError
 from raytrainer.tokenizers.chat import ChatTemplate
 from raytrainer.tokenizers.text import TextTokenizer
 
 
-def plain_stretches(content: Completion | Chat) -> list[str]:
+def plain_stretches(content: PromptCompletion | Chat) -> list[str]:
     """In turn what the model is given and what it should say, for a tokenizer with no chat template."""
-    if isinstance(content, Completion):
+    if isinstance(content, PromptCompletion):
         return [content.prompt, content.response]
     stretches = [""]
     for message in content.messages:
@@ -33,7 +33,7 @@ class ResponseEncoder:
     def __init__(self, tokenizer: TextTokenizer) -> None:
         self._tokenizer, self._template = tokenizer, ChatTemplate.of(tokenizer)
 
-    def encode(self, content: Completion | Chat) -> tuple[np.ndarray, np.ndarray]:
+    def encode(self, content: PromptCompletion | Chat) -> tuple[np.ndarray, np.ndarray]:
         """A whole document's ids, and for each 1 if it is scored. The end of text is."""
         tokenizer, end = self._tokenizer, self._tokenizer.end_of_text
         if isinstance(content, Chat) and self._template:

@@ -7,7 +7,7 @@ from typing import Any
 
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.files import UNFINISHED, Found, find_files, standard_library
+from raytrainer.data.files import UNFINISHED, InputFile, find_files, standard_library
 from raytrainer.data.pairs.arrays import find_tracks
 from raytrainer.data.preparation import Preparation
 from raytrainer.data.readers.formats import seems_text
@@ -16,7 +16,7 @@ from raytrainer.data.token_files.formats import is_token_file, split_of
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.storage.formats import DATA
-from raytrainer.tokenizers.audio.suffixes import SUFFIXES
+from raytrainer.tokenizers.audio.suffixes import AUDIO_SUFFIXES
 from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.tokenizers.pair import CodePair
 from raytrainer.tokenizers.text import TextTokenizer
@@ -95,12 +95,12 @@ def is_gone(path: str) -> bool:
         return not Folder.at(path).exists()  # which raises again if the store is what failed
 
 
-def _content(files: Sequence[Found], named: str | None, given: Tokenizer | None) -> str:
+def _content(files: Sequence[InputFile], named: str | None, given: Tokenizer | None) -> str:
     """Text, audio or tokens: whichever has the most bytes, unless the tokenizer can only mean one side."""
     kinds = {
         file: "tokens" if is_token_file(file) else "audio"
         for file in files
-        if is_token_file(file) or file.suffix in SUFFIXES
+        if is_token_file(file) or file.suffix in AUDIO_SUFFIXES
     }
     if not kinds:
         return "audio" if named == "mel" else "text"

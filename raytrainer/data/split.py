@@ -15,7 +15,7 @@ class Document(NamedTuple):
 
 
 @dataclass
-class Census:
+class DocumentStats:
     """All that the split needs to know about any number of documents."""
 
     documents: int = 0
@@ -31,7 +31,7 @@ class Census:
         if len(self.extremes) < 3 or not self.extremes[1] <= document.digest <= self.extremes[2]:
             self._rank([document.digest])
 
-    def merge(self, other: "Census") -> None:
+    def merge(self, other: "DocumentStats") -> None:
         self.documents += other.documents
         self.size += other.size
         self.largest = max(self.largest, other.largest)
@@ -42,7 +42,7 @@ class Census:
         del self.extremes[2:-1]
 
 
-class Dealt(NamedTuple):
+class Assignment(NamedTuple):
     split: str
     content: Content
     opens: bool
@@ -59,23 +59,23 @@ class Split:
     """Of a lone document, the characters that train."""
 
     @classmethod
-    def of(cls, census: Census, fraction: float) -> "Split":
-        if len(census.extremes) == 1:
-            return cls(fraction, cut=max(1, int(census.largest.characters * (1 - fraction))))
+    def of(cls, stats: DocumentStats, fraction: float) -> "Split":
+        if len(stats.extremes) == 1:
+            return cls(fraction, cut=max(1, int(stats.largest.characters * (1 - fraction))))
         # A book beside a README must not leave the README to train on.
-        dominant = census.largest.size > max(fraction, 0.5) * census.size
-        trains = census.largest.digest if dominant else census.extremes[-1]
-        return cls(fraction, trains, next(digest for digest in census.extremes if digest != trains))
+        dominant = stats.largest.size > max(fraction, 0.5) * stats.size
+        trains = stats.largest.digest if dominant else stats.extremes[-1]
+        return cls(fraction, trains, next(digest for digest in stats.extremes if digest != trains))
 
-    def deal(self, passage: Passage, digest: bytes) -> Iterator[Dealt]:
+    def deal(self, passage: Passage, digest: bytes) -> Iterator[Assignment]:
         content, opens = passage.content, passage.offset == 0
         if self.cut is None or not isinstance(content, str):
             by_chance = int.from_bytes(digest[:8]) < self.fraction * 2**64
             validates = digest == self.validates or (by_chance and digest != self.trains)
-            yield Dealt("val" if validates else "train", content, opens, passage.closes)
+            yield Assignment("val" if validates else "train", content, opens, passage.closes)
             return
         at = max(0, self.cut - passage.offset)
         if at:
-            yield Dealt("train", content[:at], opens, closes=False)
+            yield Assignment("train", content[:at], opens, closes=False)
         if at < len(content) or passage.closes:
-            yield Dealt("val", content[at:], False, passage.closes)
+            yield Assignment("val", content[at:], False, passage.closes)

@@ -22,7 +22,7 @@ _SPANS_A_CALL = 16
 
 
 @dataclass(frozen=True)
-class Stream:
+class TokenStream:
     """One named stream of a split."""
 
     folder: Folder

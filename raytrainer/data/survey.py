@@ -13,17 +13,24 @@ from functools import partial
 from multiprocessing.pool import ThreadPool
 
 from raytrainer.config.data import DataConfig
-from raytrainer.data.documents import Source, Span
-from raytrainer.data.files import Found, Listing
+from raytrainer.data.documents import DocumentFile, RecordSpan
+from raytrainer.data.files import InputFile, Listing
 from raytrainer.data.preparation import name_some
 from raytrainer.data.readers import faults
-from raytrainer.data.readers.faults import BadRecord, NoText, Undecodable, Unusable, check_expansion, too_long
+from raytrainer.data.readers.faults import (
+    BadRecord,
+    NoText,
+    Undecodable,
+    UnreadableFile,
+    check_expansion,
+    too_long,
+)
 from raytrainer.data.readers.formats import COLUMNAR, format_named, format_of, readers
-from raytrainer.data.readers.layout import find_layout, names_text
+from raytrainer.data.readers.layout import find_schema, names_text
 from raytrainer.data.readers.records import Bookmark, RecordReader
-from raytrainer.data.readers.streams import Stream, encodings, sniff, standard_encoding
+from raytrainer.data.readers.streams import FileStream, encodings, sniff, standard_encoding
 from raytrainer.data.readers.tables import TableReader
-from raytrainer.data.split import Census, Document
+from raytrainer.data.split import Document, DocumentStats
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 
@@ -39,24 +46,24 @@ _SAVED_DATASET = re.compile(r"dataset_(info|infos|dict)\.json|state\.json|cache-
 
 
 @dataclass
-class Survey:
-    spans: list[Span] = field(default_factory=list)
-    census: Census = field(default_factory=Census)
+class FileScan:
+    spans: list[RecordSpan] = field(default_factory=list)
+    stats: DocumentStats = field(default_factory=DocumentStats)
     digests: list[str] = field(default_factory=list)
     """Of each file's documents, however they are stored."""
     text_bytes: int = 0
     responses: int = 0
     """The documents of which only the responses are scored."""
     empty_records: int = 0
-    skipped: dict[str, list[Found | Folder]] = field(default_factory=dict)
-    unparsed: list[Found] = field(default_factory=list)
+    skipped: dict[str, list[InputFile | Folder]] = field(default_factory=dict)
+    unparsed: list[InputFile] = field(default_factory=list)
     """Files that are named like records, and are read as plain text."""
     refusal: UserError | None = None
     """Why the first file was skipped that the user may well have meant."""
 
-    def merge(self, other: "Survey") -> None:
+    def merge(self, other: "FileScan") -> None:
         self.spans += other.spans
-        self.census.merge(other.census)
+        self.stats.merge(other.stats)
         self.digests += other.digests
         self.text_bytes += other.text_bytes
         self.responses += other.responses
@@ -67,14 +74,14 @@ class Survey:
             self.skipped.setdefault(reason, []).extend(files)
 
 
-def survey(files: Listing, config: DataConfig) -> Survey:
+def scan_files(files: Listing, config: DataConfig) -> FileScan:
     """Files that are mostly records are a dataset. Elsewhere, as in source code, a stray table is text."""
     size = sum(file.size for file in files)
     in_records = sum(file.size for file in files if format_named(file) != "text")
-    look = partial(_survey_file, config.column, standard_encoding(config.encoding), 2 * in_records > size)
+    look = partial(_scan_file, config.column, standard_encoding(config.encoding), 2 * in_records > size)
     if size > _ANNOUNCED_BYTES:
         print(f"checking {size / 1e9:,.1f} GB of data", file=sys.stderr)
-    total = Survey(skipped={reason: list(places) for reason, places in files.skipped.items()})
+    total = FileScan(skipped={reason: list(places) for reason, places in files.skipped.items()})
     with contextlib.ExitStack() as stack:
         local = all(file.folder.is_local for file in files)
         mapper = map if local else stack.enter_context(ThreadPool(_DOWNLOADS_AT_ONCE)).imap
@@ -82,7 +89,7 @@ def survey(files: Listing, config: DataConfig) -> Survey:
             total.merge(surveyed)
     if total.refusal and not total.spans:
         raise total.refusal
-    if config.column and total.spans and not any(span.source.layout for span in total.spans):
+    if config.column and total.spans and not any(span.source.schema for span in total.spans):
         raise UserError(f"no file has records with the column {config.column}; drop data.column")
     if legacy := total.skipped.get("not UTF-8"):
         log.warning("skipped as not UTF-8: %s; name the encoding with --data.encoding", name_some(legacy))
@@ -94,9 +101,9 @@ def survey(files: Listing, config: DataConfig) -> Survey:
     return total
 
 
-def _survey_file(column: str | None, encoding: str | None, dataset: bool, file: Found) -> Survey:
-    def skipped(reason: str, refusal: UserError | None = None) -> Survey:
-        return Survey(skipped={reason: [file]}, refusal=refusal)
+def _scan_file(column: str | None, encoding: str | None, dataset: bool, file: InputFile) -> FileScan:
+    def skipped(reason: str, refusal: UserError | None = None) -> FileScan:
+        return FileScan(skipped={reason: [file]}, refusal=refusal)
 
     if dataset and not file.named and _describes_dataset(file):
         return skipped("metadata")
@@ -117,21 +124,21 @@ def _survey_file(column: str | None, encoding: str | None, dataset: bool, file: 
             if strict or form != "json":  # in source code, JSON has any shape
                 raise
         return replace(_first_that_reads(stream, "text", tried, column, strict), unparsed=[file])
-    except Unusable as error:
+    except UnreadableFile as error:
         if file.named or (dataset and form != "text" and error.reason != "empty"):
             raise
         return skipped(error.reason, error if isinstance(error, Undecodable) else None)
 
 
-def _describes_dataset(file: Found) -> bool:
+def _describes_dataset(file: InputFile) -> bool:
     if _SAVED_DATASET.fullmatch(file.name):
         return file.name.startswith("dataset_") or file.folder.has("dataset_info.json")
     return bool(_CARD.fullmatch(file.name))
 
 
 def _first_that_reads(
-    stream: Stream, form: str, tried: Sequence[str], column: str | None, strict: bool
-) -> Survey:
+    stream: FileStream, form: str, tried: Sequence[str], column: str | None, strict: bool
+) -> FileScan:
     """Raises the fault of the likeliest reading that could decode the file."""
     faults_met: list[UserError] = []
     for encoding in tried:
@@ -148,9 +155,9 @@ def _first_that_reads(
     raise faults_met[0]
 
 
-def _source(reader: RecordReader, form: str, column: str | None, strict: bool) -> Source:
+def _source(reader: RecordReader, form: str, column: str | None, strict: bool) -> DocumentFile:
     if form == "text":
-        return Source(reader, None)
+        return DocumentFile(reader, None)
     file = reader.stream.file
     try:
         sample = list(_sample(reader))
@@ -158,12 +165,12 @@ def _source(reader: RecordReader, form: str, column: str | None, strict: bool) -
         meant = strict or (isinstance(reader, TableReader) and names_text(reader.header, column))
         raise (error if meant else NoText(str(error))) from None
     if not sample:
-        raise Unusable(f"{file} has no records; give a file that holds some text", "empty")
+        raise UnreadableFile(f"{file} has no records; give a file that holds some text", "empty")
     if form == "json" and len(sample) == 1 and not strict:
         raise NoText(f"{file} is one object")
     # A lone object, or a list of strings, is more often settings than data.
     doubtful = form == "json" and not file.named and (len(sample) == 1 or isinstance(sample[0], str))
-    return Source(reader, find_layout(file, sample, column, guess=strict and not doubtful))
+    return DocumentFile(reader, find_schema(file, sample, column, guess=strict and not doubtful))
 
 
 def _sample(reader: RecordReader) -> Iterator[object]:
@@ -174,10 +181,10 @@ def _sample(reader: RecordReader) -> Iterator[object]:
             return
 
 
-def _read(source: Source, bounded: bool) -> Survey:
+def _read(source: DocumentFile, bounded: bool) -> FileScan:
     """`bounded` is for formats whose reader cannot tell how large a record is before it has it."""
     reader, file = source.reader, source.reader.stream.file
-    found, documents, document = Survey(), hashlib.sha256(), hashlib.sha256()
+    found, documents, document = FileScan(), hashlib.sha256(), hashlib.sha256()
     spans: list[tuple[int, int, Bookmark | None, int, int]] = []
     bookmark = None
     first = count = weight = checksum = size = 0
@@ -192,7 +199,7 @@ def _read(source: Source, bounded: bool) -> Survey:
         if bounded:
             if characters > faults.RECORD_CHARACTERS:
                 raise too_long(reader.where(record.number))
-            check_expansion(file, file.size, found.census.size + len(data))
+            check_expansion(file, file.size, found.stats.size + len(data))
         document.update(data)
         checksum, size, weight = (
             zlib.crc32(data, checksum),
@@ -202,7 +209,7 @@ def _read(source: Source, bounded: bool) -> Survey:
         found.text_bytes += len(data) if isinstance(content, str) else content.size
         blank = blank and isinstance(content, str) and not content.strip()
         if passage.closes:
-            found.census.add(Document(size, characters, digest := document.digest()))
+            found.stats.add(Document(size, characters, digest := document.digest()))
             found.responses += not isinstance(content, str)
             documents.update(digest)
             document, size = hashlib.sha256(), 0
@@ -211,11 +218,11 @@ def _read(source: Source, bounded: bool) -> Survey:
             bookmark = record.after() if reader.seeks else None
             first, count, weight, checksum = first + count, 0, 0, 0
     if blank:
-        where = f" in its column {source.layout}" if source.layout and source.layout.paths else ""
-        raise Unusable(f"{file} is empty{where}; give a file that holds some text", "empty")
+        where = f" in its column {source.schema}" if source.schema and source.schema.paths else ""
+        raise UnreadableFile(f"{file} is empty{where}; give a file that holds some text", "empty")
     if weight:
         spans.append((first, count, bookmark, weight, checksum))
-    if source.layout is None:
+    if source.schema is None:
         source = replace(source, digest=digest)
-    found.spans, found.digests = [Span(source, *span) for span in spans], [documents.hexdigest()]
+    found.spans, found.digests = [RecordSpan(source, *span) for span in spans], [documents.hexdigest()]
     return found

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from raytrainer.config.data import DataConfig
 from raytrainer.data import survey
 from raytrainer.data.corpus import SPLITS, Corpus
-from raytrainer.data.documents import Span, read_spans
+from raytrainer.data.documents import RecordSpan, read_spans
 from raytrainer.data.files import Listing
 from raytrainer.data.preparation import (
     Mapper,
@@ -19,10 +19,10 @@ from raytrainer.data.preparation import (
     with_progress,
 )
 from raytrainer.data.readers.plain import cut_up
-from raytrainer.data.receipts import Receipts
+from raytrainer.data.receipts import CompletionMarkers
 from raytrainer.data.shards import Shard
 from raytrainer.data.split import Split
-from raytrainer.data.tokenizing import Part, Tokenizing
+from raytrainer.data.tokenizing import Part, TokenizeTask
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.tokenizers.base import Tokenizer
@@ -39,11 +39,11 @@ class TextPreparation(Preparation):
         """`given` is the tokenizer of a model that the data must suit; it overrides the config's."""
         self._config = config
         self._tokenizer = given or _ready_made(config.tokenizer or "byte")
-        self._survey = found = survey.survey(files, config)
+        self._survey = found = survey.scan_files(files, config)
         if not found.spans:
             reasons = "".join(f"; {name}: {files}" for name, files in describe_skipped(found.skipped).items())
             raise UserError(f"{where} holds no text{reasons}")
-        self._split = Split.of(found.census, config.val_fraction)
+        self._split = Split.of(found.stats, config.val_fraction)
         if found.responses and self._split.cut is not None:
             raise UserError(f"{where} holds one example, and validation needs another; add more")
         self._parts = list(_plan_parts(found.spans))
@@ -56,11 +56,11 @@ class TextPreparation(Preparation):
         self.fingerprint = fingerprint_of("text", found.digests, config.val_fraction, template)
 
     def most_training_tokens(self) -> int:
-        census = self._survey.census
+        stats = self._survey.stats
         if self._survey.responses:
             return sys.maxsize  # a chat template adds text of its own
-        held_out = 0 if self._split.cut is None else census.largest.characters - self._split.cut
-        return census.size + (1 - held_out) * census.documents
+        held_out = 0 if self._split.cut is None else stats.largest.characters - self._split.cut
+        return stats.size + (1 - held_out) * stats.documents
 
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
@@ -73,9 +73,9 @@ class TextPreparation(Preparation):
 
     def _summary(self, tokens: int) -> dict[str, str]:
         found = self._survey
-        layouts = Counter(str(span.source.layout or "") for span in found.spans)
+        layouts = Counter(str(span.source.schema or "") for span in found.spans)
         summary = {
-            "documents": f"{found.census.documents:,}",
+            "documents": f"{found.stats.documents:,}",
             "bytes a token": f"{found.text_bytes / tokens:.2f}",
             "columns": "; ".join(name for name, _ in layouts.most_common(5) if name),
             "only responses scored in": f"{found.responses:,} documents" if found.responses else "",
@@ -116,12 +116,12 @@ class TextPreparation(Preparation):
         tokenizer = self.tokenizer()
         if not isinstance(tokenizer, TextTokenizer):
             raise UserError(f"the data is text, which the model's {tokenizer.kind} tokenizer cannot read")
-        receipts = Receipts(folder)
-        if tasks := _plan_tasks([self._parts[number] for number in receipts.missing(len(self._parts))]):
-            done = mapper(Tokenizing(tokenizer, self._split, self._survey.responses > 0, receipts), tasks)
+        markers = CompletionMarkers(folder)
+        if tasks := _plan_tasks([self._parts[number] for number in markers.missing(len(self._parts))]):
+            done = mapper(TokenizeTask(tokenizer, self._split, self._survey.responses > 0, markers), tasks)
             sizes = [len(task) for task in tasks]
             list(with_progress(done, sizes, "parts tokenized") if sum(sizes) > 1 else done)
-        written = [receipts.read(part.number) for part in self._parts]
+        written = [markers.read(part.number) for part in self._parts]
         shards = {split: [Shard(**each[split]) for each in written if split in each] for split in SPLITS}
         summary = self._summary(sum(shard.lengths["tokens"] for side in shards.values() for shard in side))
         return Corpus.commit(folder, self.fingerprint, self.recipe, tokenizer, shards, summary)
@@ -145,8 +145,8 @@ def _template_of(tokenizer: Tokenizer | None) -> str | None:
     return template.source if template else None
 
 
-def _plan_parts(spans: Sequence[Span]) -> Iterator[Part]:
-    taken: list[Span] = []
+def _plan_parts(spans: Sequence[RecordSpan]) -> Iterator[Part]:
+    taken: list[RecordSpan] = []
     number = size = 0
     for span in spans:
         taken.append(span)

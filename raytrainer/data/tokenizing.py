@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from raytrainer.data.corpus import SPLITS
-from raytrainer.data.documents import Passage, Span, read_spans
+from raytrainer.data.documents import Passage, RecordSpan, read_spans
 from raytrainer.data.readers.faults import BadRecord
 from raytrainer.data.readers.plain import cut_up
-from raytrainer.data.receipts import Receipts
+from raytrainer.data.receipts import CompletionMarkers
 from raytrainer.data.shards import Shard, write_shard
-from raytrainer.data.split import Dealt, Split
+from raytrainer.data.split import Assignment, Split
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.tokenizers.text import TextTokenizer
@@ -28,7 +28,7 @@ class Part:
     """What becomes one shard of each split."""
 
     number: int
-    spans: list[Span]
+    spans: list[RecordSpan]
 
     @property
     def size(self) -> int:
@@ -36,12 +36,12 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Tokenizing:
+class TokenizeTask:
     tokenizer: TextTokenizer
     split: Split
     scored: bool
     """Whether the shards have a `scored` stream."""
-    receipts: Receipts
+    markers: CompletionMarkers
 
     def __call__(self, parts: Sequence[Part]) -> None:
         responses = None
@@ -55,12 +55,12 @@ class Tokenizing:
             for span in part.spans:
                 self._deal(span, next(readings), sides)
             shards = {
-                split: side.write(self.receipts.folder, f"{split}-{part.number:05d}")
+                split: side.write(self.markers.folder, f"{split}-{part.number:05d}")
                 for split, side in sides.items()
             }
-            self.receipts.write(part.number, {split: vars(shard) for split, shard in shards.items() if shard})
+            self.markers.write(part.number, {split: vars(shard) for split, shard in shards.items() if shard})
 
-    def _deal(self, span: Span, passages: Iterator[Passage], sides: dict[str, "_ShardBuilder"]) -> None:
+    def _deal(self, span: RecordSpan, passages: Iterator[Passage], sides: dict[str, "_ShardBuilder"]) -> None:
         for passage in passages:
             for dealt in self.split.deal(passage, span.source.digest_of(passage)):
                 if isinstance(dealt.content, str):
@@ -93,7 +93,7 @@ class _ShardBuilder:
             if self._characters >= _BATCH_CHARACTERS:
                 self._encode_waiting()
 
-    def add_responses(self, dealt: Dealt) -> None:
+    def add_responses(self, dealt: Assignment) -> None:
         assert self._responses and not isinstance(dealt.content, str)
         ids, scored = self._responses.encode(dealt.content)
         self._encode_waiting()

@@ -11,7 +11,7 @@ import torch
 
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import SPLITS, Corpus
-from raytrainer.data.files import Found
+from raytrainer.data.files import InputFile
 from raytrainer.data.preparation import (
     Mapper,
     PrefersGpu,
@@ -21,9 +21,9 @@ from raytrainer.data.preparation import (
     name_some,
     with_progress,
 )
-from raytrainer.data.receipts import Receipts
+from raytrainer.data.receipts import CompletionMarkers
 from raytrainer.data.shards import Shard, write_documents
-from raytrainer.data.tracks import DAMAGED, TOO_SHORT, Library, Track, Unusable
+from raytrainer.data.tracks import DAMAGED, TOO_SHORT, Library, Track, UnusableTrack
 from raytrainer.storage import Folder
 from raytrainer.tokenizers.audio.excerpts import excerpts
 
@@ -46,7 +46,7 @@ class _ShardPlan:
 class TrackPreparation(Preparation):
     """What preparing audio files takes, whatever is made of each track."""
 
-    def __init__(self, files: Sequence[Found], where: str, config: DataConfig) -> None:
+    def __init__(self, files: Sequence[InputFile], where: str, config: DataConfig) -> None:
         self._library, self._fraction = Library(files, where), config.val_fraction
         self.fingerprint = fingerprint_of("audio", self._library.digests, config.val_fraction)
 
@@ -66,15 +66,15 @@ class TrackPreparation(Preparation):
     ) -> Corpus:
         """`codec` describes the tokenizer."""
         plans = [plan for split in SPLITS for plan in _plan_shards(split, self._sides[split])]
-        receipts = Receipts(folder)
-        if left := [(number, plans[number]) for number in receipts.missing(len(plans))]:
-            encode = partial(_encode_shard, encoder, receipts)
+        markers = CompletionMarkers(folder)
+        if left := [(number, plans[number]) for number in markers.missing(len(plans))]:
+            encode = partial(_encode_shard, encoder, markers)
             done = mapper(PrefersGpu(encode) if on_gpu else encode, left)
             list(with_progress(done, [len(plan.tracks) for _, plan in left], "tracks encoded"))
         shards: dict[str, list[Shard]] = {split: [] for split in SPLITS}
         seconds: dict[str, dict[Track, float]] = {split: {} for split in SPLITS}
         for number, plan in enumerate(plans):
-            receipt = receipts.read(number)
+            receipt = markers.read(number)
             shards[plan.split] += [Shard(**receipt["shard"])] if receipt["shard"] else []
             for track, outcome in zip(plan.tracks, receipt["tracks"], strict=True):
                 if isinstance(outcome, str):
@@ -104,20 +104,22 @@ def _plan_shards(split: str, tracks: Sequence[Track]) -> Iterator[_ShardPlan]:
             taken, number, seconds = [], number + 1, 0
 
 
-def _encode_shard(encoder: TrackEncoder, receipts: Receipts, numbered: tuple[int, _ShardPlan]) -> None:
+def _encode_shard(
+    encoder: TrackEncoder, markers: CompletionMarkers, numbered: tuple[int, _ShardPlan]
+) -> None:
     """The receipt gives each track's seconds, or the reason for which it was skipped."""
     number, plan = numbered
     documents, outcomes = [], list[float | str]()
     for track in plan.tracks:
         try:
             streams, seconds = encoder(track)
-        except Unusable as reason:
+        except UnusableTrack as reason:
             outcomes.append(str(reason))
         else:
             documents.append(streams)
             outcomes.append(float(seconds))
-    shard = vars(write_documents(receipts.folder, plan.name, documents)) if documents else None
-    receipts.write(number, {"shard": shard, "tracks": outcomes})
+    shard = vars(write_documents(markers.folder, plan.name, documents)) if documents else None
+    markers.write(number, {"shard": shard, "tracks": outcomes})
 
 
 def _summarize(seconds: dict[str, dict[Track, float]]) -> dict[str, str]:

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrainer.data.files import Found
+from raytrainer.data.files import InputFile
 from raytrainer.data.preparation import describe_skipped
 from raytrainer.errors import UserError
 from raytrainer.tokenizers.audio.reading import probe, stream_audio
-from raytrainer.tokenizers.audio.suffixes import SUFFIXES
+from raytrainer.tokenizers.audio.suffixes import AUDIO_SUFFIXES
 
 MIN_SECONDS = 2
 DAMAGED, TOO_SHORT = "damaged", f"too short (under {MIN_SECONDS} s)"
@@ -25,7 +25,7 @@ Skipped = dict[str, list[Path]]
 """Files by the reason for which they are left out."""
 
 
-class Unusable(Exception):
+class UnusableTrack(Exception):
     """Its message is the reason."""
 
 
@@ -40,7 +40,7 @@ class Track:
     stop_s: float = math.inf
 
     def sound(self, sample_rate: int) -> Iterator[np.ndarray]:
-        """Consecutive pieces of mono sound. Raises `Unusable`, which may show only at the end."""
+        """Consecutive pieces of mono sound. Raises `UnusableTrack`, which may show only at the end."""
         start, stop, read = round(self.start_s * sample_rate), self.stop_s * sample_rate, 0
         try:
             for piece in stream_audio(self.path, sample_rate):
@@ -50,25 +50,25 @@ class Track:
                 if read >= stop:
                     return
         except UserError:
-            raise Unusable(DAMAGED) from None
+            raise UnusableTrack(DAMAGED) from None
         if read < MIN_SECONDS * sample_rate:
-            raise Unusable(TOO_SHORT)
+            raise UnusableTrack(TOO_SHORT)
 
 
 class Library:
     """The tracks among some files. Only their headers are decoded until `split` is asked for."""
 
-    def __init__(self, files: Sequence[Found], where: str) -> None:
+    def __init__(self, files: Sequence[InputFile], where: str) -> None:
         self.skipped: Skipped = {}
         self._where = where
         self._tracks: dict[str, Track] = {}
         for file in files:
-            path = file.path if file.suffix in SUFFIXES else Path(file.name)  # only audio is downloaded
+            path = file.path if file.suffix in AUDIO_SUFFIXES else Path(file.name)  # only audio is downloaded
             try:
                 track = _inspect(path)
                 if self._tracks.setdefault(track.digest, track) is not track:
-                    raise Unusable("a copy of another file")
-            except Unusable as reason:
+                    raise UnusableTrack("a copy of another file")
+            except UnusableTrack as reason:
                 self.skip(path, str(reason))
         self.digests = sorted(self._tracks)
         """Of every file that seems usable. They do not depend on names, and so neither does the split."""
@@ -101,7 +101,7 @@ class Library:
         """The track's true length in seconds, or 0 once it has been dropped as unusable."""
         try:
             return sum(map(len, track.sound(_MEASURING_RATE))) / _MEASURING_RATE
-        except Unusable as reason:
+        except UnusableTrack as reason:
             self.skip(self._tracks.pop(track.digest).path, str(reason))
             self._require_tracks()
             return 0
@@ -115,16 +115,16 @@ class Library:
 
 
 def _inspect(path: Path) -> Track:
-    if path.suffix.lower() not in SUFFIXES:
-        raise Unusable("not audio")
+    if path.suffix.lower() not in AUDIO_SUFFIXES:
+        raise UnusableTrack("not audio")
     try:
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         info = probe(path)
     except OSError as error:
-        raise Unusable(f"unreadable ({error.strerror})") from None
+        raise UnusableTrack(f"unreadable ({error.strerror})") from None
     except UserError:
-        raise Unusable(DAMAGED) from None
+        raise UnusableTrack(DAMAGED) from None
     if info.seconds is not None and info.seconds < MIN_SECONDS:
-        raise Unusable(TOO_SHORT)
+        raise UnusableTrack(TOO_SHORT)
     return Track(path, digest, info.channels, info.seconds or path.stat().st_size / _GUESSED_BYTES_A_SECOND)

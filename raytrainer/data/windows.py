@@ -5,13 +5,13 @@ from typing import Protocol
 
 import numpy as np
 
-from raytrainer.data.stream import BLOCK, Stream
+from raytrainer.data.stream import BLOCK, TokenStream
 
-Rows = dict[str, np.ndarray]
+Examples = dict[str, np.ndarray]
 """Named arrays whose first axis is the window."""
 
 
-class Windows(Protocol):
+class Dataset(Protocol):
     """Small and picklable: it travels to the tasks that read."""
 
     def __len__(self) -> int: ...
@@ -20,21 +20,21 @@ class Windows(Protocol):
     def block(self) -> int:
         """About how many neighbouring windows one read from storage brings."""
 
-    def read(self, indices: np.ndarray) -> Rows: ...
+    def read(self, indices: np.ndarray) -> Examples: ...
 
 
 @dataclass(frozen=True)
-class TokenWindows:
+class TokenDataset:
     """Runs of `context` tokens and the one after, laid end to end, so that each token is a target once.
 
     Rows are `tokens`, and as needed `unscored` and `opens`, which say something about each of them.
     """
 
-    stream: Stream
+    stream: TokenStream
     context: int
     ragged: bool
     """Whether to include a last, short window, padded with -1."""
-    scored: Stream | None = None
+    scored: TokenStream | None = None
     openers: tuple[int, ...] | None = None
     """The ids that open a document, if the rows are to mark where one does."""
 
@@ -46,11 +46,11 @@ class TokenWindows:
     def block(self) -> int:
         return max(1, BLOCK // self.context)
 
-    def read(self, indices: np.ndarray) -> Rows:
+    def read(self, indices: np.ndarray) -> Examples:
         starts = indices * self.context
         return self._marked(starts, self.stream.read(starts, self.context + 1))
 
-    def _marked(self, starts: np.ndarray, tokens: np.ndarray) -> Rows:
+    def _marked(self, starts: np.ndarray, tokens: np.ndarray) -> Examples:
         rows = {"tokens": tokens}
         if self.scored is not None:
             rows["unscored"] = self.scored.read(starts, self.context + 1) == 0

@@ -16,7 +16,7 @@ from torch import Tensor
 from raytrainer.model.architecture import Architecture
 
 
-class SlotCache:
+class KVCache:
     """Room for `slots` sequences of `length` tokens. A free slot is all zeros."""
 
     def __init__(
@@ -43,7 +43,7 @@ class SlotCache:
             state[slot] = 0
         self.filled[slot] = 0
 
-    def extend(self, counts: Sequence[tuple[int, int]]) -> "CacheStep":
+    def extend(self, counts: Sequence[tuple[int, int]]) -> "KVCacheContext":
         """Make way for some new tokens in some slots, given as (slot, count) in the order of the rows."""
         rows = accumulate((count for _, count in counts), initial=0)
         spans = [
@@ -52,7 +52,7 @@ class SlotCache:
         ]
         for span in spans:
             self.filled[span.slot] = span.end
-        return CacheStep(self, spans)
+        return KVCacheContext(self, spans)
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,10 @@ class _Group:
     mask: Tensor | None
 
 
-class CacheStep:
+class KVCacheContext:
     """What the model sees as its `Past` during one forward pass."""
 
-    def __init__(self, cache: SlotCache, spans: Sequence[_Span]) -> None:
+    def __init__(self, cache: KVCache, spans: Sequence[_Span]) -> None:
         self._cache, self._spans, self._device = cache, spans, cache.keys.device
         self._slots = self._tensor([span.slot for span in spans for _ in range(span.count)])
         self._positions = self._tensor([at for span in spans for at in range(span.position, span.end)])

@@ -22,7 +22,7 @@ class TokenScore:
     top: dict[int, float]
 
 
-class Job:
+class GenerationRequest:
     def __init__(
         self,
         prompt: Prompt,

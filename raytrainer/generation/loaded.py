@@ -10,10 +10,10 @@ from raytrainer.errors import UserError
 from raytrainer.generation import int8
 from raytrainer.generation.devices import choose_device
 from raytrainer.generation.engine import Engine
-from raytrainer.generation.jobs import Job
+from raytrainer.generation.jobs import GenerationRequest
 from raytrainer.generation.packing import lay_out_for_one_row
 from raytrainer.generation.sampling import Sampler
-from raytrainer.generation.text import TextJob
+from raytrainer.generation.text import TextRequest
 from raytrainer.model.sources import read_model
 from raytrainer.model.stored import StoredModel
 from raytrainer.storage.files import local_file
@@ -22,7 +22,7 @@ from raytrainer.tasks.sound import SoundRequest, SoundTask
 from raytrainer.tasks.text import TextTask
 
 if TYPE_CHECKING:
-    from raytrainer.tokenizers.audio.reading import Source
+    from raytrainer.tokenizers.audio.reading import AudioSource
     from raytrainer.tokenizers.audio.sound import Sound
 
 
@@ -80,14 +80,14 @@ class Model:
 
     def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
         """As `generate`, piece by piece as it is written."""
-        job = self._text_job(prompt, **options)
-        return (text for _ in self._engine([job]).steps() if (text := job.take_text()))
+        request = self._text_request(prompt, **options)
+        return (text for _ in self._engine([request]).steps() if (text := request.take_text()))
 
     def generate_many(self, prompts: Sequence[str], **options: Any) -> list[str]:
         """What `generate` gives for each prompt, computed in shared batches."""
-        jobs = [self._text_job(prompt, **options) for prompt in prompts]
-        self._engine(jobs).run()
-        return [job.text for job in jobs]
+        requests = [self._text_request(prompt, **options) for prompt in prompts]
+        self._engine(requests).run()
+        return [request.text for request in requests]
 
     def generate_sound(
         self,
@@ -101,20 +101,20 @@ class Model:
         The options are `seconds`, `seed`, and the `sample` keys that `generate` takes.
         `on_progress` is told how many tokens are done, and of how many.
         """
-        job = self.sound_job(None if prompt_audio is None else local_file(prompt_audio), **options)
-        for _ in self._engine([job]).steps():
+        request = self.sound_request(None if prompt_audio is None else local_file(prompt_audio), **options)
+        for _ in self._engine([request]).steps():
             if on_progress:
-                on_progress(job.generated_count, job.prompt.max_tokens)
-        return self.sound_task.sound(job.prompt, job.generated)
+                on_progress(request.generated_count, request.prompt.max_tokens)
+        return self.sound_task.sound(request.prompt, request.generated)
 
-    def sound_job(
+    def sound_request(
         self,
-        source: "Source | None",
+        source: "AudioSource | None",
         seed: int | None = None,
         max_source_seconds: float | None = None,
         max_seconds: float | None = None,
         **keys: Any,
-    ) -> Job:
+    ) -> GenerationRequest:
         task, sample = self.sound_task, self._sample_keys(seed, keys)
         seconds, max_tokens = (
             None if keys.get(key) is None else getattr(sample, key) for key in ("seconds", "max_tokens")
@@ -122,10 +122,10 @@ class Model:
         if seconds and max_tokens:
             raise UserError("seconds and max_tokens both set the length; give only one")
         prompt = task.sound_prompt(SoundRequest(source, seconds, max_tokens, max_source_seconds, max_seconds))
-        return Job(prompt, Sampler.from_config(sample), seed)
+        return GenerationRequest(prompt, Sampler.from_config(sample), seed)
 
-    def _engine(self, jobs: Sequence[Job]) -> Engine:
-        return Engine.for_jobs(self.transformer, jobs, context=self.context)
+    def _engine(self, requests: Sequence[GenerationRequest]) -> Engine:
+        return Engine.for_requests(self.transformer, requests, context=self.context)
 
     def _sample_keys(self, seed: int | None, keys: Mapping[str, Any]) -> SampleConfig:
         given = {key: value for key, value in keys.items() if value is not None}
@@ -135,9 +135,9 @@ class Model:
             raise UserError(f"the seed must be 0 or more, not {seed}")
         return self.config.with_values({"sample": given}).sample
 
-    def _text_job(
+    def _text_request(
         self, prompt: str, seed: int | None = None, stop: str | Sequence[str] | None = None, **keys: Any
-    ) -> TextJob:
+    ) -> TextRequest:
         sample = self._sample_keys(seed, keys)
         stops = [stop] if isinstance(stop, str) else list(stop or ())
         if "" in stops:
@@ -147,7 +147,7 @@ class Model:
             ids = task.encode_prompt(prompt.encode().decode())
         except UnicodeError:
             raise UserError("the prompt is not valid UTF-8; convert it first") from None
-        return TextJob(
+        return TextRequest(
             task.tokenizer, task.prompt(ids, sample.max_tokens), Sampler.from_config(sample), seed, stops
         )
 

@@ -27,7 +27,7 @@ def pack_for_batches(model: Transformer) -> None:
     if not (torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")):
         return
     for name, linear in _large_linears(model).items():
-        model.set_submodule(name, PackedLinear(linear))
+        model.set_submodule(name, MkldnnLinear(linear))
 
 
 def _large_linears(model: Transformer) -> dict[str, nn.Linear]:
@@ -38,7 +38,7 @@ def _large_linears(model: Transformer) -> dict[str, nn.Linear]:
     }
 
 
-class PackedLinear(nn.Module):
+class MkldnnLinear(nn.Module):
     def __init__(self, plain: nn.Linear) -> None:
         super().__init__()
         self.plain = plain

@@ -2,17 +2,17 @@
 
 import torch
 
-from raytrainer.generation.jobs import Job
+from raytrainer.generation.jobs import GenerationRequest
 from raytrainer.model.transformer import Transformer
 
 
 @torch.inference_mode()
-def run_uncached(model: Transformer, job: Job) -> None:
+def run_uncached(model: Transformer, request: GenerationRequest) -> None:
     """Reads the whole window again for each token."""
     device = next(model.parameters()).device
-    while not job.finish:
-        job.slide(model.arch.context)
-        window = {"inputs": torch.tensor(job.tokens[job.start :])}
-        window |= job.prompt.extra_inputs(job.tokens, job.start)
+    while not request.finish:
+        request.slide(model.arch.context)
+        window = {"inputs": torch.tensor(request.tokens[request.start :])}
+        window |= request.prompt.extra_inputs(request.tokens, request.start)
         hidden = model.hidden({name: part[None].to(device) for name, part in window.items()})
-        job.take_logits(len(job.tokens), model.head.logits(hidden[:, -1:])[0, 0].float().cpu())
+        request.take_logits(len(request.tokens), model.head.logits(hidden[:, -1:])[0, 0].float().cpu())

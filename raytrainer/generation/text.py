@@ -4,13 +4,13 @@ import codecs
 from collections.abc import Sequence
 from typing import Any
 
-from raytrainer.generation.jobs import Finish, Job, Seed
+from raytrainer.generation.jobs import Finish, GenerationRequest, Seed
 from raytrainer.generation.sampling import Sampler
 from raytrainer.tasks.prompts import Prompt
 from raytrainer.tokenizers.text import TextTokenizer
 
 
-class TextJob(Job):
+class TextRequest(GenerationRequest):
     def __init__(
         self,
         tokenizer: TextTokenizer,

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Self
 
-from raytrainer.config import Config, settle
+from raytrainer.config import Config, resolve_defaults
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Architecture:
 
     @classmethod
     def from_config(cls, config: Config, vocab_size: int) -> Self:
-        keys = settle(config).nested()["model"]
+        keys = resolve_defaults(config).nested()["model"]
         del keys["style"], keys["size"]
         keys["kv_heads"] = keys["kv_heads"] or keys["heads"]
         keys["head_size"] = keys["head_size"] or keys["width"] // keys["heads"]

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raytrainer.model.ends import Batch, Score
-from raytrainer.model.layers import Linear, Table
+from raytrainer.model.ends import Batch, LossOutput
+from raytrainer.model.layers import Embedding, Linear
 from raytrainer.model.losses import IGNORE, head_loss
-from raytrainer.model.past import Past
+from raytrainer.model.past import AttentionContext
 
 UNUSED = 0
 """The row that adds nothing. It fills the positions that have fewer codes than others."""
@@ -18,9 +18,9 @@ class SummedEmbedding(nn.Module):
 
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
-        self.codes = Table(rows, width)
+        self.codes = Embedding(rows, width)
 
-    def forward(self, rows: Tensor, past: Past) -> Tensor:
+    def forward(self, rows: Tensor, ctx: AttentionContext) -> Tensor:
         """(B, T, codes) to (B, T, C)."""
         sums = F.embedding_bag(rows.flatten(0, 1), self.codes.weight, mode="sum", padding_idx=UNUSED)
         return sums.unflatten(0, rows.shape[:2])
@@ -42,7 +42,7 @@ class CodebookHeads(nn.Module):
         """(..., books, size): no pad can be sampled."""
         return self.out(hidden).unflatten(-1, (self.books, -1))[..., : self.size]
 
-    def forward(self, hidden: Tensor, batch: Batch) -> Score:
+    def forward(self, hidden: Tensor, batch: Batch) -> LossOutput:
         """A group for each codebook, weighted in training. `targets` are those of the last positions."""
         steps = batch["targets"].shape[1]
         hidden, targets = hidden[:, -steps:].flatten(0, 1), batch["targets"].flatten(0, 1).T.contiguous()
@@ -53,4 +53,4 @@ class CodebookHeads(nn.Module):
             else head_loss(hidden, head[: self.size], wanted)
             for head, wanted, weight in zip(heads, targets, self.loss_weights, strict=True)
         ]
-        return Score(torch.stack(losses), (targets != IGNORE).sum(1))
+        return LossOutput(torch.stack(losses), (targets != IGNORE).sum(1))

@@ -10,7 +10,7 @@ from torch import Tensor
 LONGEST_PLAIN_ATTENTION = 256
 
 
-def applies_to(x: Tensor) -> bool:
+def is_eager_cpu_training(x: Tensor) -> bool:
     """Only eager training gains: the compiler fuses the plain forms itself."""
     return x.is_cpu and x.requires_grad and not torch.compiler.is_compiling()
 
@@ -21,13 +21,13 @@ def has_bfloat16_products() -> bool:
     return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
-def attends_faster(values: Tensor) -> bool:
+def prefers_matmul_attention(values: Tensor) -> bool:
     """On short windows in bfloat16, two plain products take half the time of torch's flash kernel."""
     short = values.shape[2] <= LONGEST_PLAIN_ATTENTION
-    return applies_to(values) and values.dtype == torch.bfloat16 and short
+    return is_eager_cpu_training(values) and values.dtype == torch.bfloat16 and short
 
 
-def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None) -> Tensor:
+def matmul_attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None) -> Tensor:
     """Each is (B, its heads, T, D). `visible` is (B, 1, T, T), or None for all earlier positions."""
     _, heads, length, size = queries.shape
     if visible is None:
@@ -38,7 +38,7 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | N
     return scores.add_(torch.where(visible, 0, -math.inf).to(scores.dtype)).softmax(-1) @ values
 
 
-class RMSNorm(torch.autograd.Function):
+class CPURMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
@@ -57,7 +57,7 @@ class RMSNorm(torch.autograd.Function):
         return centred.add_((upstream @ weight)[..., None].mul_(scale).div_(len(weight))), weight_grad, None
 
 
-class SquaredReLU(torch.autograd.Function):
+class CPUSquaredReLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         positive = x.relu()

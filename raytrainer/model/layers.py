@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from raytrainer.model import cpu_kernels, kernels
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.dropout import dropout
-from raytrainer.model.past import Past
+from raytrainer.model.past import AttentionContext
 
 Rotation = tuple[Tensor, Tensor]
 """Cosines and signed sines, each (B or 1, 1, T, D)."""
@@ -18,7 +18,7 @@ class Linear(nn.Linear):
         """Left empty: `initialize` or a checkpoint fills it, and torch's own start is slow."""
 
 
-class Table(nn.Embedding):
+class Embedding(nn.Embedding):
     def reset_parameters(self) -> None:
         """Left empty, like `Linear`."""
 
@@ -30,8 +30,8 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        if cpu_kernels.applies_to(x):
-            return cpu_kernels.RMSNorm.apply(x.float(), self.weight.float(), self.eps)
+        if cpu_kernels.is_eager_cpu_training(x):
+            return cpu_kernels.CPURMSNorm.apply(x.float(), self.weight.float(), self.eps)
         return kernels.rms_norm(x, self.weight, self.eps)
 
 
@@ -78,8 +78,8 @@ class TokenShift(nn.Module):
         self.mix = nn.Parameter(torch.linspace(0, 1, width))
         self.site = site
 
-    def forward(self, x: Tensor, past: Past) -> Tensor:
-        (before,) = past.earlier(self.site, x, 1)
+    def forward(self, x: Tensor, ctx: AttentionContext) -> Tensor:
+        (before,) = ctx.earlier(self.site, x, 1)
         return torch.lerp(x, before, self.mix.to(x.dtype))
 
 
@@ -93,12 +93,12 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(arch.head_size, arch.norm_eps) if arch.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(arch.head_size, arch.norm_eps) if arch.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, rotation: Rotation | None, past: Past) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation | None, ctx: AttentionContext) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_size)).split(self.head_counts, dim=2)
         q, k, v = (part.transpose(1, 2) for part in (self.q_norm(q), self.k_norm(k), v))  # (B, heads, T, D)
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
-        y = past.attend(self.layer, q, k, v)
+        y = ctx.attend(self.layer, q, k, v)
         return self.out(y.transpose(1, 2).flatten(2))
 
 
@@ -113,7 +113,11 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.up(x)
         if self.kind == "relu2":
-            x = cpu_kernels.SquaredReLU.apply(x) if cpu_kernels.applies_to(x) else F.relu(x).square()
+            x = (
+                cpu_kernels.CPUSquaredReLU.apply(x)
+                if cpu_kernels.is_eager_cpu_training(x)
+                else F.relu(x).square()
+            )
         elif self.kind == "gelu":
             x = F.gelu(x, approximate="tanh")
         else:
@@ -132,12 +136,14 @@ class Block(nn.Module):
         self.mlp_shift = TokenShift(arch.width, f"mlp{layer}") if arch.token_shift else None
         self.mlp = MLP(arch)
 
-    def forward(self, x: Tensor, rotation: Rotation | None, noise: Tensor | None, past: Past) -> Tensor:
+    def forward(
+        self, x: Tensor, rotation: Rotation | None, noise: Tensor | None, ctx: AttentionContext
+    ) -> Tensor:
         y = self.attention_norm(x)
         if self.attention_shift is not None:
-            y = self.attention_shift(y, past)
-        x = x + dropout(self.attention(y, rotation, past), self.dropout, noise, site=2 * self.layer + 1)
+            y = self.attention_shift(y, ctx)
+        x = x + dropout(self.attention(y, rotation, ctx), self.dropout, noise, site=2 * self.layer + 1)
         y = self.mlp_norm(x)
         if self.mlp_shift is not None:
-            y = self.mlp_shift(y, past)
+            y = self.mlp_shift(y, ctx)
         return x + dropout(self.mlp(y), self.dropout, noise, site=2 * self.layer + 2)

@@ -21,7 +21,10 @@ class LazyTensors(Mapping[str, Tensor]):
     def of(cls, tensors: Mapping[str, Tensor]) -> "LazyTensors":
         if isinstance(tensors, LazyTensors):
             return tensors
-        return cls(cut({name: tuple(tensor.shape) for name, tensor in tensors.items()}), tensors.__getitem__)
+        return cls(
+            split_into_pieces({name: tuple(tensor.shape) for name, tensor in tensors.items()}),
+            tensors.__getitem__,
+        )
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -46,7 +49,7 @@ class LazyTensors(Mapping[str, Tensor]):
         return sum(map(len, self.pieces))
 
 
-def cut(shapes: Shapes, workers: int = 1) -> list[Shapes]:
+def split_into_pieces(shapes: Shapes, workers: int = 1) -> list[Shapes]:
     """Runs of whole tensors: 64 MB at most, but for a larger tensor, and small enough to share out."""
     limit = min(PIECE_VALUES, math.ceil(sum(map(math.prod, shapes.values())) / workers))
     pieces: list[dict[str, tuple[int, ...]]] = []

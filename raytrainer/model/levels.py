@@ -5,21 +5,21 @@ import torch
 from torch import Tensor
 
 from raytrainer.model.architecture import Architecture
-from raytrainer.model.ends import Batch, Score, TokenHead
+from raytrainer.model.ends import Batch, LMHead, LossOutput
 from raytrainer.model.losses import IGNORE, head_loss
-from raytrainer.tokenizers.audio.layout import SEPARATOR_LEVEL, Layout
+from raytrainer.tokenizers.audio.layout import SEPARATOR_LEVEL, CodecLayout
 
 
-class LevelHead(TokenHead):
+class LevelHead(LMHead):
     """It trains only on picked positions. If `restricted`, each softmax is over one level's codes."""
 
-    def __init__(self, arch: Architecture, layout: Layout, restricted: bool) -> None:
+    def __init__(self, arch: Architecture, layout: CodecLayout, restricted: bool) -> None:
         super().__init__(arch)
         self.layout, self.restricted = layout, restricted
         levels = [layout.ids_of(level) for level in range(layout.levels)]
         self._ids = [(ids.start, ids.stop) for ids in levels] if restricted else [(0, arch.vocab_rows)]
 
-    def forward(self, hidden: Tensor, batch: Batch) -> Score:
+    def forward(self, hidden: Tensor, batch: Batch) -> LossOutput:
         """In evaluation the score is (chunks, levels), with the separator last if it is scored."""
         if not self.training:
             parts = (hidden, batch["targets"], batch["levels"])
@@ -32,10 +32,10 @@ class LevelHead(TokenHead):
             scored = wanted != IGNORE
             codes = torch.where(scored, wanted - start, IGNORE)
             loss = head_loss(hidden.index_select(0, picked), self.out.weight[start:stop], codes)
-            scores.append(Score(loss, scored.sum()))
+            scores.append(LossOutput(loss, scored.sum()))
         return _stacked(scores)
 
-    def _by_level(self, hidden: Tensor, targets: Tensor, levels: Tensor) -> Score:
+    def _by_level(self, hidden: Tensor, targets: Tensor, levels: Tensor) -> LossOutput:
         scores = []
         for level in [*range(self.layout.levels), *([] if self.restricted else [SEPARATOR_LEVEL])]:
             ids = self.layout.ids_of(level) if self.restricted else range(self.vocab_size)
@@ -43,15 +43,15 @@ class LevelHead(TokenHead):
             loss = head_loss(
                 hidden[scored], self.out.weight[ids.start : ids.stop], targets[scored] - ids.start
             )
-            scores.append(Score(loss, scored.sum()))
+            scores.append(LossOutput(loss, scored.sum()))
         return _stacked(scores)
 
 
-def pick(wanted: np.ndarray, levels: np.ndarray, layout: Layout, restricted: bool) -> dict[str, Tensor]:
+def pick(wanted: np.ndarray, levels: np.ndarray, layout: CodecLayout, restricted: bool) -> dict[str, Tensor]:
     """For each softmax, its flat places among `wanted` (B, T). Searching on a GPU would stall the host."""
     masks = [wanted & (levels == level) for level in range(layout.levels)] if restricted else [wanted]
     return {f"picked_{softmax}": torch.from_numpy(np.flatnonzero(mask)) for softmax, mask in enumerate(masks)}
 
 
-def _stacked(scores: list[Score]) -> Score:
-    return Score(*map(torch.stack, zip(*scores, strict=True)))
+def _stacked(scores: list[LossOutput]) -> LossOutput:
+    return LossOutput(*map(torch.stack, zip(*scores, strict=True)))

@@ -9,7 +9,7 @@ from torch import Tensor
 from raytrainer.model import cpu_kernels
 
 
-class Past(Protocol):
+class AttentionContext(Protocol):
     """What lies before each of T new tokens in B sequences."""
 
     @property
@@ -23,7 +23,7 @@ class Past(Protocol):
         """`x` (B, T, ...) as this site saw it 1 to `count` positions before; zeros before the start."""
 
 
-class WholeWindows:
+class FullSequenceContext:
     """The past of windows that are read at once. Each of their `documents` is read as if it stood alone."""
 
     def __init__(self, inputs: Tensor, documents: Tensor | None = None) -> None:
@@ -34,8 +34,8 @@ class WholeWindows:
             self.positions, self._visible = visible.sum(-1) - 1, visible[:, None]
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        if cpu_kernels.attends_faster(values):
-            return cpu_kernels.attention(queries, keys, values, self._visible)
+        if cpu_kernels.prefers_matmul_attention(values):
+            return cpu_kernels.matmul_attention(queries, keys, values, self._visible)
         shares_keys = queries.shape[1] != keys.shape[1]
         return F.scaled_dot_product_attention(
             queries, keys, values, self._visible, is_causal=self._visible is None, enable_gqa=shares_keys

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from raytrainer.config import Config
 from raytrainer.model.architecture import Architecture
-from raytrainer.model.lazy import LazyTensors, Shapes, cut
+from raytrainer.model.lazy import LazyTensors, Shapes, split_into_pieces
 from raytrainer.storage import MANIFEST, Folder
 from raytrainer.storage.formats import MODEL
 from raytrainer.storage.manifest import checksum, read_checked
@@ -19,7 +19,7 @@ from raytrainer.tokenizers.base import Tokenizer
 WEIGHTS, OPTIMIZER = "weights", "optimizer"
 
 
-class Written(NamedTuple):
+class TensorFile(NamedTuple):
     """What the manifest says of one file of tensors."""
 
     checksum: str
@@ -49,9 +49,9 @@ class StoredModel:
         }
         self.commit(folder, written, **fields)
 
-    def commit(self, folder: Folder, written: Mapping[str, Written], **fields: Any) -> None:
+    def commit(self, folder: Folder, written: Mapping[str, TensorFile], **fields: Any) -> None:
         """Add the tokenizer and the manifest to files of tensors that are there already."""
-        entry, files = stored_tokenizers.pack(self.tokenizer)
+        entry, files = stored_tokenizers.pack_tokenizer(self.tokenizer)
         about = {"step": self.step, "config": self.config.nested(), "tokenizer": entry, **fields}
         about["tensors"] = {file: record.shapes for file, record in written.items()}
         MODEL.commit(folder, files, about, {file: record.checksum for file, record in written.items()})
@@ -78,20 +78,22 @@ class StoredModel:
 
 
 def read_tokenizer(folder: Folder, manifest: Mapping[str, Any]) -> Tokenizer:
-    return stored_tokenizers.unpack(manifest["tokenizer"], lambda name: read_checked(folder, manifest, name))
+    return stored_tokenizers.unpack_tokenizer(
+        manifest["tokenizer"], lambda name: read_checked(folder, manifest, name)
+    )
 
 
 def plan_files(part: str, shapes: Shapes, workers: int = 1) -> dict[str, Shapes]:
     return {
         f"{part}{f'-{number + 1}' if number else ''}.safetensors": piece
-        for number, piece in enumerate(cut(shapes, workers))
+        for number, piece in enumerate(split_into_pieces(shapes, workers))
     }
 
 
-def write_tensors(folder: Folder, file: str, tensors: Mapping[str, Tensor]) -> Written:
+def write_tensors(folder: Folder, file: str, tensors: Mapping[str, Tensor]) -> TensorFile:
     content = safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()})
     folder.write(file, content)
-    return Written(checksum(content), {name: tuple(tensor.shape) for name, tensor in tensors.items()})
+    return TensorFile(checksum(content), {name: tuple(tensor.shape) for name, tensor in tensors.items()})
 
 
 def _stored_tensors(folder: Folder, manifest: Mapping[str, Any], part: str) -> LazyTensors:

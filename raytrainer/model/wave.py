@@ -7,14 +7,14 @@ from torch import Tensor, nn
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.ends import Batch
 from raytrainer.model.layers import Linear
-from raytrainer.model.past import Past, WholeWindows
+from raytrainer.model.past import AttentionContext, FullSequenceContext
 from raytrainer.model.transformer import Transformer
 
 ABSENT = -1
 """Fills the `previous` of a window that has no block before it."""
 
 
-class Join(nn.Module):
+class TreeLayer(nn.Module):
     """One layer of the tree: (B, T, C) to (B, T / fan_in, C)."""
 
     def __init__(self, arch: Architecture, fan_in: int, length: int) -> None:
@@ -34,21 +34,21 @@ class WaveTransformer(Transformer):
 
     def __init__(self, arch: Architecture, fan_in: int) -> None:
         super().__init__(arch)
-        joins = [Join(arch, fan_in, arch.context)]
+        joins = [TreeLayer(arch, fan_in, arch.context)]
         while joins[-1].length > 1:
-            joins.append(Join(arch, fan_in, joins[-1].length))
+            joins.append(TreeLayer(arch, fan_in, joins[-1].length))
         self.tree = nn.Sequential(*joins)
         self.mix = nn.Parameter(torch.zeros(1))
 
     def condition(self, extras: Batch) -> Batch:
         previous = extras["previous"]
-        x = self.embed(previous.clamp(min=0), WholeWindows(previous))
+        x = self.embed(previous.clamp(min=0), FullSequenceContext(previous))
         if self.positions is not None:
             x = x + self.positions.weight
         # An absent block is summarised too and given no share, so every step reaches every weight.
         return {"summary": self.tree(x), "share": self.mix * (previous[:, :1, None] != ABSENT)}
 
-    def residual(self, batch: Batch, cache: Past | None = None) -> Tensor:
+    def residual(self, batch: Batch, cache: AttentionContext | None = None) -> Tensor:
         x = super().residual(batch, cache)
         before = batch if "summary" in batch else self.condition(batch)
         return torch.lerp(x, before["summary"].to(x.dtype), before["share"].to(x.dtype))
@@ -61,6 +61,6 @@ class WaveTransformer(Transformer):
         spared = sum(
             join.linear.weight.numel() * (1 - join.length / self.arch.context)
             for join in self.tree
-            if isinstance(join, Join)
+            if isinstance(join, TreeLayer)
         )
         return super().flops_per_token() - round(6 * spared)

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from raytrainer.reporting.curves import COLOURS, Chart, Curve, Pen, Scale, colour_of, scale_for
-from raytrainer.reporting.records import Record
+from raytrainer.reporting.records import RunRecord
 
 _STRETCHES, _LEAST_STRETCHES = 2000, 200
 _LEARNING_RATE = Scale(from_zero=True)
 _SPEED, _MFU = Scale(from_zero=True, format=".3~s"), Scale(from_zero=True, format=".3~p")
 
 
-def charts_of(runs: Sequence[Record]) -> list[Chart]:
+def charts_of(runs: Sequence[RunRecord]) -> list[Chart]:
     stretches = max(_LEAST_STRETCHES, _STRETCHES // len(runs))
     pens = [Pen(run, colour_of(number), stretches) for number, run in enumerate(runs)]
     charts = _alone(pens[0]) if len(pens) == 1 else _overlaid(pens)
@@ -58,7 +58,7 @@ def _overlaid(pens: Sequence[Pen]) -> Iterator[Chart]:
     yield Chart("MFU", _each([pen.noisy("speed/mfu") for pen in pens]), _MFU)
 
 
-def _parts_of_loss(run: Record) -> dict[str, dict[str, str]]:
+def _parts_of_loss(run: RunRecord) -> dict[str, dict[str, str]]:
     """The validation losses that a task or a mixture adds: by the title of a chart, each key's label."""
     columns = run.metrics.columns
     charts: dict[str, dict[str, str]] = defaultdict(dict)

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from raytrainer.reporting.records import Record
+from raytrainer.reporting.records import RunRecord
 from raytrainer.reporting.thinning import extremes, trend
 
 COLOURS = ("#2f6fde", "#e8792b", "#1f9d74", "#b455c9", "#d6455d", "#17a2b8", "#a68a1c", "#8a6a55")
@@ -87,7 +87,7 @@ class Chart:
 class Pen:
     """Draws one run, with `stretches` as its resolution."""
 
-    run: Record
+    run: RunRecord
     colour: str
     stretches: int
 

@@ -12,7 +12,7 @@ _RETURNS = (*_STARTS, "rollback", "reset", "exploit")
 
 
 @dataclass
-class Happening:
+class LoggedEvent:
     time: float
     step: int | None
     kind: str
@@ -22,12 +22,12 @@ class Happening:
     """The run went back to before it, and its step's metrics were dropped."""
 
 
-def read_events(folder: Folder) -> list[Happening]:
-    events: list[Happening] = []
-    standing: list[tuple[int, Happening]] = []
+def read_events(folder: Folder) -> list[LoggedEvent]:
+    events: list[LoggedEvent] = []
+    standing: list[tuple[int, LoggedEvent]] = []
     started = False
     for line in sound_lines(folder.read(EVENTS) if folder.has(EVENTS) else b""):
-        event = Happening(line.get("time", 0), line.get("step"), line.get("kind", ""), line.get("text", ""))
+        event = LoggedEvent(line.get("time", 0), line.get("step"), line.get("kind", ""), line.get("text", ""))
         if event.kind in _RETURNS and event.step is not None:
             while standing and standing[-1][0] > event.step:
                 standing.pop()[1].undone = True

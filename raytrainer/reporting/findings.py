@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from raytrainer.reporting.records import ACTIVITIES, Record
+from raytrainer.reporting.records import ACTIVITIES, RunRecord
 from raytrainer.reporting.thinning import trend
 from raytrainer.reporting.words import amount, counted, duration
 
@@ -29,14 +29,14 @@ class Finding(NamedTuple):
     detail: str
 
 
-def of_run(run: Record) -> list[Finding]:
+def of_run(run: RunRecord) -> list[Finding]:
     """The gravest first."""
     rules = (_ending, _learning, _guards, _spike, _time_sinks, _slowdown)
     order = ("bad", "warning", "good", "note")
     return sorted((found for rule in rules for found in rule(run)), key=lambda found: order.index(found.tone))
 
 
-def of_overlay(runs: Sequence[Record]) -> list[Finding]:
+def of_overlay(runs: Sequence[RunRecord]) -> list[Finding]:
     troubles = [
         found._replace(headline=f"{run.name}: {found.headline}")
         for run in runs
@@ -46,7 +46,7 @@ def of_overlay(runs: Sequence[Record]) -> list[Finding]:
     return [*_contest(runs), *sorted(troubles, key=lambda found: found.tone != "bad")]
 
 
-def _ending(run: Record) -> Iterator[Finding]:
+def _ending(run: RunRecord) -> Iterator[Finding]:
     status = run.status
     where = f"step {status.step:,} of {status.steps:,}"
     command = f"raytrainer resume {shlex.quote(run.folder.as_typed())}"
@@ -64,7 +64,7 @@ def _ending(run: Record) -> Iterator[Finding]:
         )
 
 
-def _learning(run: Record) -> Iterator[Finding]:
+def _learning(run: RunRecord) -> Iterator[Finding]:
     steps, losses = run.validations
     if len(losses) < 2 or losses.min() <= 0:
         return
@@ -104,14 +104,14 @@ def _learning(run: Record) -> Iterator[Finding]:
             yield Finding("good", f"Best at step {steps[best]:,.0f}.", f"{fall}, and has stayed near that.")
 
 
-def _training_level(run: Record, step: float) -> float:
+def _training_level(run: RunRecord, step: float) -> float:
     """The median of the training losses logged nearest to a step."""
     steps, losses = run.metrics.series("train/loss")
     at, reach = int(np.searchsorted(steps, step)), max(1, len(steps) // 50)
     return float(np.median(losses[max(0, at - reach) : at + reach + 1])) if len(steps) else np.nan
 
 
-def _guards(run: Record) -> Iterator[Finding]:
+def _guards(run: RunRecord) -> Iterator[Finding]:
     nouns = {"rollback": "rollback", "skip": "skipped step", "panic": "panic"}
     acts = [counted(len(events), noun) for kind, noun in nouns.items() if (events := run.standing(kind))]
     scale = run.metrics.last("guard/lr_scale") or 1
@@ -124,7 +124,7 @@ def _guards(run: Record) -> Iterator[Finding]:
         yield Finding("note", f"{counted(len(restarts), 'restart')}.", detail)
 
 
-def _spike(run: Record) -> Iterator[Finding]:
+def _spike(run: RunRecord) -> Iterator[Finding]:
     """Each stretch is judged by the one before it, so that a steep fall is no spike."""
     steps, losses = run.metrics.series("train/loss")
     size, worst = max(5, len(losses) // 500), (_SPIKE_RATIO, -1, 0.0)
@@ -143,7 +143,7 @@ def _spike(run: Record) -> Iterator[Finding]:
         )
 
 
-def _time_sinks(run: Record) -> Iterator[Finding]:
+def _time_sinks(run: RunRecord) -> Iterator[Finding]:
     total = sum(run.seconds.values())
     for activity, (limit, remedy) in _TIME_SINKS.items():
         if run.seconds[activity] >= _SHORTEST_S and (share := run.seconds[activity] / total) >= limit:
@@ -152,7 +152,7 @@ def _time_sinks(run: Record) -> Iterator[Finding]:
             yield Finding("warning", headline, f"{spent} {remedy}")
 
 
-def _slowdown(run: Record) -> Iterator[Finding]:
+def _slowdown(run: RunRecord) -> Iterator[Finding]:
     steps, speeds = run.metrics.series("speed/tokens_per_s")
     if len(speeds) >= 20 and sum(run.seconds.values()) >= _SHORTEST_S:
         _, (*earlier, last) = trend(speeds, 4)
@@ -164,7 +164,7 @@ def _slowdown(run: Record) -> Iterator[Finding]:
             yield Finding("warning", f"It slowed down by {1 - last / usual:.0%}.", detail)
 
 
-def _contest(runs: Sequence[Record]) -> Iterator[Finding]:
+def _contest(runs: Sequence[RunRecord]) -> Iterator[Finding]:
     scored = sorted(((run.best[1], run) for run in runs if run.best), key=lambda pair: pair[0])
     if len(scored) < 2:
         return
@@ -185,6 +185,6 @@ def _contest(runs: Sequence[Record]) -> Iterator[Finding]:
     yield Finding("good", f"{winner.name} has the lowest validation loss.", detail)
 
 
-def _tokens_to_reach(run: Record, loss: float) -> float:
+def _tokens_to_reach(run: RunRecord, loss: float) -> float:
     rows = run.metrics.rows("val/loss")
     return float(run.metrics.at("data/tokens", rows)[np.argmax(run.metrics.at("val/loss", rows) <= loss)])

@@ -17,7 +17,7 @@ _CHUNK_BYTES = 2**24
 
 
 @dataclass(frozen=True)
-class Metrics:
+class MetricsTable:
     columns: dict[str, np.ndarray]
     """By key, with NaN where a line has no finite value."""
 

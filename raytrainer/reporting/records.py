@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from raytrainer.reporting.events import Happening, read_events
-from raytrainer.reporting.metrics import Metrics
+from raytrainer.reporting.events import LoggedEvent, read_events
+from raytrainer.reporting.metrics import MetricsTable
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import committed
 from raytrainer.training.run_folder import RunState, is_running, read_config
@@ -25,15 +25,15 @@ ACTIVITIES = {
 
 
 @dataclass(frozen=True)
-class Record:
+class RunRecord:
     name: str
     folder: Folder
     status: RunStatus
     config: dict[str, Any]
     """By dotted key."""
     data_fingerprint: str
-    metrics: Metrics
-    events: list[Happening]
+    metrics: MetricsTable
+    events: list[LoggedEvent]
 
     @classmethod
     def read(cls, folder: Folder, name: str) -> Self:
@@ -42,7 +42,13 @@ class Record:
         config = {f"{section}.{key}": value for section in nested for key, value in nested[section].items()}
         status = read_status(folder, is_running(folder))
         return cls(
-            name, folder, status, config, state.data_fingerprint, Metrics.read(folder), read_events(folder)
+            name,
+            folder,
+            status,
+            config,
+            state.data_fingerprint,
+            MetricsTable.read(folder),
+            read_events(folder),
         )
 
     @cached_property
@@ -71,7 +77,7 @@ class Record:
         }
         return seconds | {"train": max(0.0, seconds["train"] - seconds["data_wait"])}
 
-    def standing(self, kind: str) -> list[Happening]:
+    def standing(self, kind: str) -> list[LoggedEvent]:
         """The events of one kind at steps that the curves show."""
         return [
             event

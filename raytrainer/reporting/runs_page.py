@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from raytrainer.reporting import findings, tables
 from raytrainer.reporting.charts import charts_of
 from raytrainer.reporting.curves import colour_of
-from raytrainer.reporting.records import Record, distinct_names
+from raytrainer.reporting.records import RunRecord, distinct_names
 from raytrainer.reporting.rendering import render
 from raytrainer.reporting.samples import gallery
 from raytrainer.storage import Folder
 
 
 def runs_page(folders: Sequence[Folder]) -> bytes:
-    runs = list(map(Record.read, folders, distinct_names(folders)))
+    runs = list(map(RunRecord.read, folders, distinct_names(folders)))
     alone = len(runs) == 1
     views = [
         {

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
-from raytrainer.reporting.records import Record
+from raytrainer.reporting.records import RunRecord
 from raytrainer.reporting.thinning import spread
 from raytrainer.training.run_folder import SAMPLES
 
@@ -17,7 +17,7 @@ _VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"
 
 
 @dataclass(frozen=True)
-class Sample:
+class GalleryItem:
     step: int
     name: str
     parts: dict[str, str]
@@ -26,11 +26,11 @@ class Sample:
 
 @dataclass(frozen=True)
 class Gallery:
-    samples: list[Sample]
+    samples: list[GalleryItem]
     left_out: int
 
 
-def gallery(run: Record, runs: int = 1) -> Gallery:
+def gallery(run: RunRecord, runs: int = 1) -> Gallery:
     """A run that shares the page with others shows only its last samples."""
     folder = run.folder / SAMPLES
     files: dict[tuple[int, str], dict[str, int]] = defaultdict(dict)
@@ -40,7 +40,7 @@ def gallery(run: Record, runs: int = 1) -> Gallery:
     sizes = {sample: sum(parts.values()) for sample, parts in files.items()}
     chosen = _within(sizes, _MOST_STEPS if runs == 1 else 1, _MOST_BYTES // runs)
     samples = [
-        Sample(*sample, dict(_embedded(file, folder.read(file)) for file in files[sample]))
+        GalleryItem(*sample, dict(_embedded(file, folder.read(file)) for file in files[sample]))
         for sample in chosen
     ]
     return Gallery(samples, len(files) - len(samples))

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from raytrainer.config import Config, settle
+from raytrainer.config import Config, resolve_defaults
 from raytrainer.reporting.curves import COLOURS, GREY, Chart, Curve, Pen, Scale, Style, scale_for
 from raytrainer.reporting.findings import Finding
-from raytrainer.reporting.records import Record
+from raytrainer.reporting.records import RunRecord
 from raytrainer.reporting.rendering import render
 from raytrainer.reporting.tables import Figure, shared_keys
 from raytrainer.reporting.words import amount, counted, duration, energy
@@ -14,7 +14,7 @@ from raytrainer.storage.formats import RUN
 from raytrainer.sweeps import population
 from raytrainer.sweeps.findings import edge_warnings
 from raytrainer.sweeps.importance import importance
-from raytrainer.sweeps.ledger import Ledger
+from raytrainer.sweeps.ledger import SweepState
 from raytrainer.sweeps.space import Interval, Options, Space, default_space, listed, parse_space, show
 from raytrainer.sweeps.table import tally
 from raytrainer.sweeps.trials import Trial, best_of, ranked
@@ -23,15 +23,19 @@ _MOST_CURVES, _COLOURED, _STRETCHES = 100, 5, 100
 
 
 def sweep_page(folder: Folder) -> bytes:
-    ledger = Ledger.read(folder)
-    config = Config().with_values(ledger.config)
-    space = default_space(settle(config)) if config.tune.space is None else parse_space(config.tune.space)
-    trials, metric = ranked(ledger.trials), config.tune.metric
+    sweep_state = SweepState.read(folder)
+    config = Config().with_values(sweep_state.config)
+    space = (
+        default_space(resolve_defaults(config))
+        if config.tune.space is None
+        else parse_space(config.tune.space)
+    )
+    trials, metric = ranked(sweep_state.trials), config.tune.metric
     # The members of a population are independent trials only until the first replacement.
     independent = population.first_round(trials) if config.tune.search == "pbt" else trials
     shares = importance(space, independent)
     runs = {
-        trial.name: Record.read(folder / trial.name, trial.name)
+        trial.name: RunRecord.read(folder / trial.name, trial.name)
         for trial in trials
         if (folder / trial.name).has(RUN.file)
     }
@@ -56,7 +60,7 @@ def sweep_page(folder: Folder) -> bytes:
             )
             for trial in trials
         ],
-        config=list(shared_keys([settle(config).flat()])),
+        config=list(shared_keys([resolve_defaults(config).flat()])),
     )
 
 
@@ -68,7 +72,7 @@ def _colours(trials: Sequence[Trial]) -> dict[str, str]:
     )
 
 
-def _figures(trials: Sequence[Trial], runs: Sequence[Record], metric: str) -> dict[str, Figure]:
+def _figures(trials: Sequence[Trial], runs: Sequence[RunRecord], metric: str) -> dict[str, Figure]:
     best, states = best_of(trials), [run.status for run in runs]
     estimated = any(status.kwh_estimated for status in states)
     return {
@@ -114,7 +118,7 @@ def _findings(
 
 
 def _progress(
-    trials: Sequence[Trial], runs: dict[str, Record], colours: dict[str, str], metric: str
+    trials: Sequence[Trial], runs: dict[str, RunRecord], colours: dict[str, str], metric: str
 ) -> Iterator[Chart]:
     shown = [trial for rank, trial in enumerate(trials) if rank < _MOST_CURVES or trial.baseline]
     held_out: list[Curve] = []

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raytrainer.config import Config, settle
-from raytrainer.reporting.events import Happening
-from raytrainer.reporting.records import ACTIVITIES, Record
+from raytrainer.config import Config, resolve_defaults
+from raytrainer.reporting.events import LoggedEvent
+from raytrainer.reporting.records import ACTIVITIES, RunRecord
 from raytrainer.reporting.words import amount, duration, energy
 
 _MOST_EVENTS = 200
@@ -21,7 +21,7 @@ class Figure(NamedTuple):
     note: str = ""
 
 
-class Share(NamedTuple):
+class TimeShare(NamedTuple):
     activity: str
     label: str
     share: float
@@ -30,10 +30,10 @@ class Share(NamedTuple):
 
 class EventRow(NamedTuple):
     time: str
-    event: Happening
+    event: LoggedEvent
 
 
-def figures(run: Record) -> dict[str, Figure]:
+def figures(run: RunRecord) -> dict[str, Figure]:
     status, metrics, nothing = run.status, run.metrics, Figure("-")
     speeds, mfus = (metrics.series(key)[1] for key in ("speed/tokens_per_s", "speed/mfu"))
     best = nothing
@@ -54,22 +54,22 @@ def figures(run: Record) -> dict[str, Figure]:
     }
 
 
-def time_shares(run: Record) -> list[Share]:
+def time_shares(run: RunRecord) -> list[TimeShare]:
     total = sum(run.seconds.values())
     return [
-        Share(activity, ACTIVITIES[activity], seconds / total, duration(seconds))
+        TimeShare(activity, ACTIVITIES[activity], seconds / total, duration(seconds))
         for activity, seconds in run.seconds.items()
         if total
     ]
 
 
-def description(run: Record) -> list[str]:
+def description(run: RunRecord) -> list[str]:
     """What the run last said of its model and its data."""
     said = {event.kind.replace("restart", "start"): event.text for event in run.events}
     return [said[kind].replace("going on with", "training", 1) for kind in ("start", "data") if kind in said]
 
 
-def event_rows(run: Record) -> list[EventRow]:
+def event_rows(run: RunRecord) -> list[EventRow]:
     """Of very many, the newest, though the routine acts of guards give way to all others."""
     events = run.events
     kept = sorted(range(len(events)), key=lambda at: (events[at].kind not in _FREQUENT, at))[-_MOST_EVENTS:]
@@ -79,7 +79,7 @@ def event_rows(run: Record) -> list[EventRow]:
     ]
 
 
-def differing_keys(runs: Sequence[Record]) -> dict[str, list[str]]:
+def differing_keys(runs: Sequence[RunRecord]) -> dict[str, list[str]]:
     keys = dict.fromkeys(key for run in runs for key in run.config if key != "run.dir")
     rows = {key: [written(run.config.get(key)) for run in runs] for key in keys}
     return {key: values for key, values in rows.items() if len(set(values)) > 1}
@@ -87,7 +87,7 @@ def differing_keys(runs: Sequence[Record]) -> dict[str, list[str]]:
 
 def shared_keys(configs: Sequence[dict[str, Any]]) -> Iterator[tuple[str, str, bool]]:
     """Each key on which all agree, its value, and whether that differs from the default."""
-    defaults = settle(Config()).flat()
+    defaults = resolve_defaults(Config()).flat()
     for key, value in configs[0].items():
         if all(written(config.get(key)) == written(value) for config in configs):
             yield key, written(value), written(value) != written(defaults.get(key))

@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric
 from raytrainer.serving import responses
 from raytrainer.serving.audio import audio_routes
 from raytrainer.serving.errors import add_error_handlers
-from raytrainer.serving.gate import Gate
+from raytrainer.serving.gate import AuthMiddleware
 from raytrainer.serving.intake import require_model
 from raytrainer.serving.metrics import metrics_page
 from raytrainer.serving.pages import add_playground
@@ -44,7 +44,7 @@ def create_app(
 
     app = FastAPI(title="raytrainer", version=version("raytrainer"), lifespan=lifespan, redoc_url=None)
     add_error_handlers(app)
-    app.add_middleware(Gate, key_digest, service.settings, service.metrics)
+    app.add_middleware(AuthMiddleware, key_digest, service.settings, service.metrics)
     documented_key = [Depends(HTTPBearer(auto_error=False))] if key_digest else []  # the gate checks it
     for routes in (_openai_routes(service), audio_routes(service)):
         app.include_router(routes, dependencies=documented_key, responses=_ERRORS)

@@ -11,8 +11,8 @@ from starlette.types import Receive, Scope, Send
 from typing_extensions import TypedDict
 
 from raytrainer.errors import UserError
-from raytrainer.generation.jobs import Job
-from raytrainer.serving.batcher import Order
+from raytrainer.generation.jobs import GenerationRequest
+from raytrainer.serving.batcher import RequestGroup
 from raytrainer.serving.errors import ApiError
 from raytrainer.serving.gate import UPLOAD_PATH
 from raytrainer.serving.intake import require_model
@@ -67,8 +67,8 @@ def audio_routes(service: Service) -> APIRouter:
         served = service.served
         _require_servable(served, request, form)
         async with codec_calls:
-            job = await asyncio.to_thread(_job, served, form)
-        return _AudioReply(served, job, form.response_format, codec_calls)
+            sequence = await asyncio.to_thread(_sequence, served, form)
+        return _AudioReply(served, sequence, form.response_format, codec_calls)
 
     return routes
 
@@ -84,7 +84,7 @@ def _require_servable(served: ServedModel, request: Request, form: AudioForm) ->
     served.batcher.require_room(1)
 
 
-def _job(served: ServedModel, form: AudioForm) -> Job:
+def _sequence(served: ServedModel, form: AudioForm) -> GenerationRequest:
     model, limits = served.model, served.limits
     try:
         require_decodable(f"sound.{form.response_format}", model.sound_task.output_codec)
@@ -93,7 +93,7 @@ def _job(served: ServedModel, form: AudioForm) -> Job:
     upload = Upload(form.prompt_audio.file.read(), "prompt_audio") if form.prompt_audio else None
     options = form.model_dump(include={"seconds", "temperature", "top_k", "top_p", "min_p", "seed"})
     try:
-        return model.sound_job(
+        return model.sound_request(
             upload, max_source_seconds=limits.max_prompt_seconds, max_seconds=limits.max_seconds, **options
         )
     except UserError as error:
@@ -103,24 +103,26 @@ def _job(served: ServedModel, form: AudioForm) -> Job:
 class _AudioReply(Response):
     """Its job lives exactly as long as it is being sent, so a client that leaves frees its place."""
 
-    def __init__(self, served: ServedModel, job: Job, kind: str, codec_calls: asyncio.Semaphore) -> None:
+    def __init__(
+        self, served: ServedModel, sequence: GenerationRequest, kind: str, codec_calls: asyncio.Semaphore
+    ) -> None:
         super().__init__()
-        self._served, self._job, self._kind, self._codec_calls = served, job, kind, codec_calls
+        self._served, self._sequence, self._kind, self._codec_calls = served, sequence, kind, codec_calls
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        batcher, order = self._served.batcher, Order([self._job])
-        batcher.submit(order)
+        batcher, group = self._served.batcher, RequestGroup([self._sequence])
+        batcher.submit(group)
         try:
-            async for _ in order.progress():
+            async for _ in group.progress():
                 pass
         finally:
-            batcher.release(order)
+            batcher.release(group)
         async with self._codec_calls:
             response = await asyncio.to_thread(self._decoded)
         await response(scope, receive, send)
 
     def _decoded(self) -> Response:
-        sound = self._served.model.sound_task.sound(self._job.prompt, self._job.generated)
+        sound = self._served.model.sound_task.sound(self._sequence.prompt, self._sequence.generated)
         if self._kind != "json":
             return Response(sound.file(f"sound.{self._kind}"), media_type=_MEDIA_TYPES[self._kind])
         return JSONResponse(

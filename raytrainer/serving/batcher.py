@@ -7,14 +7,14 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 
 from raytrainer.generation.engine import Engine
-from raytrainer.generation.jobs import Finish, Job
+from raytrainer.generation.jobs import Finish, GenerationRequest
 from raytrainer.serving.errors import ApiError
-from raytrainer.serving.lanes import Lanes
-from raytrainer.serving.metrics import Metrics
+from raytrainer.serving.lanes import Scheduler
+from raytrainer.serving.metrics import ServerMetrics
 
 
 @dataclass(frozen=True)
-class Progress:
+class RequestOutput:
     """Where one job stood after a step. The job itself may be further by the time this is read."""
 
     choice: int
@@ -23,24 +23,28 @@ class Progress:
     finish: Finish | None
 
 
-class Order:
+class RequestGroup:
     """The jobs of one request."""
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        self.jobs = jobs
+    def __init__(self, sequences: Sequence[GenerationRequest]) -> None:
+        self.sequences = sequences
         self.placed = time.monotonic()
-        self._choices = {job: choice for choice, job in enumerate(jobs)}
-        self._progress: asyncio.Queue[Progress] = asyncio.Queue()
+        self._choices = {sequence: choice for choice, sequence in enumerate(sequences)}
+        self._progress: asyncio.Queue[RequestOutput] = asyncio.Queue()
 
-    def report(self, job: Job) -> None:
-        self._progress.put_nowait(Progress(self._choices[job], len(job.tokens), job.output_size, job.finish))
+    def report(self, sequence: GenerationRequest) -> None:
+        self._progress.put_nowait(
+            RequestOutput(
+                self._choices[sequence], len(sequence.tokens), sequence.output_size, sequence.finish
+            )
+        )
 
-    async def progress(self) -> AsyncIterator[Progress]:
+    async def progress(self) -> AsyncIterator[RequestOutput]:
         """Until every job has ended."""
-        open_jobs = len(self.jobs)
+        open_jobs = len(self.sequences)
         while open_jobs:
             progress = await self._progress.get()
-            if error := progress.finish and self.jobs[progress.choice].error:
+            if error := progress.finish and self.sequences[progress.choice].error:
                 raise ApiError.from_failure(error)
             open_jobs -= progress.finish is not None
             yield progress
@@ -48,11 +52,16 @@ class Order:
 
 class Batcher:
     def __init__(
-        self, engine: Engine, lanes: Lanes[Order], max_queue: int, thread: Executor, metrics: Metrics
+        self,
+        engine: Engine,
+        scheduler: Scheduler[RequestGroup],
+        max_queue: int,
+        thread: Executor,
+        metrics: ServerMetrics,
     ) -> None:
-        self._engine, self._lanes, self._thread, self._metrics = engine, lanes, thread, metrics
-        self.capacity = lanes.all_slots + max_queue
-        self._abandoned: list[Order] = []
+        self._engine, self._scheduler, self._thread, self._metrics = engine, scheduler, thread, metrics
+        self.capacity = scheduler.all_slots + max_queue
+        self._abandoned: list[RequestGroup] = []
         self._pump: asyncio.Task[None] | None = None
         self._failed_steps = 0
 
@@ -61,60 +70,62 @@ class Batcher:
         """After some errors a GPU works again only in a new process."""
         return self._failed_steps >= 3
 
-    def require_room(self, jobs: int) -> None:
-        if len(self._lanes) + jobs > self.capacity:
+    def require_room(self, sequences: int) -> None:
+        if len(self._scheduler) + sequences > self.capacity:
             raise ApiError(503, "the server is full; try again shortly", code="overloaded")
 
-    def submit(self, order: Order) -> None:
+    def submit(self, group: RequestGroup) -> None:
         """The caller must `release` the order, however its request ends."""
-        self.require_room(len(order.jobs))
-        self._lanes.add(order, order.jobs)
-        self._metrics.waiting.inc(len(order.jobs))
+        self.require_room(len(group.sequences))
+        self._scheduler.add(group, group.sequences)
+        self._metrics.waiting.inc(len(group.sequences))
         if self._pump is None:
             self._pump = asyncio.create_task(self._step_while_busy())
 
-    def release(self, order: Order) -> None:
+    def release(self, group: RequestGroup) -> None:
         """Free the places of a request's unfinished jobs."""
         if self._pump is not None:
-            self._abandoned.append(order)
+            self._abandoned.append(group)
 
     async def _step_while_busy(self) -> None:
-        while self._lanes:
-            for job in self._lanes.admit():
+        while self._scheduler:
+            for sequence in self._scheduler.admit():
                 self._metrics.waiting.dec()
                 self._metrics.running.inc()
-                self._metrics.prompt_tokens.inc(len(job.tokens))
-                self._engine.add(job)
+                self._metrics.prompt_tokens.inc(len(sequence.tokens))
+                self._engine.add(sequence)
             try:
                 advanced = await asyncio.get_running_loop().run_in_executor(self._thread, self._engine.step)
                 self._failed_steps = 0
             except Exception as error:  # out of memory, say: the step's jobs are lost, but not the server
                 self._failed_steps += 1
-                advanced = list(self._lanes.running)
-                for job in advanced:
-                    job.end("failed", error)
+                advanced = list(self._scheduler.running)
+                for sequence in advanced:
+                    sequence.end("failed", error)
             self._report(advanced)
             while self._abandoned:
-                for job in self._abandoned.pop().jobs:
-                    job.end("cancelled")
-                    self._retire(job)
+                for sequence in self._abandoned.pop().sequences:
+                    sequence.end("cancelled")
+                    self._retire(sequence)
         self._pump = None
 
-    def _report(self, advanced: Sequence[Job]) -> None:
+    def _report(self, advanced: Sequence[GenerationRequest]) -> None:
         # A job that asks for nothing has ended before it starts, and the engine passes over it.
-        for job in dict.fromkeys([*advanced, *(job for job in self._lanes.running if job.finish)]):
-            order = self._lanes.running[job]
-            order.report(job)
-            if job.generated_count and not job.error:
+        for sequence in dict.fromkeys(
+            [*advanced, *(sequence for sequence in self._scheduler.running if sequence.finish)]
+        ):
+            group = self._scheduler.running[sequence]
+            group.report(sequence)
+            if sequence.generated_count and not sequence.error:
                 self._metrics.generated_tokens.inc()
-                if job.generated_count == 1:
-                    self._metrics.first_token_seconds.observe(time.monotonic() - order.placed)
-            if job.finish:
-                self._retire(job)
+                if sequence.generated_count == 1:
+                    self._metrics.first_token_seconds.observe(time.monotonic() - group.placed)
+            if sequence.finish:
+                self._retire(sequence)
 
-    def _retire(self, job: Job) -> None:
-        lanes, metrics = self._lanes, self._metrics
-        for jobs, gauge in ((lanes.running, metrics.running), (lanes.waiting, metrics.waiting)):
-            if jobs.pop(job, None):
+    def _retire(self, sequence: GenerationRequest) -> None:
+        scheduler, metrics = self._scheduler, self._metrics
+        for sequences, gauge in ((scheduler.running, metrics.running), (scheduler.waiting, metrics.waiting)):
+            if sequences.pop(sequence, None):
                 gauge.dec()
-                metrics.sequences.labels(job.finish).inc()
+                metrics.sequences.labels(sequence.finish).inc()

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from raytrainer.generation.text import TextJob
-from raytrainer.serving.batcher import Progress
+from raytrainer.generation.text import TextRequest
+from raytrainer.serving.batcher import RequestOutput
 from raytrainer.serving.responses import (
     ChatChoice,
     ChatMessage,
@@ -21,13 +21,13 @@ from raytrainer.tokenizers.text import TextTokenizer
 
 
 class ChoiceWriter(ABC):
-    def __init__(self, tokenizer: TextTokenizer, job: TextJob) -> None:
-        self.job, self._tokenizer = job, tokenizer
-        self._tokens_sent, self._characters_sent = len(job.prompt.tokens), 0
+    def __init__(self, tokenizer: TextTokenizer, sequence: TextRequest) -> None:
+        self.sequence, self._tokenizer = sequence, tokenizer
+        self._tokens_sent, self._characters_sent = len(sequence.prompt.tokens), 0
 
-    def write(self, progress: Progress) -> Mapping[str, Any]:
+    def write(self, progress: RequestOutput) -> Mapping[str, Any]:
         """All that the job has gained since the last call."""
-        text = self.job.text[self._characters_sent : progress.output_size]
+        text = self.sequence.text[self._characters_sent : progress.output_size]
         indices = range(self._tokens_sent, progress.tokens)
         self._tokens_sent, self._characters_sent = progress.tokens, progress.output_size
         finish: Any = progress.finish
@@ -48,8 +48,8 @@ class ChoiceWriter(ABC):
 
 
 class CompletionWriter(ChoiceWriter):
-    def __init__(self, tokenizer: TextTokenizer, job: TextJob, prompt: str, echo: bool) -> None:
-        super().__init__(tokenizer, job)
+    def __init__(self, tokenizer: TextTokenizer, sequence: TextRequest, prompt: str, echo: bool) -> None:
+        super().__init__(tokenizer, sequence)
         self._echo = prompt if echo else ""
         self._tokens_sent = 0 if echo else self._tokens_sent
         self._offset = 0 if echo else len(prompt)
@@ -57,13 +57,16 @@ class CompletionWriter(ChoiceWriter):
 
     def _choice(self, index: int, text: str, indices: range, finish: FinishReason) -> CompletionChoice:
         text, self._echo = self._echo + text, ""
-        logprobs = None if self.job.top_scores is None else self._logprobs(indices)
+        logprobs = None if self.sequence.top_scores is None else self._logprobs(indices)
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish}
 
     def _logprobs(self, indices: range) -> CompletionLogprobs:
         logprobs = CompletionLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
         for at in indices:
-            token, score = self.job.tokens[at], self.job.scores.get(at)  # nothing predicts the first token
+            token, score = (
+                self.sequence.tokens[at],
+                self.sequence.scores.get(at),
+            )  # nothing predicts the first token
             top = None
             if score:
                 top = {self._spell(id_): value for id_, value in (score.top | {token: score.logprob}).items()}
@@ -76,24 +79,24 @@ class CompletionWriter(ChoiceWriter):
 
 
 class ChatWriter(ChoiceWriter):
-    def __init__(self, tokenizer: TextTokenizer, job: TextJob, stream: bool) -> None:
-        super().__init__(tokenizer, job)
+    def __init__(self, tokenizer: TextTokenizer, sequence: TextRequest, stream: bool) -> None:
+        super().__init__(tokenizer, sequence)
         self._stream = stream
 
     def _choice(self, index: int, text: str, indices: range, finish: FinishReason) -> ChatChoice:
         message = ChatMessage(content=text)
-        if indices.start == len(self.job.prompt.tokens):
+        if indices.start == len(self.sequence.prompt.tokens):
             message["role"] = "assistant"
         choice = ChatChoice(index=index, logprobs=None, finish_reason=finish)
         choice["delta" if self._stream else "message"] = message
-        if self.job.top_scores is not None:
+        if self.sequence.top_scores is not None:
             choice["logprobs"] = {"content": [self._chosen(at) for at in indices]}
         return choice
 
     def _chosen(self, at: int) -> ChosenLogprob:
-        score = self.job.scores[at]
+        score = self.sequence.scores[at]
         top = [self._entry(token, logprob) for token, logprob in score.top.items()]
-        return {**self._entry(self.job.tokens[at], score.logprob), "top_logprobs": top}
+        return {**self._entry(self.sequence.tokens[at], score.logprob), "top_logprobs": top}
 
     def _entry(self, token: int, logprob: float) -> TokenLogprob:
         return {

@@ -7,7 +7,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from raytrainer.serving.errors import ApiError
-from raytrainer.serving.metrics import Metrics
+from raytrainer.serving.metrics import ServerMetrics
 from raytrainer.serving.pages import PLAYGROUND_PATHS
 from raytrainer.serving.settings import ServeSettings, key_digest
 
@@ -17,8 +17,10 @@ _OPEN_PATHS = {*PLAYGROUND_PATHS, "/health", "/docs", "/openapi.json"}
 _CLIENT_LEFT = 499
 
 
-class Gate:
-    def __init__(self, app: ASGIApp, digest: bytes | None, settings: ServeSettings, metrics: Metrics) -> None:
+class AuthMiddleware:
+    def __init__(
+        self, app: ASGIApp, digest: bytes | None, settings: ServeSettings, metrics: ServerMetrics
+    ) -> None:
         self._app, self._digest, self._settings, self._metrics = app, digest, settings, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -6,18 +6,18 @@ from typing import Any
 
 from raytrainer.errors import UserError
 from raytrainer.generation.sampling import Sampler
-from raytrainer.generation.text import TextJob
+from raytrainer.generation.text import TextRequest
 from raytrainer.serving.choices import ChatWriter, ChoiceWriter, CompletionWriter
 from raytrainer.serving.errors import ApiError
 from raytrainer.serving.gate import UPLOAD_PATH
-from raytrainer.serving.requests import ChatRequest, CompletionRequest, GenerationRequest
+from raytrainer.serving.requests import ChatRequest, CompletionRequest, GenerationParams
 from raytrainer.serving.served import ServedModel
 
 
 @dataclass(frozen=True)
-class Intake:
+class RequestProcessor:
     served: ServedModel
-    request: GenerationRequest
+    request: GenerationParams
 
     def require_room(self) -> None:
         """The checks that cost nothing, so that a refusal never waits for the tokenizer."""
@@ -55,10 +55,10 @@ class Intake:
             if max(ids, default=0) >= tokenizer.vocab_size:
                 raise UserError(f"the prompt's token ids must be below {tokenizer.vocab_size}")
             text = prompt if isinstance(prompt, str) else tokenizer.decode(ids)
-            for job in self._jobs(
+            for sequence in self._sequences(
                 ids, request.max_tokens, top_scores=request.logprobs, score_prompt=score_prompt
             ):
-                yield CompletionWriter(tokenizer, job, text, request.echo)
+                yield CompletionWriter(tokenizer, sequence, text, request.echo)
 
     def _chat(self, request: ChatRequest) -> Iterator[ChoiceWriter]:
         served = self.served
@@ -71,8 +71,10 @@ class Intake:
         self._require_length(ids, None)
         left = min(served.limits.context - len(ids), served.limits.max_tokens)
         max_tokens = request.max_completion_tokens or request.max_tokens or max(left, 1)
-        for job in self._jobs(ids, max_tokens, top_scores=request.top_logprobs if request.logprobs else None):
-            yield ChatWriter(served.model.text_task.tokenizer, job, request.stream)
+        for sequence in self._sequences(
+            ids, max_tokens, top_scores=request.top_logprobs if request.logprobs else None
+        ):
+            yield ChatWriter(served.model.text_task.tokenizer, sequence, request.stream)
 
     def _require_length(self, ids: list[int], limit: int | None) -> None:
         limit = limit or self.served.limits.max_prompt_tokens
@@ -80,7 +82,7 @@ class Intake:
             message = f"the prompt has {len(ids)} tokens, and this server's limit is {limit}; shorten it"
             raise ApiError(400, message, self._prompt_param, "context_length_exceeded")
 
-    def _jobs(self, ids: list[int], max_tokens: int, **scoring: Any) -> Iterator[TextJob]:
+    def _sequences(self, ids: list[int], max_tokens: int, **scoring: Any) -> Iterator[TextRequest]:
         request, task = self.request, self.served.model.text_task
         if max_tokens > (limit := self.served.limits.max_tokens):
             raise ApiError(
@@ -90,7 +92,7 @@ class Intake:
         stop = [request.stop] if isinstance(request.stop, str) else request.stop
         for number in range(request.n):
             seed = None if request.seed is None else (request.seed % 2**64, number)
-            yield TextJob(task.tokenizer, task.prompt(ids, max_tokens), sampler, seed, stop, **scoring)
+            yield TextRequest(task.tokenizer, task.prompt(ids, max_tokens), sampler, seed, stop, **scoring)
 
 
 def require_model(served: ServedModel, name: str | None) -> None:

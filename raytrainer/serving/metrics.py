@@ -17,7 +17,7 @@ _PREFIX = "raytrainer"
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 
 
-class Metrics:
+class ServerMetrics:
     def __init__(self, replica: str) -> None:
         self._replica = replica
         self._registry = registry = CollectorRegistry()

@@ -66,7 +66,7 @@ class StreamOptions(_Strict):
     include_usage: bool = False
 
 
-class GenerationRequest(_Strict):
+class GenerationParams(_Strict):
     model: Text | None = Field(None, description="The name that /v1/models lists. May be left out.")
     temperature: float = Field(1.0, ge=0, le=2, description="0 is greedy.")
     top_k: int = Field(0, ge=-1, description="Keep this many of the likeliest tokens. 0 and -1 keep all.")
@@ -86,7 +86,7 @@ class GenerationRequest(_Strict):
     logit_bias: Empty = None
 
 
-class CompletionRequest(GenerationRequest):
+class CompletionRequest(GenerationParams):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon", "max_tokens": 16}]})
 
     prompt: Annotated[
@@ -109,7 +109,7 @@ class TextPart(_Strict):
     text: Text
 
 
-class Message(_Strict):
+class InputMessage(_Strict):
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[Text | list[TextPart], _takes("text, or a list of text parts")]
     name: Text | None = None
@@ -120,12 +120,12 @@ class Message(_Strict):
         return {"role": role, "content": "\n".join(parts)} | ({"name": self.name} if self.name else {})
 
 
-class ChatRequest(GenerationRequest):
+class ChatRequest(GenerationParams):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 16}]}
     )
 
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[InputMessage] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1, description="By default what the context has left.")
     max_tokens: int | None = Field(None, ge=1, description="The older name of max_completion_tokens.")
     logprobs: bool = False

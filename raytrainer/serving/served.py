@@ -6,14 +6,14 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from raytrainer.generation.cache import SlotCache
+from raytrainer.generation.cache import KVCache
 from raytrainer.generation.engine import SLOTS, Engine
 from raytrainer.generation.loaded import Model
 from raytrainer.generation.packing import pack_for_batches
 from raytrainer.model.stored import StoredModel
-from raytrainer.serving.batcher import Batcher, Order
-from raytrainer.serving.lanes import Lanes, express_slots
-from raytrainer.serving.metrics import Metrics
+from raytrainer.serving.batcher import Batcher, RequestGroup
+from raytrainer.serving.lanes import Scheduler, express_slots
+from raytrainer.serving.metrics import ServerMetrics
 from raytrainer.serving.responses import ModelCard
 from raytrainer.serving.settings import ServeSettings
 from raytrainer.tokenizers.chat import ChatTemplate
@@ -35,18 +35,18 @@ class Limits:
 
 class ServedModel:
     def __init__(
-        self, stored: StoredModel, settings: ServeSettings, thread: Executor, metrics: Metrics
+        self, stored: StoredModel, settings: ServeSettings, thread: Executor, metrics: ServerMetrics
     ) -> None:
         self.name, self.loaded = settings.served_name, int(time.time())
         self.model = model = Model(stored, settings.device, settings.quantize, settings.context)
         pack_for_batches(model.transformer)
         self.chat = ChatTemplate.of(model.tokenizer)
-        lanes = Lanes[Order](settings.slots or _affordable_slots(model))
-        engine = Engine(model.transformer, lanes.all_slots, model.context)
-        self.batcher = Batcher(engine, lanes, settings.max_queue, thread, metrics)
+        scheduler = Scheduler[RequestGroup](settings.slots or _affordable_slots(model))
+        engine = Engine(model.transformer, scheduler.all_slots, model.context)
+        self.batcher = Batcher(engine, scheduler, settings.max_queue, thread, metrics)
         self.limits = Limits(
             context=model.context,
-            slots=lanes.slots,
+            slots=scheduler.slots,
             max_prompt_tokens=settings.max_prompt_tokens or model.context,
             max_tokens=settings.max_tokens,
             max_choices=min(settings.max_choices, self.batcher.capacity),
@@ -73,5 +73,5 @@ class ServedModel:
 def _affordable_slots(model: Model) -> int:
     """A GPU gives a third of its memory, since --follow holds two caches for a moment."""
     budget = torch.cuda.mem_get_info(model.device)[1] // 3 if model.device.type == "cuda" else _CACHE_BYTES
-    fitting = budget // SlotCache.slot_bytes(model.transformer.arch, model.context, torch.float32)
+    fitting = budget // KVCache.slot_bytes(model.transformer.arch, model.context, torch.float32)
     return next((slots for slots in range(SLOTS, 1, -1) if slots + express_slots(slots) <= fitting), 1)

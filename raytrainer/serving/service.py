@@ -9,7 +9,7 @@ import torch
 from raytrainer.errors import UserError
 from raytrainer.model.sources import read_model
 from raytrainer.model.stored import StoredModel
-from raytrainer.serving.metrics import Metrics
+from raytrainer.serving.metrics import ServerMetrics
 from raytrainer.serving.served import ServedModel
 from raytrainer.serving.settings import ServeSettings
 from raytrainer.storage import Folder
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 class Service:
     def __init__(self, settings: ServeSettings, replica: str = "local") -> None:
-        self.settings, self.metrics = settings, Metrics(replica)
+        self.settings, self.metrics = settings, ServerMetrics(replica)
         threads = settings.threads or torch.get_num_threads()
         self._thread = ThreadPoolExecutor(1, "engine", torch.set_num_threads, (threads,))
         self._checkpoint = self._best_checkpoint() if settings.follow else None

@@ -24,7 +24,7 @@ _PART_BYTES = 2**19
 _WHOLE = "whole"
 
 
-class GrowingFile:
+class AppendLog:
     def __init__(self, bucket: Bucket, key: str) -> None:
         self._bucket, self._key, self._parts = bucket, key, key + PARTS
         self._appending, self._uploading = threading.Lock(), threading.RLock()
@@ -106,8 +106,8 @@ class GrowingFile:
             self.upload()
 
 
-_FILES: dict[tuple[Bucket, str], GrowingFile] = {}
+_FILES: dict[tuple[Bucket, str], AppendLog] = {}
 
 
-def growing_file(bucket: Bucket, key: str) -> GrowingFile:
-    return _FILES.setdefault((bucket, key), GrowingFile(bucket, key))
+def append_log(bucket: Bucket, key: str) -> AppendLog:
+    return _FILES.setdefault((bucket, key), AppendLog(bucket, key))

@@ -1,7 +1,7 @@
 """Reads pickles as plain data.
 
 A pickle names functions and classes, and loading it calls them. Here no name is ever imported: the few
-that build numbers and mappings lead to functions of this file, and every other one to `Inert`.
+that build numbers and mappings lead to functions of this file, and every other one to `Placeholder`.
 """
 
 import io
@@ -16,7 +16,7 @@ from raytrainer.errors import UserError
 from raytrainer.storage.folder import Folder
 
 
-class Inert(dict[Any, Any]):
+class Placeholder(dict[Any, Any]):
     """Stands for any object or call in a pickle. An object's attributes become its items."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]  # an enum may be a key
@@ -38,7 +38,7 @@ class Inert(dict[Any, Any]):
     append = extend
 
 
-class InertReader(pickle.Unpickler):
+class SafeUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         # Each is made afresh, since a pickle may set attributes on whatever it is given.
         match module.replace("numpy._core", "numpy.core"), name:
@@ -48,17 +48,17 @@ class InertReader(pickle.Unpickler):
                 return lambda dtype, raw: _number(dtype, raw)
             case "_codecs", "encode":  # how protocol 2 spells bytes
                 return lambda text, _: str.encode(text, "latin-1")
-        return type("Inert", (Inert,), {})
+        return type("Placeholder", (Placeholder,), {})
 
 
 def read_pickle(folder: Folder, name: str) -> Any:
     content = folder.read(name)
     try:
-        return InertReader(io.BytesIO(content)).load()
+        return SafeUnpickler(io.BytesIO(content)).load()
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise UserError(f"{folder}/{name} is damaged, or is not a pickle ({type(error).__name__})") from None
 
 
-def _number(dtype: Inert, raw: bytes) -> float | None:
+def _number(dtype: Placeholder, raw: bytes) -> float | None:
     code, byte_order = dtype.arguments[0], dtype.state[1]
     return np.frombuffer(raw, byte_order + code).item() if re.fullmatch(r"[biuf]\d", code) else None

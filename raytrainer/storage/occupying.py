@@ -9,7 +9,7 @@ from raytrainer.storage.manifest import Format
 
 
 @contextlib.contextmanager
-def occupying(folder: Folder, kind: Format, lock: str, doing: str) -> Iterator[None]:
+def lock_folder(folder: Folder, kind: Format, lock: str, doing: str) -> Iterator[None]:
     """The folder is new, empty, or of this kind. A command that is refused leaves nothing behind."""
     if folder.names() and not (folder.has(kind.file) or folder.has(lock)):
         raise UserError(f"{folder} holds other files; choose a new or empty run.dir")

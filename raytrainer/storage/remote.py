@@ -18,7 +18,7 @@ from raytrainer.errors import UserError
 from raytrainer.storage import growing
 from raytrainer.storage.bucket import Bucket, Entry, open_bucket
 from raytrainer.storage.folder import PARTIAL, Folder, local_cache_folder
-from raytrainer.storage.growing import GrowingFile, growing_file
+from raytrainer.storage.growing import AppendLog, append_log
 from raytrainer.storage.lease import check_leases, is_leased, lease
 
 _MOST_AHEAD = 2**23
@@ -119,17 +119,17 @@ class RemoteFolder(Folder):
 
     def append(self, name: str, line: str) -> None:
         assert name.endswith(growing.SUFFIXES)
-        growing_file(self.bucket, self._key(name)).append(line)
+        append_log(self.bucket, self._key(name)).append(line)
 
     def sync(self, name: str) -> None:
-        growing_file(self.bucket, self._key(name)).upload()
+        append_log(self.bucket, self._key(name)).upload()
 
     def consolidate(self, name: str) -> None:
         if grown := self._grown(name):
             grown.fold()
 
     def truncate(self, name: str, size: int) -> None:
-        growing_file(self.bucket, self._key(name)).fold(lambda content: content[:size])
+        append_log(self.bucket, self._key(name)).fold(lambda content: content[:size])
 
     def rename(self, name: str, new_name: str) -> None:
         self.consolidate(name)
@@ -157,12 +157,9 @@ class RemoteFolder(Folder):
             return entry
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
 
-    def _grown(self, name: str) -> GrowingFile | None:
+    def _grown(self, name: str) -> AppendLog | None:
         """The file, if lines have been appended that its plain object lacks."""
-        if (
-            name.endswith(growing.SUFFIXES)
-            and (file := growing_file(self.bucket, self._key(name))).has_parts()
-        ):
+        if name.endswith(growing.SUFFIXES) and (file := append_log(self.bucket, self._key(name))).has_parts():
             return file
         return None
 

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from raytrainer.config import Config, settle
+from raytrainer.config import Config, resolve_defaults
 from raytrainer.config.changes import is_fixed
 from raytrainer.config.data import SOURCE_KEYS
 from raytrainer.config.schema import LENGTH_KEYS
@@ -16,7 +16,7 @@ from raytrainer.sweeps.proposals import Proposer
 from raytrainer.sweeps.relevance import Change, acting, changes_for, refuse_idle_keys
 from raytrainer.sweeps.space import Options, Space, Values, default_space, parse_space
 from raytrainer.sweeps.trials import Trial
-from raytrainer.training.job import Job
+from raytrainer.training.job import TrainSpec
 from raytrainer.training.planning import plan_new
 
 _RUNS, _POPULATION, _MOST_TRIALS = 8, 8, 1000
@@ -28,7 +28,7 @@ _FIXED_IN_PBT = ("data.", "run.seed", "train.batch_size", *LENGTH_KEYS)
 
 
 @dataclass(frozen=True)
-class Design:
+class SweepPlan:
     config: Config
     """As given, with absolute paths. It is not settled, so that a searched width still sets the heads."""
     settled: Config
@@ -45,9 +45,9 @@ class Design:
         opening = {"optuna": max(_OPENING, 2 * len(space)), "pbt": members}.get(search, 0)
         paths = {key: settled.flat()[key] for key in ("run.dir", *SOURCE_KEYS, "init.model")}
         proposer = Proposer(space, search, config.run.seed, tune.grid_points, opening)
-        design = cls(config.with_values(paths), settled, proposer)
-        design._refuse_impossible()
-        return design
+        sweep_plan = cls(config.with_values(paths), settled, proposer)
+        sweep_plan._refuse_impossible()
+        return sweep_plan
 
     @property
     def space(self) -> Space:
@@ -96,10 +96,10 @@ class Design:
         flat = self.settled.flat()
         return acting({key: flat[key] for key in self.space}, self.settled)
 
-    def changes(self, job: Job) -> list[Change]:
-        return changes_for(self.space, job.config, job.schedule)
+    def changes(self, spec: TrainSpec) -> list[Change]:
+        return changes_for(self.space, spec.config, spec.schedule)
 
-    def notes(self, base: Job) -> list[str]:
+    def notes(self, base: TrainSpec) -> list[str]:
         notes = [str(change) for change in self.changes(base)]
         if rescoring := [key for key in self.space if key.startswith(_RESCORING)]:
             notes.append(
@@ -108,28 +108,32 @@ class Design:
             )
         return notes
 
-    def job(self, trial: Trial, base: Job) -> Job:
+    def spec(self, trial: Trial, base: TrainSpec) -> TrainSpec:
         """What `raytrainer train` would run with the trial's values. `base` is the baseline's."""
         if trial.baseline:
             return base
         if all(key.startswith(_LEAVES) and key != "optim.name" for key in self.space):
-            job = Job.of(base.config.with_values(trial.values), base.folder, base.corpus)
+            spec = TrainSpec.of(base.config.with_values(trial.values), base.folder, base.corpus)
         else:
-            job = plan_new(self.config.with_values(trial.values), base.folder).job()
-        changes = {change.key: change.value for change in self.changes(job)}
-        return Job.of(job.config.with_values(changes), job.folder, job.corpus)
+            spec = plan_new(self.config.with_values(trial.values), base.folder).spec()
+        changes = {change.key: change.value for change in self.changes(spec)}
+        return TrainSpec.of(spec.config.with_values(changes), spec.folder, spec.corpus)
 
     def check_every(self, steps: int) -> int:
         return math.ceil(steps / self.config.tune.checks)
 
-    def as_trial(self, job: Job, folder: Folder) -> Config:
+    def as_trial(self, spec: TrainSpec, folder: Folder) -> Config:
         """A rollback would hide a rate that is too high by lowering it, so a trial just diverges."""
-        wandb, sweep = job.config.wandb, folder.parent.name
-        return _without_sweep(job.config).with_values(
+        wandb, sweep = spec.config.wandb, folder.parent.name
+        return _without_sweep(spec.config).with_values(
             {
                 "run.dir": str(folder),
                 "rollback": {"enabled": True, "limit": 0},
-                "eval": {"every": self.check_every(job.schedule.steps), "every_in_warmup": None, "tiers": ()},
+                "eval": {
+                    "every": self.check_every(spec.schedule.steps),
+                    "every_in_warmup": None,
+                    "tiers": (),
+                },
                 "sample.count": 0,
                 "hub.repo": None,
                 "train.max_minutes": None,
@@ -137,11 +141,11 @@ class Design:
             }
         )
 
-    def as_winner(self, job: Job) -> Config:
+    def as_winner(self, spec: TrainSpec) -> Config:
         """Repeats the trial, with the user's own outputs. Grokfast alone depends on when validations fall."""
-        config = with_lasting_data(_without_sweep(job.config), job).with_values({"run.dir": None})
+        config = with_lasting_data(_without_sweep(spec.config), spec).with_values({"run.dir": None})
         if config.grokfast.enabled:
-            return config.with_values({"eval": self.as_trial(job, job.folder).nested()["eval"]})
+            return config.with_values({"eval": self.as_trial(spec, spec.folder).nested()["eval"]})
         return config
 
     def _refuse_impossible(self) -> None:
@@ -165,17 +169,17 @@ class Design:
         for attempt in range(100):
             try:
                 start = self.settled if self.config.init.model else self.config
-                settle(start.with_values(self.proposer.draw(attempt)))
+                resolve_defaults(start.with_values(self.proposer.draw(attempt)))
                 return
             except UserError as error:
                 refusal = error
         raise UserError(f"tune.space gives no valid config: {refusal}")
 
 
-def with_lasting_data(config: Config, job: Job) -> Config:
+def with_lasting_data(config: Config, spec: TrainSpec) -> Config:
     """Ray deletes its copy of a job's working directory, so data in there is named by its prepared folder."""
     fleeting = any(output_folder(path) != Folder.at(path) for path in config.data.paths())
-    return config.with_values({"data.path": str(job.corpus.folder)}) if fleeting else config
+    return config.with_values({"data.path": str(spec.corpus.folder)}) if fleeting else config
 
 
 def _without_sweep(config: Config) -> Config:

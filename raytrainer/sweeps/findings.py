@@ -36,7 +36,7 @@ class SweepResult:
 
 
 def findings(sweep: Sweep, stopped_by: str | None) -> SweepResult:
-    space, best, evolved = sweep.design.space, best_of(sweep.trials), sweep.design.search == "pbt"
+    space, best, evolved = sweep.sweep_plan.space, best_of(sweep.trials), sweep.sweep_plan.search == "pbt"
     config = sweep.winner(best) if best else None
     return SweepResult(
         dir=str(sweep.folder),

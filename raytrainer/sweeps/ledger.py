@@ -16,7 +16,7 @@ from raytrainer.config.values import convert
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder, output_folder
 from raytrainer.storage.formats import SWEEP
-from raytrainer.storage.occupying import occupying
+from raytrainer.storage.occupying import lock_folder
 from raytrainer.sweeps.space import Values, show
 from raytrainer.sweeps.trials import Trial, best_of, ranked
 from raytrainer.training.run_folder import default_name, first_empty
@@ -27,7 +27,7 @@ _BUDGETS = ("tune.trials", "tune.runs", "tune.minutes", "tune.concurrent")
 
 
 @dataclass
-class Ledger:
+class SweepState:
     config: dict[str, Any]
     """As the sweep began. config.yaml is the user's to edit, so changes are judged against this."""
     data_fingerprint: str
@@ -72,28 +72,28 @@ def sweep_folder(config: Config, fresh: bool) -> Folder:
     return first_empty(folder) if fresh else folder
 
 
-def earlier_ledger(folder: Folder, config: Config, data_fingerprint: str) -> Ledger | None:
+def earlier_state(folder: Folder, config: Config, data_fingerprint: str) -> SweepState | None:
     """That of the sweep which this command goes on with. Trials of another config would not compare."""
     if not folder.has(SWEEP.file):
         return None
-    ledger = Ledger.read(folder)
-    was, now = _defining(Config().with_values(ledger.config)), _defining(config)
+    sweep_state = SweepState.read(folder)
+    was, now = _defining(Config().with_values(sweep_state.config)), _defining(config)
     changed = [
         f"{key} (was {was[key]}, now {now[key]})" for key in now if _plain(now[key]) != _plain(was[key])
     ]
-    if ledger.data_fingerprint != data_fingerprint:
+    if sweep_state.data_fingerprint != data_fingerprint:
         changed.append("its data")
     if changed:
         raise UserError(
             f"the sweep in {folder} cannot change {', '.join(changed)}; "
             "start a new one with --fresh or another run.dir"
         )
-    return ledger
+    return sweep_state
 
 
-def sweeping(folder: Folder) -> contextlib.AbstractContextManager[None]:
+def sweep_lock(folder: Folder) -> contextlib.AbstractContextManager[None]:
     """Held by the command for its whole life."""
-    return occupying(folder, SWEEP, _LOCK, "tuning")
+    return lock_folder(folder, SWEEP, _LOCK, "tuning")
 
 
 def _defining(config: Config) -> dict[str, Any]:

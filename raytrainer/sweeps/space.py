@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from raytrainer.config import Config, settle
+from raytrainer.config import Config, resolve_defaults
 from raytrainer.config.schema import key_types, require_key, section_types
 from raytrainer.config.values import convert
 from raytrainer.errors import UserError, did_you_mean
@@ -88,7 +88,7 @@ def listed(values: Values) -> str:
 
 def default_space(settled: Config) -> Space:
     """A decade to either side of the optimizer's usual rate, or as far as the config's own."""
-    usual, own = settle(settled.with_values({"optim.lr": None})).optim.lr, settled.optim.lr
+    usual, own = resolve_defaults(settled.with_values({"optim.lr": None})).optim.lr, settled.optim.lr
     assert usual and own
     return {
         "optim.lr": Interval(min(round(usual / 10, 12), own), max(round(usual * 10, 12), own), log=True),

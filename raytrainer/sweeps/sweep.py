@@ -8,13 +8,13 @@ from raytrainer.config import Config
 from raytrainer.errors import UserError
 from raytrainer.storage.formats import RUN
 from raytrainer.sweeps import population
-from raytrainer.sweeps.design import Design, with_lasting_data
-from raytrainer.sweeps.ledger import BEST, Ledger
-from raytrainer.sweeps.legs import Leg, Outcome, new_state
+from raytrainer.sweeps.design import SweepPlan, with_lasting_data
+from raytrainer.sweeps.ledger import BEST, SweepState
+from raytrainer.sweeps.legs import Outcome, TrialSegment, new_state
 from raytrainer.sweeps.space import listed
 from raytrainer.sweeps.trials import Trial, best_of, trial_name
-from raytrainer.training.job import Job
-from raytrainer.training.journal import Journal
+from raytrainer.training.job import TrainSpec
+from raytrainer.training.journal import RunLogger
 from raytrainer.training.run_folder import CONFIG
 
 # Why a leg was halted, as the state of its run gives it.
@@ -29,9 +29,14 @@ class Pruner(Protocol):
 
 class Sweep:
     def __init__(
-        self, design: Design, base: Job, ledger: Ledger, pruner: Pruner | None, say: Callable[[str], None]
+        self,
+        sweep_plan: SweepPlan,
+        base: TrainSpec,
+        sweep_state: SweepState,
+        pruner: Pruner | None,
+        say: Callable[[str], None],
     ) -> None:
-        self.design, self.ledger, self.folder, self.say = design, ledger, base.folder, say
+        self.sweep_plan, self.sweep_state, self.folder, self.say = sweep_plan, sweep_state, base.folder, say
         self._base, self._pruner = base, pruner
         self._best_written: tuple[int, object] | None = None
         self.out: set[int] = set()
@@ -41,15 +46,15 @@ class Sweep:
                 trial.state, trial.reason = "waiting", None
             if pruner:
                 pruner.behind(trial)
-        if design.search == "pbt" and ledger.round_end is None:
-            ledger.round_end = design.check_every(base.schedule.steps)
-        self.folder.write(CONFIG, with_lasting_data(design.config, base).to_yaml().encode())
+        if sweep_plan.search == "pbt" and sweep_state.round_end is None:
+            sweep_state.round_end = sweep_plan.check_every(base.schedule.steps)
+        self.folder.write(CONFIG, with_lasting_data(sweep_plan.config, base).to_yaml().encode())
         self._save()
         self._pass_on_progress()
 
     @property
     def trials(self) -> list[Trial]:
-        return self.ledger.trials
+        return self.sweep_state.trials
 
     @property
     def hopeless(self) -> bool:
@@ -61,20 +66,20 @@ class Sweep:
         unended = not all(trial.ended for trial in self.trials)
         return not self.hopeless and (unended or (self._affords_another() and self._new_trial() is not None))
 
-    def next_leg(self) -> Leg | None:
+    def next_segment(self) -> TrialSegment | None:
         """None if there is nothing to do, at least until a leg comes back."""
         while trial := self._next_trial():
             try:
-                job = self.design.job(trial, self._base)
+                spec = self.sweep_plan.spec(trial, self._base)
             except UserError as error:
                 trial.state, trial.reason = "impossible", str(error)
                 self._conclude(trial)
                 continue
-            trial.state, trial.steps, folder = "running", job.schedule.steps, self.folder / trial.name
+            trial.state, trial.steps, folder = "running", spec.schedule.steps, self.folder / trial.name
             self.out.add(trial.number)
             self._save()
-            config, metric = self.design.as_trial(job, folder), self.design.config.tune.metric
-            return Leg(trial.number, config, folder, job.corpus, metric, self.ledger.round_end)
+            config, metric = self.sweep_plan.as_trial(spec, folder), self.sweep_plan.config.tune.metric
+            return TrialSegment(trial.number, config, folder, spec.corpus, metric, self.sweep_state.round_end)
         return None
 
     def check(self, number: int, losses: list[float]) -> bool:
@@ -82,11 +87,11 @@ class Sweep:
         trial = self.trials[number]
         trial.losses = losses
         if self._pruner and self._pruner.behind(trial) and not trial.baseline:
-            trial.state, trial.step = "pruned", len(losses) * self.design.check_every(trial.steps)
+            trial.state, trial.step = "pruned", len(losses) * self.sweep_plan.check_every(trial.steps)
         self._save()
         return trial.state == "pruned"
 
-    def end_leg(self, number: int, outcome: Outcome) -> None:
+    def end_segment(self, number: int, outcome: Outcome) -> None:
         trial = self.trials[number]
         self.out.discard(number)
         trial.step, trial.losses = outcome.step or trial.step, outcome.losses or trial.losses
@@ -96,13 +101,13 @@ class Sweep:
             trial.state = "waiting"
         self._conclude(trial)
 
-    def abandon_legs(self) -> None:
+    def abandon_segments(self) -> None:
         """For legs that were handed out and will not come back."""
         for number in list(self.out):
-            self.end_leg(number, Outcome("stopped"))
+            self.end_segment(number, Outcome("stopped"))
 
     def write_results(self) -> None:
-        self.ledger.write_table(self.folder)
+        self.sweep_state.write_table(self.folder)
         if (best := best_of(self.trials)) is None:
             self.folder.remove(BEST)
         elif self._best_written != (best.number, best.values):
@@ -110,7 +115,7 @@ class Sweep:
             self.folder.write(BEST, self.winner(best).to_yaml().encode())
 
     def winner(self, best: Trial) -> Config:
-        return self.design.as_winner(self.design.job(best, self._base))
+        return self.sweep_plan.as_winner(self.sweep_plan.spec(best, self._base))
 
     def _next_trial(self) -> Trial | None:
         if self.hopeless:
@@ -123,7 +128,7 @@ class Sweep:
         return self._next_trial() if self._end_round() else None
 
     def _can_go_on(self, trial: Trial) -> bool:
-        round_end = self.ledger.round_end
+        round_end = self.sweep_state.round_end
         met = round_end is not None and round_end < self._base.schedule.steps and trial.step >= round_end
         return trial.state == "waiting" and not met
 
@@ -133,22 +138,26 @@ class Sweep:
             trial.step / max(1, trial.steps) if trial.ended and trial.number not in self.out else 1
             for trial in self.trials
         )
-        return len(self.trials) < self.design.most_trials and spent + 1 <= (self.design.most_runs or math.inf)
+        return len(self.trials) < self.sweep_plan.most_trials and spent + 1 <= (
+            self.sweep_plan.most_runs or math.inf
+        )
 
     def _new_trial(self) -> Trial | None:
-        if not self.trials and self.design.config.tune.baseline:
-            return Trial(0, self.design.baseline_values(), baseline=True)
-        values = self.design.proposer.propose(self.trials)
+        if not self.trials and self.sweep_plan.config.tune.baseline:
+            return Trial(0, self.sweep_plan.baseline_values(), baseline=True)
+        values = self.sweep_plan.proposer.propose(self.trials)
         return None if values is None else Trial(len(self.trials), values)
 
     def _end_round(self) -> bool:
         """Once a whole population has met, replace its worst members and start the next round."""
-        step = self.ledger.round_end
+        step = self.sweep_state.round_end
         if step is None or self.out or all(trial.ended for trial in self.trials):
             return False
-        for heir in population.evolve(self.trials, self.design.space, self.design.config.run.seed, step):
+        for heir in population.evolve(
+            self.trials, self.sweep_plan.space, self.sweep_plan.config.run.seed, step
+        ):
             self.say(f"step {step}: {heir.name} {_inheritance(heir)}")
-        self.ledger.round_end = step + self.design.check_every(self._base.schedule.steps)
+        self.sweep_state.round_end = step + self.sweep_plan.check_every(self._base.schedule.steps)
         self._save()  # the decision first, so that a crash in the copying cannot change it
         self._pass_on_progress()
         return True
@@ -160,7 +169,7 @@ class Sweep:
                 if not RUN.is_in(folder):
                     new_state(self._base).write(folder)
                 population.copy_progress(donor, folder)
-                Journal(folder, lambda message: None).event("exploit", _inheritance(heir), heir.step)
+                RunLogger(folder, lambda message: None).event("exploit", _inheritance(heir), heir.step)
                 heir.donor = None
                 self._save()
 
@@ -171,7 +180,7 @@ class Sweep:
             self.say(_ending(trial))
 
     def _save(self) -> None:
-        self.ledger.write(self.folder)
+        self.sweep_state.write(self.folder)
 
 
 def _inheritance(heir: Trial) -> str:

@@ -60,8 +60,8 @@ def _render(sweep: Sweep, rows: int) -> Text:
     """The running trials, and as many of the best others as fit."""
     trials = [_caught_up(sweep, trial) for trial in ranked(sweep.trials)]
     shown = sorted(trials, key=lambda trial: trial.state != "running")[: max(1, rows)]
-    header, *lines = table_lines(shown, sweep.ledger.keys)
-    budget = sweep.design.describe_budget()
+    header, *lines = table_lines(shown, sweep.sweep_state.keys)
+    budget = sweep.sweep_plan.describe_budget()
     text = Text(f"\n{tally(trials)}; the budget is {budget}\n", no_wrap=True, overflow="ellipsis").append(
         header, "bold"
     )

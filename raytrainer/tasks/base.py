@@ -9,9 +9,9 @@ from torch import Tensor
 
 from raytrainer.config import Config
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.mixed_order import MixedWindows
-from raytrainer.data.randomness import Draws
-from raytrainer.data.windows import Rows, Windows
+from raytrainer.data.mixed_order import MixedDataset
+from raytrainer.data.randomness import KeyedRNG
+from raytrainer.data.windows import Dataset, Examples
 from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.ends import Batch
@@ -53,24 +53,24 @@ class Task(ABC):
         return Transformer(self.architecture)
 
     @abstractmethod
-    def windows(self, corpus: Corpus, split: str, training: bool) -> Windows:
+    def windows(self, corpus: Corpus, split: str, training: bool) -> Dataset:
         """The examples of a split: those to train on, or those that score all of it once."""
 
-    def training_windows(self, corpus: Corpus) -> Windows:
+    def training_dataset(self, corpus: Corpus) -> Dataset:
         """`windows` never sees a mixture, only each of its sources."""
         if not corpus.sources:
             return self.windows(corpus, "train", training=True)
         weights = {name: source.weight for name, source in corpus.sources.items() if source.weight}
-        parts = {name: self.training_windows(corpus.sources[name].corpus) for name in weights}
+        parts = {name: self.training_dataset(corpus.sources[name].corpus) for name in weights}
         for name in (name for name, part in parts.items() if not len(part)):
             raise UserError(
                 f"the training part of the source {name} of data.mix is shorter than one window; "
                 "add data, lower model.context, or give it the weight 0"
             )
-        return MixedWindows(parts, weights)
+        return MixedDataset(parts, weights)
 
     @abstractmethod
-    def batch(self, rows: Rows, draws: Draws | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
+    def batch(self, rows: Examples, draws: KeyedRNG | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
         """The model's input for some windows. `draws` is None outside training.
 
         `warmup_done` is the share of warm-up that has passed, for a curriculum to follow.

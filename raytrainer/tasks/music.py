@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from raytrainer.config import Config
-from raytrainer.data.chunks import WINDOW_CHUNKS, ChunkWindows
+from raytrainer.data.chunks import WINDOW_CHUNKS, ChunkDataset
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.randomness import Draws, hashed
-from raytrainer.data.windows import Rows, Windows
+from raytrainer.data.randomness import KeyedRNG, hashed
+from raytrainer.data.windows import Dataset, Examples
 from raytrainer.errors import UserError
 from raytrainer.model.codebook_start import CodebookTransformer
 from raytrainer.model.ends import Batch
@@ -23,8 +23,8 @@ from raytrainer.model.transformer import Transformer
 from raytrainer.tasks.prompts import Prompt, Token
 from raytrainer.tasks.sound import SoundRequest, SoundTask
 from raytrainer.tokenizers.audio.codec import Codec
-from raytrainer.tokenizers.audio.layout import Layout
-from raytrainer.tokenizers.audio.reading import Source, require_within, stream_audio
+from raytrainer.tokenizers.audio.layout import CodecLayout
+from raytrainer.tokenizers.audio.reading import AudioSource, require_within, stream_audio
 from raytrainer.tokenizers.audio.sound import Sound, read_codes
 from raytrainer.tokenizers.base import Tokenizer
 
@@ -33,7 +33,7 @@ _SAMPLE_NAMES = {2: "after-two-chunks", 1: "after-one-chunk", 0: "from-nothing"}
 
 @dataclass(frozen=True)
 class MusicPrompt(Prompt):
-    layout: Layout = field(kw_only=True)
+    layout: CodecLayout = field(kw_only=True)
     samples: int = field(kw_only=True)
     """The length of the prompt's sound and the new sound together."""
 
@@ -80,10 +80,10 @@ class MusicTask(SoundTask):
             return CodebookTransformer(self.architecture, head, vectors)
         return Transformer(self.architecture, head=head)
 
-    def windows(self, corpus: Corpus, split: str, training: bool) -> Windows:
-        return ChunkWindows.of(corpus.stream(split), self.tokenizer.layout, self.layout, overlapping=training)
+    def windows(self, corpus: Corpus, split: str, training: bool) -> Dataset:
+        return ChunkDataset.of(corpus.stream(split), self.tokenizer.layout, self.layout, overlapping=training)
 
-    def batch(self, rows: Rows, draws: Draws | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
+    def batch(self, rows: Examples, draws: KeyedRNG | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
         tokens = rows["tokens"].astype(np.int64)  # (B, T + 1), -1 past the end of the track
         targets, positions = tokens[:, 1:], np.arange(tokens.shape[1] - 1)
         scored = targets >= 0
@@ -104,7 +104,7 @@ class MusicTask(SoundTask):
             **pick(wanted, levels, self.layout, self._restricted),
         }
 
-    def _scored_chunks(self, draws: Draws, warmup_done: float) -> np.ndarray:
+    def _scored_chunks(self, draws: KeyedRNG, warmup_done: float) -> np.ndarray:
         """For each window, how many of its last chunks are scored."""
         later = np.where(draws.uniform("later chunks") < self.config.music.last_chunk_share, 1, 2)
         return np.where(draws.uniform("whole window") < 1 - warmup_done, WINDOW_CHUNKS, later)
@@ -169,7 +169,7 @@ class MusicTask(SoundTask):
         seconds = request.seconds or min(self.config.sample.seconds, request.max_seconds or math.inf)
         return max(1, round(seconds * self.tokenizer.sample_rate))
 
-    def _read(self, source: Source, max_seconds: float | None) -> tuple[np.ndarray, int]:
+    def _read(self, source: AudioSource, max_seconds: float | None) -> tuple[np.ndarray, int]:
         """The codes to go on from, and the source's length in samples."""
         codec = self.tokenizer
         if (codes := read_codes(source)) is not None:
@@ -183,7 +183,7 @@ class MusicTask(SoundTask):
         return codes[: max(0, samples // codec.group_samples - 1)], samples
 
 
-def _layout_within(context: int, codec: Codec) -> Layout:
+def _layout_within(context: int, codec: Codec) -> CodecLayout:
     """The codec's layout, with shorter chunks if the context cannot hold a window of whole ones."""
     layout = codec.layout
     groups = min(layout.chunk_groups, (context // WINDOW_CHUNKS - 1) // layout.group_tokens)

@@ -10,13 +10,13 @@ from raytrainer.tasks.prompts import Prompt, Token
 
 if TYPE_CHECKING:  # so that text never waits for an audio library
     from raytrainer.tokenizers.audio.codec import Codec
-    from raytrainer.tokenizers.audio.reading import Source
+    from raytrainer.tokenizers.audio.reading import AudioSource
     from raytrainer.tokenizers.audio.sound import Sound
 
 
 @dataclass(frozen=True)
 class SoundRequest:
-    source: "Source | None" = None
+    source: "AudioSource | None" = None
     """An audio file, or a `.npy` file of codes."""
     seconds: float | None = None
     """How much to generate. With neither this nor `max_tokens`, the task decides."""

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from raytrainer.data.corpus import SCORED, Corpus
-from raytrainer.data.randomness import Draws
-from raytrainer.data.windows import Rows, TokenWindows, Windows
+from raytrainer.data.randomness import KeyedRNG
+from raytrainer.data.windows import Dataset, Examples, TokenDataset
 from raytrainer.model.ends import Batch
 from raytrainer.model.losses import IGNORE
 from raytrainer.model.transformer import Transformer
@@ -22,12 +22,12 @@ from raytrainer.tokenizers.text import TextTokenizer
 class TextTask(Task):
     reads = TextTokenizer
     tokenizer: TextTokenizer
-    window_class: ClassVar[type[TokenWindows]] = TokenWindows
+    dataset_class: ClassVar[type[TokenDataset]] = TokenDataset
 
-    def windows(self, corpus: Corpus, split: str, training: bool) -> Windows:
+    def windows(self, corpus: Corpus, split: str, training: bool) -> Dataset:
         # The end of a text opens the next, as it does when the model writes from nothing.
         openers = (self.tokenizer.end_of_text, *self.tokenizer.start_of_text[:1])
-        return self.window_class(
+        return self.dataset_class(
             corpus.stream(split),
             self.architecture.context,
             ragged=not training,
@@ -35,7 +35,7 @@ class TextTask(Task):
             openers=openers if self.config.data.within_documents else None,
         )
 
-    def batch(self, rows: Rows, draws: Draws | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
+    def batch(self, rows: Examples, draws: KeyedRNG | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
         tokens = torch.tensor(rows["tokens"], dtype=torch.int64)  # (B, T + 1), -1 past the end of the data
         unscored = torch.tensor((rows["tokens"] < 0) | rows.get("unscored", False))
         batch = {

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrainer.data.randomness import Draws
-from raytrainer.data.windows import Rows, TokenWindows
+from raytrainer.data.randomness import KeyedRNG
+from raytrainer.data.windows import Examples, TokenDataset
 from raytrainer.model.ends import Batch
 from raytrainer.model.transformer import Transformer
 from raytrainer.model.wave import ABSENT, WaveTransformer
@@ -16,10 +16,10 @@ from raytrainer.tasks.prompts import Prompt, Token
 from raytrainer.tasks.text import TextTask
 
 
-class WaveWindows(TokenWindows):
+class WaveDataset(TokenDataset):
     """The plain windows, each with the block that ends where it starts."""
 
-    def read(self, indices: np.ndarray) -> Rows:
+    def read(self, indices: np.ndarray) -> Examples:
         starts = indices * self.context
         both = self.stream.read(starts - self.context, 2 * self.context + 1)
         return {"previous": both[:, : self.context], **self._marked(starts, both[:, self.context :])}
@@ -38,12 +38,12 @@ class WavePrompt(Prompt):
 
 
 class WaveTask(TextTask):
-    window_class = WaveWindows
+    dataset_class = WaveDataset
 
     def build_model(self) -> Transformer:
         return WaveTransformer(self.architecture, self.config.wave.fan_in)
 
-    def batch(self, rows: Rows, draws: Draws | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
+    def batch(self, rows: Examples, draws: KeyedRNG | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
         previous = torch.tensor(rows["previous"], dtype=torch.int64)
         if draws is not None:
             previous[torch.from_numpy(draws.uniform("previous block") < self.config.wave.drop)] = ABSENT

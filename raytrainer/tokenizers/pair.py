@@ -82,7 +82,7 @@ class CodePair(Tokenizer):
         description = {}
         files: dict[str, bytes] = {}
         for name, stream in zip(STREAMS, (self.coarse, self.fine), strict=True):
-            entry, own = stored.pack(stream.codec) if stream.codec else (None, {})
+            entry, own = stored.pack_tokenizer(stream.codec) if stream.codec else (None, {})
             description[name] = {"books": stream.books, "size": stream.size, "codec": entry}
             files |= {f"{name}.{file}": content for file, content in own.items()}
         return {**files, _DESCRIPTION: json.dumps({**description, "ratio": self.ratio}).encode()}
@@ -93,7 +93,9 @@ class CodePair(Tokenizer):
 
         def stream(name: str) -> Codebooks:
             fields = description[name]
-            codec = fields["codec"] and stored.unpack(fields["codec"], lambda file: files[f"{name}.{file}"])
+            codec = fields["codec"] and stored.unpack_tokenizer(
+                fields["codec"], lambda file: files[f"{name}.{file}"]
+            )
             assert codec is None or isinstance(codec, Codec)
             return Codebooks(fields["books"], fields["size"], codec)
 

@@ -34,7 +34,7 @@ def tokenizer_class(kind: str) -> type[Tokenizer]:
     raise UserError(f"the tokenizer kind {kind!r} is unknown; install the package that provides it")
 
 
-def pack(tokenizer: Tokenizer) -> tuple[dict[str, Any], dict[str, bytes]]:
+def pack_tokenizer(tokenizer: Tokenizer) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The manifest's entry, and the files to store."""
     files = tokenizer.files()
     entry = {
@@ -46,5 +46,5 @@ def pack(tokenizer: Tokenizer) -> tuple[dict[str, Any], dict[str, bytes]]:
     return entry, files
 
 
-def unpack(entry: Mapping[str, Any], read: Callable[[str], bytes]) -> Tokenizer:
+def unpack_tokenizer(entry: Mapping[str, Any], read: Callable[[str], bytes]) -> Tokenizer:
     return tokenizer_class(entry["kind"]).from_files({name: read(name) for name in entry["files"]})

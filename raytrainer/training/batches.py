@@ -6,45 +6,45 @@ import time
 import numpy as np
 import torch
 
-from raytrainer.data.feed import Feed
-from raytrainer.data.randomness import Draws
+from raytrainer.data.feed import DataLoader
+from raytrainer.data.randomness import KeyedRNG
 from raytrainer.model.ends import Batch
-from raytrainer.training.job import Job
-from raytrainer.training.progress import Progress
+from raytrainer.training.job import TrainSpec
+from raytrainer.training.progress import TrainerState
 from raytrainer.training.scoring import micro_batch_size, to_device
 
 
-class Batches:
-    def __init__(self, job: Job, feed: Feed, places: range, device: torch.device) -> None:
-        self._job, self._feed, self._places, self._device = job, feed, places, device
+class MicroBatches:
+    def __init__(self, spec: TrainSpec, loader: DataLoader, places: range, device: torch.device) -> None:
+        self._spec, self._loader, self._places, self._device = spec, loader, places, device
         self._ahead: dict[tuple[int, int], list[Batch]] = {}
 
     def has_step(self, step: int) -> bool:
-        return step < min(self._job.schedule.steps, self._job.pause_at or math.inf)
+        return step < min(self._spec.schedule.steps, self._spec.pause_at or math.inf)
 
-    def limit(self, progress: Progress) -> int:
+    def limit(self, progress: TrainerState) -> int:
         """The batch after the run's last, unless a rollback passes over more."""
-        return progress.batch + self._job.schedule.steps - progress.step
+        return progress.batch + self._spec.schedule.steps - progress.step
 
-    def take(self, progress: Progress) -> list[Batch]:
+    def take(self, progress: TrainerState) -> list[Batch]:
         ahead, self._ahead = self._ahead, {}
         return ahead.get((progress.step, progress.batch)) or self._make(progress, 0)
 
-    def prefetch(self, progress: Progress) -> None:
+    def prefetch(self, progress: TrainerState) -> None:
         """Make and send the next step's, while the device is still busy with this one."""
         if self.has_step(progress.step + 1):
             self._ahead = {(progress.step + 1, progress.batch + 1): self._make(progress, 1)}
 
-    def _make(self, progress: Progress, ahead: int) -> list[Batch]:
-        job, config = self._job, self._job.config
+    def _make(self, progress: TrainerState, ahead: int) -> list[Batch]:
+        spec, config = self._spec, self._spec.config
         step, number, began = progress.step + ahead, progress.batch + ahead, time.perf_counter()
-        rows = self._feed.rows(number, self.limit(progress))
+        rows = self._loader.rows(number, self.limit(progress))
         progress.seconds["data_wait"] += time.perf_counter() - began
         size, micro_batches = micro_batch_size(config), []
         for at in range(0, len(self._places), size):
-            draws = Draws(config.run.seed, number, self._places[at : at + size])
+            draws = KeyedRNG(config.run.seed, number, self._places[at : at + size])
             some = {name: array[at : at + size] for name, array in rows.items()}
-            batch = job.task.batch(some, draws, job.schedule.warmup_done(step))
+            batch = spec.task.batch(some, draws, spec.schedule.warmup_done(step))
             if config.model.dropout:
                 batch["noise"] = torch.from_numpy(draws.bits("dropout").astype(np.int32))
             micro_batches.append(to_device(batch, self._device))

@@ -24,24 +24,24 @@ from raytrainer.storage.checkpoints import (
 from raytrainer.storage.formats import MODEL
 from raytrainer.storage.manifest import read_checked
 from raytrainer.training.guards import GuardState
-from raytrainer.training.journal import METRICS, Journal
+from raytrainer.training.journal import METRICS, RunLogger
 from raytrainer.training.messages import Saved
-from raytrainer.training.progress import Progress, needed_checkpoints
-from raytrainer.training.run import Run
-from raytrainer.training.snapshots import Snapshot, Writers
+from raytrainer.training.progress import TrainerState, needed_checkpoints
+from raytrainer.training.run import TrainModule
+from raytrainer.training.snapshots import Snapshot, SnapshotWriter
 
 GROKFAST = "/grokfast"
 _BEAT_S = 0.25
-Beat = Callable[[], None]
+OnProgress = Callable[[], None]
 
 
-class Checkpoints:
-    def __init__(self, run: Run) -> None:
-        self._run, self._folder = run, run.job.folder / CHECKPOINTS
+class Checkpointer:
+    def __init__(self, run: TrainModule) -> None:
+        self._run, self._folder = run, run.spec.folder / CHECKPOINTS
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
         self._newest: str | None = None
-        self._writers = Writers(run.parallel.group)
+        self._writers = SnapshotWriter(run.parallel.group)
 
     @property
     def name_now(self) -> str:
@@ -57,7 +57,7 @@ class Checkpoints:
         if not run.parallel.group.first:
             return
         snapshot = self._writers.snapshot(run.model.weights(), self._state())
-        stored = StoredModel(run.config, run.job.task.tokenizer, {}, run.progress.step)
+        stored = StoredModel(run.config, run.spec.task.tokenizer, {}, run.progress.step)
         fields = {
             "progress": dataclasses.asdict(run.progress),
             "guards": dataclasses.asdict(run.guards.state),
@@ -73,14 +73,14 @@ class Checkpoints:
         """All workers must call it. Storage that is out may take minutes, which is no hang."""
         writing, self._writing = self._writing, None
         while self._run.world.any(bool(writing and wait([writing], _BEAT_S).not_done)):
-            self._run.link.beat()
+            self._run.channel.heartbeat()
         if writing:
             writing.result()
 
     def close(self) -> None:
         self._thread.shutdown()
 
-    def load(self, name: str) -> tuple[Progress, GuardState]:
+    def load(self, name: str) -> tuple[TrainerState, GuardState]:
         """Put a checkpoint's tensors into the run, and return the rest of it."""
         run, folder = self._run, self._folder / name
         stored = StoredModel.read(folder, optimizer=True, lazy=True)
@@ -89,10 +89,10 @@ class Checkpoints:
         averaged = [key.removesuffix(GROKFAST) for key in stored.optimizer if key.endswith(GROKFAST)]
         run.grokfast_averages = {name: torch.empty_like(weights[name]) for name in averaged}
         run.optimizer.clear()  # what the checkpoint lacks starts from zero
-        run.parallel.group.load(stored.weights, weights, run.link.beat)
-        run.parallel.group.load(stored.optimizer, self._state(), run.link.beat)
+        run.parallel.group.load(stored.weights, weights, run.channel.heartbeat)
+        run.parallel.group.load(stored.optimizer, self._state(), run.channel.heartbeat)
         self._newest = name
-        return Progress(**manifest["progress"]), GuardState.from_json(manifest["guards"])
+        return TrainerState(**manifest["progress"]), GuardState.from_json(manifest["guards"])
 
     def _state(self) -> dict[str, Tensor]:
         averages = {name + GROKFAST: mean for name, mean in self._run.grokfast_averages.items()}
@@ -101,19 +101,19 @@ class Checkpoints:
     def _write(
         self, snapshot: Snapshot, stored: StoredModel, name: str, fields: dict[str, Any], milestone: bool
     ) -> None:
-        folder, leads = self._run.job.folder, self._run.world.leads
+        folder, is_main = self._run.spec.folder, self._run.world.is_main
         try:
             written = self._writers.write(snapshot, self._folder / name)
-            if not leads:
+            if not is_main:
                 return
             folder.sync(METRICS)  # a checkpoint never gets ahead of its metrics
             stored.commit(self._folder / name, written, **fields)
         except OSError:
-            if leads:
+            if is_main:
                 self._folder.remove(name)
             raise
         prune(folder, stored.config.checkpoint.keep)
-        self._run.link.send(Saved(stored.step, self._folder / name, milestone))
+        self._run.channel.send(Saved(stored.step, self._folder / name, milestone))
 
 
 def prune(run: Folder, keep: int) -> None:
@@ -126,37 +126,37 @@ def prune(run: Folder, keep: int) -> None:
         (run / CHECKPOINTS).remove(name)
 
 
-def recover(journal: Journal, beat: Beat = lambda: None) -> Folder | None:
+def recover(logger: RunLogger, heartbeat: OnProgress = lambda: None) -> Folder | None:
     """The newest whole checkpoint. Newer ones that are damaged or unfinished are moved out of its way."""
-    checkpoints = journal.folder / CHECKPOINTS
-    for name in checkpoint_names(journal.folder):
+    checkpoints = logger.folder / CHECKPOINTS
+    for name in checkpoint_names(logger.folder):
         folder = checkpoints / name
         if not folder.has(MANIFEST):
             checkpoints.remove(name)
             continue
         try:
-            _verify(folder, beat)
+            _verify(folder, heartbeat)
             return folder
         except Damaged as damage:
             checkpoints.rename(name, f"damaged-{name}")
-            journal.event(
+            logger.event(
                 "damaged", f"warning: {damage}; it is set aside, and the checkpoint before it is used"
             )
     return None
 
 
-def find_anchor(run: Folder, anchor: str | None, beat: Beat = lambda: None) -> Folder | None:
+def find_anchor(run: Folder, anchor: str | None, heartbeat: OnProgress = lambda: None) -> Folder | None:
     """The anchor or, should that be damaged or gone, the newest whole checkpoint before it."""
     for name in checkpoint_names(run):
         if anchor and moment_of(name) <= moment_of(anchor):
             with contextlib.suppress(Damaged):
-                _verify(run / CHECKPOINTS / name, beat)
+                _verify(run / CHECKPOINTS / name, heartbeat)
                 return run / CHECKPOINTS / name
     return None
 
 
-def _verify(checkpoint: Folder, beat: Beat) -> None:
+def _verify(checkpoint: Folder, heartbeat: OnProgress) -> None:
     manifest = MODEL.read_committed(checkpoint)
     for file in manifest["files"]:
         read_checked(checkpoint, manifest, file)
-        beat()
+        heartbeat()

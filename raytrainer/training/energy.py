@@ -12,7 +12,7 @@ class EnergyMeter:
     def __init__(self, world: World, watts: float) -> None:
         self._world = world
         counter = _nvml_counter(world.device)
-        self.estimated = not all(world.gather(counter is not None))
+        self.estimated = not all(world.all_gather(counter is not None))
         self._joules = counter if counter and not self.estimated else lambda: watts * time.monotonic()
         self._last = self._joules()
 
@@ -20,7 +20,7 @@ class EnergyMeter:
         """Of all workers together, so all of them must call it."""
         before, self._last = self._last, self._joules()
         used = self._last - before
-        return (used if self.estimated else sum(self._world.gather(used))) / 3.6e6
+        return (used if self.estimated else sum(self._world.all_gather(used))) / 3.6e6
 
 
 def _nvml_counter(device: torch.device) -> Callable[[], float] | None:

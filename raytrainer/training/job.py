@@ -13,7 +13,7 @@ from raytrainer.training.schedule import Schedule
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainSpec:
     config: Config
     folder: Folder
     corpus: Corpus
@@ -26,7 +26,7 @@ class Job:
     def of(cls, config: Config, folder: Folder, corpus: Corpus) -> Self:
         """`config` is settled."""
         task = make_task(config, corpus.tokenizer())
-        windows = len(task.training_windows(corpus))
+        windows = len(task.training_dataset(corpus))
         if not windows:
             raise too_short(config)
         for name, part in corpus.parts().items():

@@ -11,12 +11,12 @@ from typing import Any
 from raytrainer.storage import Folder
 from raytrainer.training.messages import Event, Listener, Measured
 
-GROWING = METRICS, EVENTS, LOG = "metrics.jsonl", "events.jsonl", "train.log"
+APPEND_LOGS = METRICS, EVENTS, LOG = "metrics.jsonl", "events.jsonl", "train.log"
 _BLOCK = 2**16
 
 
 @dataclass(frozen=True)
-class Journal:
+class RunLogger:
     """Writes to the run folder, and tells `listener`."""
 
     folder: Folder

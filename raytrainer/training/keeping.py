@@ -5,16 +5,16 @@ All of it follows from the config and the progress, so every worker, and every r
 
 import math
 
-from raytrainer.training.progress import Mark
-from raytrainer.training.run import Run
+from raytrainer.training.progress import BestCheckpoint
+from raytrainer.training.run import TrainModule
 
 
 def at_multiple(step: int, interval: int | None) -> bool:
     return bool(interval and step and step % interval == 0)
 
 
-def validates(run: Run) -> bool:
-    config, progress, schedule = run.config.eval, run.progress, run.job.schedule
+def validates(run: TrainModule) -> bool:
+    config, progress, schedule = run.config.eval, run.progress, run.spec.schedule
     interval = config.every
     if config.every_in_warmup and progress.step <= schedule.warmup:
         interval = config.every_in_warmup
@@ -23,24 +23,27 @@ def validates(run: Run) -> bool:
     return progress.step == schedule.steps or at_multiple(progress.step, interval)
 
 
-def is_milestone(run: Run) -> bool:
+def is_milestone(run: TrainModule) -> bool:
     return at_multiple(run.progress.step, run.config.checkpoint.milestone)
 
 
-def samples(run: Run) -> bool:
+def samples(run: TrainModule) -> bool:
     step, config = run.progress.step, run.config.sample
-    due = step == run.job.schedule.steps or at_multiple(step, config.every) or is_milestone(run)
+    due = step == run.spec.schedule.steps or at_multiple(step, config.every) or is_milestone(run)
     return due and config.count > 0
 
 
-def mark(run: Run, name: str, train_loss: float | None, val_loss: float | None) -> bool:
+def mark(run: TrainModule, name: str, train_loss: float | None, val_loss: float | None) -> bool:
     """Give this step's checkpoint, `name`, its roles. True if it has any, and so must be written."""
     config, progress = run.config.checkpoint, run.progress
-    roles = progress.step == run.job.schedule.steps or at_multiple(progress.step, config.every)
+    roles = progress.step == run.spec.schedule.steps or at_multiple(progress.step, config.every)
     if val_loss is not None and _beats(val_loss, progress.best):
-        progress.best, roles = Mark(checkpoint=name, step=progress.step, loss=val_loss), True
+        progress.best, roles = BestCheckpoint(checkpoint=name, step=progress.step, loss=val_loss), True
     if config.best_train and val_loss is not None and train_loss and _beats(train_loss, progress.best_train):
-        progress.best_train, roles = Mark(checkpoint=name, step=progress.step, loss=train_loss), True
+        progress.best_train, roles = (
+            BestCheckpoint(checkpoint=name, step=progress.step, loss=train_loss),
+            True,
+        )
     if (
         is_milestone(run)
         or (config.every_eval and val_loss is not None)
@@ -51,7 +54,7 @@ def mark(run: Run, name: str, train_loss: float | None, val_loss: float | None) 
     return roles
 
 
-def _move_anchor(run: Run, name: str) -> None:
+def _move_anchor(run: TrainModule, name: str) -> None:
     """A ruinous update shows only in the losses after it, so a new anchor first serves a probation."""
     progress, every = run.progress, run.config.checkpoint.every
     if run.guards.state.divergence.strikes:
@@ -62,10 +65,10 @@ def _move_anchor(run: Run, name: str) -> None:
         progress.next_anchor = name
 
 
-def _beats(loss: float, best: Mark | None) -> bool:
+def _beats(loss: float, best: BestCheckpoint | None) -> bool:
     return math.isfinite(loss) and (best is None or loss < best["loss"])
 
 
-def _ends_epoch(run: Run) -> bool:
+def _ends_epoch(run: TrainModule) -> bool:
     seen, order = run.progress.batch * run.order.batch_size, run.order
     return seen > 0 and seen // order.windows > (seen - order.batch_size) // order.windows

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from raytrainer.training.guards import Verdict
-from raytrainer.training.run import Run
+from raytrainer.training.guards import StepDecision
+from raytrainer.training.run import TrainModule
 
 
 @dataclass(frozen=True)
@@ -12,16 +12,18 @@ class StepReport:
     loss: float | None
     """None for a batch with no scored token, which changes nothing."""
     lr: float
-    verdict: Verdict
+    decision: StepDecision
 
 
-def train_steps(run: Run) -> Iterator[StepReport]:
+def train_steps(run: TrainModule) -> Iterator[StepReport]:
     for batch in run.batches():
         loss, norm = run.backward(batch)
         step = run.progress.step
-        verdict = Verdict(False, norm) if loss is None else run.guards.judge(step, loss, norm, run.amplify)
+        decision = (
+            StepDecision(False, norm) if loss is None else run.guards.check(step, loss, norm, run.amplify)
+        )
         lr = run.learning_rate()
-        if verdict.apply:
-            run.update(lr, verdict)
+        if decision.apply:
+            run.update(lr, decision)
         run.advance()
-        yield StepReport(loss, lr, verdict)
+        yield StepReport(loss, lr, decision)

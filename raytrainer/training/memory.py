@@ -28,7 +28,7 @@ _MUON_COPIES = 5  # the direction, its stack, the iterate, and two products
 
 
 @dataclass(frozen=True)
-class Layout:
+class Placement:
     """How a run is spread, and over what."""
 
     device: str
@@ -37,38 +37,41 @@ class Layout:
     shards: int
 
 
-def estimate(config: Config, model: Transformer, layout: Layout) -> dict[str, int]:
+def estimate(config: Config, model: Transformer, placement: Placement) -> dict[str, int]:
     """Bytes of the leader's device at its fullest, by what they hold. `model` may be empty."""
     sizes = {name: weight.numel() for name, weight in model.named_parameters()}
     matrices = sum(p.numel() for p in model.blocks.parameters() if p.ndim == 2)
     total, muon = sum(sizes.values()), matrices if config.optim.name == "muon" else 0
     slots = 2 * total - muon + (total if config.grokfast.enabled else 0)
     state = {"weights": total, "gradients": total, "optimizer": slots}
-    parts = {name: 4 * values // layout.shards for name, values in state.items()}
+    parts = {name: 4 * values // placement.shards for name, values in state.items()}
 
-    windows = micro_batch_size(config, layout.workers)
+    windows = micro_batch_size(config, placement.workers)
     tokens = windows * model.arch.context
-    kept, passing = _activations(config, model.arch, layout)
+    kept, passing = _activations(config, model.arch, placement)
     in_a_pass = {
-        "activations": tokens * kept + max(tokens * passing, _loss(model, tokens, layout)),
-        "working copies": _working_copies(config, model, layout),
+        "activations": tokens * kept + max(tokens * passing, _loss(model, tokens, placement)),
+        "working copies": _working_copies(config, model, placement),
     }
-    turn = min(muon // layout.shards, max(TURN_VALUES[layout.device], *sizes.values()))
+    turn = min(muon // placement.shards, max(TURN_VALUES[placement.device], *sizes.values()))
     parts |= max(in_a_pass, {"Muon's work": 4 * _MUON_COPIES * turn}, key=lambda part: sum(part.values()))
-    if layout.device == "cpu":  # on a GPU that is the host's memory
+    if placement.device == "cpu":  # on a GPU that is the host's memory
         stored = parts["weights"] + parts["optimizer"]
         parts["a checkpoint being written"] = stored + 2 * min(parts["optimizer"], 4 * PIECE_VALUES)
     return {name: size for name, size in parts.items() if size}
 
 
-def _activations(config: Config, arch: Architecture, layout: Layout) -> tuple[int, int]:
+def _activations(config: Config, arch: Architecture, placement: Placement) -> tuple[int, int]:
     """Bytes a token, if not compiled: those kept for the backward pass, and those that a block adds in it."""
-    size, width = layout.dtype.itemsize, arch.width
+    size, width = placement.dtype.itemsize, arch.width
     queries, keys = arch.heads * arch.head_size, arch.kv_heads * arch.head_size
     before_each_half = (4 + size + 8 * arch.token_shift + bool(arch.dropout)) * width
     normed_and_turned = 8 * arch.qk_norm + size * (arch.positions == "rotary")
     attention = (2 * size + normed_and_turned) * (queries + keys)
-    if (layout.device, layout.dtype) == ("cpu", torch.bfloat16) and arch.context <= LONGEST_PLAIN_ATTENTION:
+    if (placement.device, placement.dtype) == (
+        "cpu",
+        torch.bfloat16,
+    ) and arch.context <= LONGEST_PLAIN_ATTENTION:
         attention += size * arch.heads * arch.context
     mlp = size * arch.mlp_width * (4 if arch.mlp in ("geglu", "swiglu") else 2)
     block = 2 * before_each_half + attention + mlp
@@ -78,30 +81,30 @@ def _activations(config: Config, arch: Architecture, layout: Layout) -> tuple[in
     return ends + block * arch.layers, mlp // 2
 
 
-def _loss(model: Transformer, tokens: int, layout: Layout) -> int:
+def _loss(model: Transformer, tokens: int, placement: Placement) -> int:
     """One chunk of logits, their softmax, and the head's gradient."""
     head = sum(weight.numel() for weight in model.head.parameters())
-    logits = min(tokens * head // model.arch.width, CHUNK_LOGITS[layout.device])
-    return logits * (8 + layout.dtype.itemsize) + 4 * head
+    logits = min(tokens * head // model.arch.width, CHUNK_LOGITS[placement.device])
+    return logits * (8 + placement.dtype.itemsize) + 4 * head
 
 
-def _working_copies(config: Config, model: Transformer, layout: Layout) -> int:
+def _working_copies(config: Config, model: Transformer, placement: Placement) -> int:
     """Weights in half precision, or put together from their shards, and gradients that are not yet sent."""
-    size = layout.dtype.itemsize
+    size = placement.dtype.itemsize
     blocks = [sum(weight.numel() for weight in block.parameters()) for block in model.blocks]
     ends = sum(weight.numel() for weight in model.parameters()) - sum(blocks)
-    if layout.shards == 1:
+    if placement.shards == 1:
         return 0 if size == 4 else size * sum(blocks)
     whole = sum(blocks) if config.train.sharding == "gradients" else sum(sorted(blocks)[-2:])
     return size * whole + 8 * ends + 12 * max(ends, *blocks)
 
 
-def require_room(config: Config, model: Transformer, layout: Layout, world: World) -> None:
+def require_room(config: Config, model: Transformer, placement: Placement, world: World) -> None:
     """All workers must call it. A system that runs out kills without a word, so a CPU is checked first."""
-    if layout.device != "cpu":
+    if placement.device != "cpu":
         return
-    neighbours = world.gather(socket.gethostname()).count(socket.gethostname())
-    parts = estimate(config, model, layout)
+    neighbours = world.all_gather(socket.gethostname()).count(socket.gethostname())
+    parts = estimate(config, model, placement)
     saving = parts.pop("a checkpoint being written")
     needed, present = sum(parts.values()) * neighbours + saving, machine_memory()
     if needed > _ESTIMATE_MARGIN * present:

@@ -60,17 +60,17 @@ Listener = Callable[[Message], None]
 Ending = Literal["finished", "stopped"]
 
 
-class Link(Protocol):
+class WorkerChannel(Protocol):
     def send(self, message: Message) -> None: ...
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """Note that this worker has got further, for the watchdog."""
 
     def stop_wanted(self) -> bool: ...
 
 
 @dataclass(frozen=True)
-class DirectLink:
+class LocalChannel:
     """The link of a loop that runs in the command's own process."""
 
     listener: Listener = lambda message: None
@@ -79,7 +79,7 @@ class DirectLink:
     def send(self, message: Message) -> None:
         self.listener(message)
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         pass
 
     def stop_wanted(self) -> bool:

@@ -11,16 +11,16 @@ from raytrainer.training import hardware
 from raytrainer.training.energy import EnergyMeter
 from raytrainer.training.loop import StepReport
 from raytrainer.training.messages import Stepped
-from raytrainer.training.run import Run
+from raytrainer.training.run import TrainModule
 
 _TICK_S = 0.25
 
 
 class Meter:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: TrainModule) -> None:
         self._run = run
         self._energy = EnergyMeter(run.world, run.config.log.watts)
-        peak = sum(run.world.gather(hardware.peak_flops(run.world.device, run.dtype)))
+        peak = sum(run.world.all_gather(hardware.peak_flops(run.world.device, run.dtype)))
         self._mfu_per_speed = run.model.flops_per_token() / peak
         self._line, self._tick = _Rate(), _Rate()
 
@@ -38,9 +38,9 @@ class Meter:
             run.progress.seconds["train"] += seconds
             for rate in (self._line, self._tick):
                 rate.add(run.step_tokens, seconds)
-            if run.world.leads and self._tick.seconds >= _TICK_S and report.loss is not None:
+            if run.world.is_main and self._tick.seconds >= _TICK_S and report.loss is not None:
                 speed = self._tick.take()
-                run.link.send(Stepped(run.progress.step, report.loss, speed, speed * self._mfu_per_speed))
+                run.channel.send(Stepped(run.progress.step, report.loss, speed, speed * self._mfu_per_speed))
             yield report
             began = time.perf_counter()
 
@@ -58,15 +58,15 @@ class Meter:
         return line
 
     def _of_step(self, report: StepReport) -> dict[str, float]:
-        run, verdict, speed = self._run, report.verdict, self._line.take()
+        run, decision, speed = self._run, report.decision, self._line.take()
         values = {} if report.loss is None else {"train/loss": report.loss}
-        values |= {"optim/lr": report.lr, "optim/grad_norm": verdict.norm}
-        if verdict.clip is not None:
-            values["optim/clip"] = verdict.clip
+        values |= {"optim/lr": report.lr, "optim/grad_norm": decision.norm}
+        if decision.clip is not None:
+            values["optim/clip"] = decision.clip
         values |= {"speed/tokens_per_s": round(speed, 1), "speed/mfu": round(speed * self._mfu_per_speed, 5)}
         values |= run.guards.metrics(run.progress.step)
         if run.config.log.layer_norms:
-            clipped_by = max(1.0, verdict.norm / verdict.clip) if verdict.clip else 1.0
+            clipped_by = max(1.0, decision.norm / decision.clip) if decision.clip else 1.0
             values |= {f"grad_norm/{layer}": norm * clipped_by for layer, norm in self._layer_norms().items()}
         return values
 
@@ -77,7 +77,7 @@ class Meter:
                 layer = ".".join(name.split(".")[: 2 if name.startswith("blocks.") else 1])
                 layers.setdefault(layer, []).append(local(parameter.grad))
         squares = torch.stack([self._run.squared_norm(gradients) for gradients in layers.values()])
-        return dict(zip(layers, self._run.world.sum(squares).sqrt().tolist(), strict=True))
+        return dict(zip(layers, self._run.world.all_reduce(squares).sqrt().tolist(), strict=True))
 
 
 class _Rate:

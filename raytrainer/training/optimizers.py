@@ -14,22 +14,24 @@ from raytrainer.config.optim import OptimConfig
 from raytrainer.model.lazy import Shapes
 from raytrainer.model.rows import local
 from raytrainer.training.muon import muon_updates
-from raytrainer.training.whole_matrices import ALONE, WholeMatrices
+from raytrainer.training.whole_matrices import SINGLE_PROCESS, DistributedMuon
 
 
 @dataclass(frozen=True)
-class Group:
+class ParamGroup:
     muon: bool
     lr_scale: float
     weight_decay: float
 
 
 class Optimizer:
-    def __init__(self, model: nn.Module, config: OptimConfig, matrices: WholeMatrices = ALONE) -> None:
+    def __init__(
+        self, model: nn.Module, config: OptimConfig, matrices: DistributedMuon = SINGLE_PROCESS
+    ) -> None:
         """`config` is settled."""
         self.config, self._matrices = config, matrices
         self.parameters = dict(model.named_parameters())
-        self.groups: dict[Group, list[str]] = {}
+        self.groups: dict[ParamGroup, list[str]] = {}
         self.state: dict[str, Tensor] = {}
         tables = {
             f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Embedding)
@@ -96,11 +98,11 @@ class Optimizer:
         torch._foreach_sub_(self._weights(list(updates)), list(updates.values()), alpha=lr)
 
 
-def _group_of(config: OptimConfig, matrix: bool, in_block: bool, table: bool) -> Group:
+def _group_of(config: OptimConfig, matrix: bool, in_block: bool, table: bool) -> ParamGroup:
     assert config.embedding_lr_scale is not None and config.other_lr_scale is not None
     block_matrix = matrix and in_block
     decays = config.decay_on == "everything" or block_matrix or (matrix and config.name == "adamw")
-    return Group(
+    return ParamGroup(
         muon=block_matrix and config.name == "muon",
         lr_scale=1.0 if block_matrix else config.embedding_lr_scale if table else config.other_lr_scale,
         weight_decay=config.weight_decay if decays else 0.0,

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from raytrainer.model.ends import Batch, Score
+from raytrainer.model.ends import Batch, LossOutput
 from raytrainer.model.transformer import Transformer
 from raytrainer.training.shard_group import ShardGroup
 from raytrainer.training.world import World
 
 
-class Parallel:
+class DDPStrategy:
     """Every worker holds the whole model: one alone, or several under DDP."""
 
     def __init__(self, model: Transformer, world: World, compiled: bool) -> None:
         self.model, self.world, self.compiled = model, world, compiled
-        self.group = ShardGroup(world.device, first=world.leads)
+        self.group = ShardGroup(world.device, first=world.is_main)
         self.name = ""
         self.regroups = world.size > 2
         """DDP regroups its buckets after its first backward pass, which changes the order of sums."""
@@ -41,7 +41,7 @@ class Parallel:
             )
         return module
 
-    def forward(self, batch: Batch) -> Score:
+    def forward(self, batch: Batch) -> LossOutput:
         return self._module(batch)
 
     def clear_gradients(self) -> None:
@@ -59,9 +59,9 @@ class Parallel:
         """All workers must enter it. Inside, the parameters outside the blocks are whole."""
         yield
 
-    def on_leader(self, work: Callable[[], None], beat: Callable[[], None]) -> None:
+    def on_main(self, work: Callable[[], None], heartbeat: Callable[[], None]) -> None:
         """All workers must call it. The leader does `work`, which may run the model as it likes."""
-        if self.world.leads:
+        if self.world.is_main:
             work()
 
 

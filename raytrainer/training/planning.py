@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from raytrainer.config import Config, settle
+from raytrainer.config import Config, resolve_defaults
 from raytrainer.config.changes import allows, change_refused, inherit, refuse_changes
 from raytrainer.config.data import SOURCE_KEYS
 from raytrainer.config.schema import LENGTH_KEYS
@@ -20,8 +20,8 @@ from raytrainer.storage import Folder
 from raytrainer.storage.formats import DATA, MODEL
 from raytrainer.tasks import Task, task_class
 from raytrainer.tokenizers.base import Tokenizer
-from raytrainer.training.job import Job, too_short
-from raytrainer.training.resets import Reset
+from raytrainer.training.job import TrainSpec, too_short
+from raytrainer.training.resets import StateReset
 from raytrainer.training.run_folder import RunState
 from raytrainer.training.schedule import Schedule
 from raytrainer.training.warm_start import fitting_weights, read_source
@@ -30,7 +30,7 @@ _RESCORING = ("eval.windows", "eval.weighted", "data.within_documents")
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     config: Config
     folder: Folder
     data: Corpus | Preparation
@@ -39,24 +39,24 @@ class Plan:
     """The state of the run that this one goes on with."""
     step: int = 0
     """Where training starts."""
-    reset: Reset | None = None
+    reset: StateReset | None = None
     """What must be done to the newest checkpoint first."""
     task: Task | None = None
     """A new run's, which is known before its data is prepared."""
 
-    def job(self, mapper: Mapper = map) -> Job:
+    def spec(self, mapper: Mapper = map) -> TrainSpec:
         """Prepares the data if it is raw."""
         corpus = self.data if isinstance(self.data, Corpus) else self.data.build(self.data.cache, mapper)
-        job = Job.of(self.config, self.folder, corpus)
-        steps = job.schedule.steps
+        spec = TrainSpec.of(self.config, self.folder, corpus)
+        steps = spec.schedule.steps
         if self.earlier is None:
             if self.step >= steps:
                 raise UserError(
                     f"init.step starts at step {self.step}, so train.steps must be more than that"
                 )
-            return job
+            return spec
         if steps == self.earlier.steps or self.step == 0:
-            return job
+            return spec
         key = next(key for key in LENGTH_KEYS if self.config.flat()[key])
         if steps < self.earlier.steps and not allows(self.allowed, key):
             raise change_refused(f"the run's length from {self.earlier.steps} steps to {steps}", key)
@@ -64,10 +64,10 @@ class Plan:
             raise UserError(f"the run is at step {self.step} already, so {key} cannot end it at step {steps}")
         # A warm-up that is a share of the run must not come back when the run grows.
         warmup = Schedule.of(self.config.schedule, self.earlier.steps).warmup
-        return Job.of(self.config.with_values({"schedule.warmup_steps": warmup}), self.folder, corpus)
+        return TrainSpec.of(self.config.with_values({"schedule.warmup_steps": warmup}), self.folder, corpus)
 
 
-def plan_new(config: Config, folder: Folder) -> Plan:
+def plan_new(config: Config, folder: Folder) -> RunPlan:
     config = _located(config, folder)
     source = read_source(config) if config.init.model else None
     tokenizer = source.tokenizer if source and config.init.embeddings else None
@@ -77,7 +77,7 @@ def plan_new(config: Config, folder: Folder) -> Plan:
             f"init.model brings its own tokenizer, not {config.data.tokenizer}; "
             "set data.tokenizer to null, or init.embeddings to false"
         )
-    config = settle(config, source.architecture.model_keys() if source else None)
+    config = resolve_defaults(config, source.architecture.model_keys() if source else None)
     data = _checked_data(config, tokenizer)
     kind = task_class(config.task.name)
     kind.require_readable(config, data.tokenizer_class())
@@ -87,12 +87,12 @@ def plan_new(config: Config, folder: Folder) -> Plan:
     if source:
         with torch.device("meta"):
             fitting_weights(config.init, source.weights, task.build_model().weights())
-    return Plan(config, folder, data, step=source.step if source and config.init.step else 0, task=task)
+    return RunPlan(config, folder, data, step=source.step if source and config.init.step else 0, task=task)
 
 
 def plan_resumed(
     config: Config, folder: Folder, checkpoint: Folder, allowed: Collection[str], asked: Sequence[str] = ()
-) -> Plan:
+) -> RunPlan:
     """`asked` holds the parts that the user wants reset."""
     state, manifest = RunState.read(folder), MODEL.read_committed(checkpoint)
     stored = Config().with_values(state.config or manifest["config"])
@@ -104,7 +104,7 @@ def plan_resumed(
         config = _with_vanished_source(config, stored)
     config = task_class(stored.task.name).complete(config, tokenizer)
     refuse_changes(config, stored, allowed)
-    config = settle(config)
+    config = resolve_defaults(config)
 
     prepared = Folder.at(state.data_folder)
     same = (config.data.path, config.data.mix) == (stored.data.path, stored.data.mix)
@@ -129,8 +129,12 @@ def plan_resumed(
     if needed["batch"] and not config.train.steps:
         raise UserError("with another train.batch_size, give the run's length as train.steps")
     parts = [part for part, is_needed in needed.items() if is_needed]
-    reset = Reset(checkpoint, parts, stored.train.batch_size / config.train.batch_size) if parts else None
-    return Plan(config, folder, data, allowed, state, 0 if "schedule" in parts else manifest["step"], reset)
+    reset = (
+        StateReset(checkpoint, parts, stored.train.batch_size / config.train.batch_size) if parts else None
+    )
+    return RunPlan(
+        config, folder, data, allowed, state, 0 if "schedule" in parts else manifest["step"], reset
+    )
 
 
 def _located(config: Config, folder: Folder) -> Config:

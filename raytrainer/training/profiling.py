@@ -8,17 +8,19 @@ from pathlib import Path
 
 import torch
 
-from raytrainer.training.journal import Journal
+from raytrainer.training.journal import RunLogger
 from raytrainer.training.loop import StepReport
-from raytrainer.training.run import Run
+from raytrainer.training.run import TrainModule
 
 PROFILES = "profiles"
 _WARM_UP_STEPS, _TRACED_STEPS = 3, 3
 
 
-def profiled(steps: Iterator[StepReport], run: Run, journal: Journal) -> Generator[StepReport, None, None]:
+def profiled(
+    steps: Iterator[StepReport], run: TrainModule, logger: RunLogger
+) -> Generator[StepReport, None, None]:
     """`steps`, of which some are traced: if possible not the first, which compile and allocate."""
-    left = run.job.schedule.steps - run.progress.step
+    left = run.spec.schedule.steps - run.progress.step
     yield from itertools.islice(steps, max(0, min(_WARM_UP_STEPS, left - _TRACED_STEPS)))
     first, profiler = run.progress.step + 1, torch.profiler.profile(record_shapes=True, acc_events=True)
     with profiler:
@@ -28,9 +30,9 @@ def profiled(steps: Iterator[StepReport], run: Run, journal: Journal) -> Generat
             if report is None:
                 break
             yield report
-    name, folder = f"step-{first:08d}.json.gz", run.job.folder / PROFILES
+    name, folder = f"step-{first:08d}.json.gz", run.spec.folder / PROFILES
     with tempfile.TemporaryDirectory() as scratch:
         profiler.export_chrome_trace(f"{scratch}/trace.json")
         folder.write(name, gzip.compress(Path(scratch, "trace.json").read_bytes(), compresslevel=1))
-    journal.event("profile", f"wrote {folder}/{name}; open it in Perfetto", run.progress.step)
+    logger.event("profile", f"wrote {folder}/{name}; open it in Perfetto", run.progress.step)
     yield from steps

@@ -5,21 +5,21 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 
-class Mark(TypedDict):
+class BestCheckpoint(TypedDict):
     checkpoint: str
     step: int
     loss: float
 
 
 @dataclass
-class Progress:
+class TrainerState:
     step: int = 0
     batch: int = 0
     """The next batch. It runs ahead of the step once a rollback has passed over batches."""
     tokens: int = 0
     timeline: int = 0
-    best: Mark | None = None
-    best_train: Mark | None = None
+    best: BestCheckpoint | None = None
+    best_train: BestCheckpoint | None = None
     anchor: str | None = None
     """The checkpoint that a rollback returns to."""
     next_anchor: str | None = None

@@ -11,8 +11,8 @@ from raytrainer.storage.checkpoints import checkpoint_name
 from raytrainer.storage.formats import MODEL
 from raytrainer.training.checkpoints import find_anchor
 from raytrainer.training.guards import GuardState
-from raytrainer.training.journal import METRICS, Journal
-from raytrainer.training.progress import Progress
+from raytrainer.training.journal import METRICS, RunLogger
+from raytrainer.training.progress import TrainerState
 
 _DONE = {
     "divergence": "went back to the last healthy checkpoint, since the run had diverged",
@@ -25,22 +25,22 @@ _DONE = {
 
 
 @dataclass(frozen=True)
-class Reset:
+class StateReset:
     checkpoint: Folder
     parts: Sequence[str]
     """Keys of `_DONE`."""
     batch_ratio: float
     """The old batch size over the new."""
 
-    def apply(self, journal: Journal) -> None:
-        parts, run = set(self.parts), journal.folder
+    def apply(self, logger: RunLogger) -> None:
+        parts, run = set(self.parts), logger.folder
         manifest = MODEL.read_committed(self.checkpoint)
-        progress, guards = Progress(**manifest["progress"]), GuardState.from_json(manifest["guards"])
+        progress, guards = TrainerState(**manifest["progress"]), GuardState.from_json(manifest["guards"])
         source = self.checkpoint
         if "divergence" in parts:
             source = find_anchor(run, progress.anchor) or source
             manifest = MODEL.read_committed(source)
-            then = Progress(**manifest["progress"])
+            then = TrainerState(**manifest["progress"])
             progress.step, progress.batch, progress.tokens = then.step, then.batch, then.tokens
             guards = GuardState().with_windows_of(GuardState.from_json(manifest["guards"]))
         stored = StoredModel.read(source, optimizer="optimizer" not in parts, lazy=True)
@@ -63,4 +63,4 @@ class Reset:
             progress=dataclasses.asdict(progress),
             guards=dataclasses.asdict(guards),
         )
-        journal.event("reset", "; ".join(_DONE[part] for part in self.parts), progress.step)
+        logger.event("reset", "; ".join(_DONE[part] for part in self.parts), progress.step)

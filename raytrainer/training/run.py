@@ -8,82 +8,87 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from raytrainer.data.feed import Feed, SegmentReader, Share
-from raytrainer.data.mixed_order import order_of
+from raytrainer.data.feed import DataLoader, RankShard, SegmentReader
+from raytrainer.data.mixed_order import batch_sampler_for
 from raytrainer.errors import UserError
 from raytrainer.model.ends import Batch
 from raytrainer.model.kernels import use_liger
 from raytrainer.model.rows import local
 from raytrainer.training import hardware, memory
-from raytrainer.training.batches import Batches
-from raytrainer.training.guards import Guards, Verdict
-from raytrainer.training.guards.grokfast import amplify
-from raytrainer.training.job import Job
-from raytrainer.training.messages import Link
+from raytrainer.training.batches import MicroBatches
+from raytrainer.training.guards import Guards, StepDecision
+from raytrainer.training.guards.grokfast import apply_grokfast
+from raytrainer.training.job import TrainSpec
+from raytrainer.training.messages import WorkerChannel
 from raytrainer.training.optimizers import Optimizer
-from raytrainer.training.parallel import Parallel, recompute_blocks
-from raytrainer.training.progress import Progress
+from raytrainer.training.parallel import DDPStrategy, recompute_blocks
+from raytrainer.training.progress import TrainerState
 from raytrainer.training.scoring import micro_batch_size
-from raytrainer.training.whole_matrices import WholeMatrices
+from raytrainer.training.whole_matrices import DistributedMuon
 from raytrainer.training.world import World
 
 _FLOPS_THAT_REPAY_COMPILING = 1e16
 
 
-class Wishes(NamedTuple):
+class ControlFlags(NamedTuple):
     """What a worker knows from its link or its clock. All act on it if it is true on any."""
 
     stop: bool = False
     save_overdue: bool = False
 
 
-class Run:
-    def __init__(self, job: Job, world: World, link: Link, reader: SegmentReader = Share.read) -> None:
-        config = job.config
-        self.job, self.config, self.world, self.link = job, config, world, link
-        self.progress = Progress()
+class TrainModule:
+    def __init__(
+        self, spec: TrainSpec, world: World, channel: WorkerChannel, reader: SegmentReader = RankShard.read
+    ) -> None:
+        config = spec.config
+        self.spec, self.config, self.world, self.channel = spec, config, world, channel
+        self.progress = TrainerState()
         self.step_tokens = config.train.batch_size * config.model.context
-        self.wishes = Wishes()
+        self.flags = ControlFlags()
         """Those of all workers, as of the last step."""
         self.saved_at = time.monotonic()
 
-        windows = job.task.training_windows(job.corpus)
-        self.order = order_of(windows, config.train.batch_size, config.run.seed)
+        windows = spec.task.training_dataset(spec.corpus)
+        self.order = batch_sampler_for(windows, config.train.batch_size, config.run.seed)
         places = world.share(config.train.batch_size)
-        self.feed = Feed(Share(windows, self.order, places), config.model.context, reader)
-        self._batches = Batches(job, self.feed, places, world.device)
+        self.loader = DataLoader(RankShard(windows, self.order, places), config.model.context, reader)
+        self._batches = MicroBatches(spec, self.loader, places, world.device)
 
         self.dtype = hardware.training_precision(config, world.device)
-        if len(set(world.gather(str(self.dtype)))) > 1:
+        if len(set(world.all_gather(str(self.dtype)))) > 1:
             raise UserError("the workers' GPUs differ in precision; set train.precision or run.accelerator")
         self.liger = use_liger(config.train.liger, world.device)
-        self.model = job.task.build_model()
+        self.model = spec.task.build_model()
         self.parallel = self._spread()
-        self.optimizer = Optimizer(self.model, config.optim, WholeMatrices(world, self.parallel.group))
+        self.optimizer = Optimizer(self.model, config.optim, DistributedMuon(world, self.parallel.group))
         self.grokfast_averages: dict[str, Tensor] = {}
-        uniform_loss = math.log(job.task.tokenizer.vocab_size)
+        uniform_loss = math.log(spec.task.tokenizer.vocab_size)
         self.guards = Guards(
-            config, job.schedule.warmup, uniform_loss, scales_loss=self.dtype == torch.float16
+            config, spec.schedule.warmup, uniform_loss, scales_loss=self.dtype == torch.float16
         )
 
-    def _spread(self) -> Parallel:
+    def _spread(self) -> DDPStrategy:
         config, world = self.config.train, self.world
-        flops = self.model.flops_per_token() * self.step_tokens * self.job.schedule.steps
+        flops = self.model.flops_per_token() * self.step_tokens * self.spec.schedule.steps
         pays = world.device.type == "cuda" and flops > _FLOPS_THAT_REPAY_COMPILING
         compiled = pays if config.compile is None else config.compile
         if config.activation_checkpointing:
             recompute_blocks(self.model)
         shards = config.shards(world.size, world.on_first_node())
         memory.require_room(
-            self.config, self.model, memory.Layout(world.device.type, self.dtype, world.size, shards), world
+            self.config,
+            self.model,
+            memory.Placement(world.device.type, self.dtype, world.size, shards),
+            world,
         )
         if shards == 1:
-            return Parallel(self.model, world, compiled)
-        from raytrainer.training.sharded import Sharded  # FSDP takes a second to import
+            return DDPStrategy(self.model, world, compiled)
+        from raytrainer.training.sharded import FSDPStrategy  # FSDP takes a second to import
 
         # Validation gathers the same weights, and its precision may be higher than training's.
         dtype = hardware.pick_precision(config.precision, world.device)
-        return Sharded(self.model, world, compiled, config.sharding, shards, dtype)
+        return FSDPStrategy(self.model, world, compiled, config.sharding, shards, dtype)
 
     @property
     def batch_limit(self) -> int:
@@ -125,17 +130,17 @@ class Run:
         gradients = {
             name: local(p.grad) for name, p in self.optimizer.parameters.items() if p.grad is not None
         }
-        amplify(self.config.grokfast, ramp, gradients, self.grokfast_averages)
-        return self.world.sum(self.squared_norm(self.optimizer.gradients())).sqrt().item()
+        apply_grokfast(self.config.grokfast, ramp, gradients, self.grokfast_averages)
+        return self.world.all_reduce(self.squared_norm(self.optimizer.gradients())).sqrt().item()
 
     def learning_rate(self) -> float:
         assert self.config.optim.lr
-        return self.config.optim.lr * self.job.schedule(self.progress.step) * self.guards.state.lr_scale
+        return self.config.optim.lr * self.spec.schedule(self.progress.step) * self.guards.state.lr_scale
 
-    def update(self, lr: float, verdict: Verdict) -> None:
-        if verdict.clip is not None and verdict.norm > verdict.clip:
-            self._scale_gradients(verdict.clip / verdict.norm)
-        if verdict.clear_optimizer:
+    def update(self, lr: float, decision: StepDecision) -> None:
+        if decision.clip is not None and decision.norm > decision.clip:
+            self._scale_gradients(decision.clip / decision.norm)
+        if decision.clear_optimizer:
             self.optimizer.clear()
         self.optimizer.step(lr)
 
@@ -152,7 +157,7 @@ class Run:
                 self.world.largest_share(self.order.batch_size) / micro_batch_size(self.config)
             )
         for number in range(passes):
-            self.link.beat()
+            self.channel.heartbeat()
             counts = number < len(micro_batches)
             with self.parallel.micro_step(last=number == passes - 1):
                 with hardware.autocast(self.world.device, self.dtype):
@@ -166,12 +171,12 @@ class Run:
     def _agree(self, *values: Tensor) -> list[float]:
         """Sum `values` over the workers and pool their wishes. Only here does a step wait for the device."""
         overdue = time.monotonic() - self.saved_at > 60 * self.config.checkpoint.minutes
-        self.wishes = Wishes(self.link.stop_wanted(), overdue)
+        self.flags = ControlFlags(self.channel.stop_wanted(), overdue)
         if self.world.size == 1:
             return torch.stack(values).tolist()
-        votes = (torch.full_like(values[0], wish) for wish in self.wishes)
-        sums = self.world.sum(torch.stack([*values, *votes])).tolist()
-        self.wishes = Wishes(*map(bool, sums[len(values) :]))
+        votes = (torch.full_like(values[0], wish) for wish in self.flags)
+        sums = self.world.all_reduce(torch.stack([*values, *votes])).tolist()
+        self.flags = ControlFlags(*map(bool, sums[len(values) :]))
         return sums[: len(values)]
 
     def _scale_gradients(self, factor: float) -> None:

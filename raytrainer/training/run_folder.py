@@ -19,8 +19,8 @@ from raytrainer.config.loading import parse_yaml
 from raytrainer.errors import RunFailed, UserError
 from raytrainer.storage import Folder, output_folder
 from raytrainer.storage.formats import RUN, SWEEP
-from raytrainer.storage.occupying import locked, occupying
-from raytrainer.training.journal import GROWING
+from raytrainer.storage.occupying import lock_folder, locked
+from raytrainer.training.journal import APPEND_LOGS
 
 CONFIG, SAMPLES = "config.yaml", "samples"
 _COMMAND_LOCK, _WRITER_LOCK = ".command.lock", ".writer.lock"
@@ -92,17 +92,17 @@ def _label(data: DataConfig) -> str:
 
 
 @contextlib.contextmanager
-def commanding(folder: Folder) -> Iterator[None]:
+def command_lock(folder: Folder) -> Iterator[None]:
     """Held by the command for its whole life."""
-    with occupying(folder, RUN, _COMMAND_LOCK, "training"), _flushing(folder):
+    with lock_folder(folder, RUN, _COMMAND_LOCK, "training"), _flushing(folder):
         yield
         if not folder.is_locked(_WRITER_LOCK):
-            for name in GROWING:
+            for name in APPEND_LOGS:
                 folder.consolidate(name)
 
 
 @contextlib.contextmanager
-def writing(folder: Folder) -> Iterator[None]:
+def writer_lock(folder: Folder) -> Iterator[None]:
     """Held by whoever writes checkpoints. A killed command's worker lives on briefly, so this waits."""
     with locked(folder, _WRITER_LOCK, "training", wait_s=120), _flushing(folder):
         yield
@@ -118,5 +118,5 @@ def _flushing(folder: Folder) -> Iterator[None]:
         yield
     finally:
         with contextlib.suppress(OSError, RunFailed):  # the first error is the one to report
-            for name in GROWING:
+            for name in APPEND_LOGS:
                 folder.sync(name)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrainer.config import Config
-from raytrainer.data.windows import Windows
+from raytrainer.data.windows import Dataset
 from raytrainer.model.ends import Batch
 from raytrainer.model.transformer import Transformer
 from raytrainer.tasks import Task
@@ -47,20 +47,20 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Scorer:
+class Evaluator:
     task: Task
     model: Transformer
     world: World
     dtype: torch.dtype = torch.float32
-    beat: Callable[[], object] = lambda: None
+    heartbeat: Callable[[], object] = lambda: None
     lockstep: bool = False
     """Whether each pass needs all workers, as under FSDP."""
 
-    def metrics(self, prefix: str, *parts: Windows, cap: int | None = None) -> dict[str, float]:
+    def metrics(self, prefix: str, *parts: Dataset, cap: int | None = None) -> dict[str, float]:
         totals = self.totals(*parts, cap=cap)
         return {f"{prefix}/{name}": value for name, value in self.task.metrics(totals).items()}
 
-    def totals(self, *parts: Windows, cap: int | None = None) -> dict[str, float]:
+    def totals(self, *parts: Dataset, cap: int | None = None) -> dict[str, float]:
         """The sums of `Task.measure` over all windows of `parts`, or `cap` of each, spread evenly."""
         mine: Counter[str] = Counter()
         with evaluating(self.model), hardware.autocast(self.world.device, self.dtype):
@@ -70,11 +70,11 @@ class Scorer:
                     mine.update(
                         {name: value.item() for name, value in self.task.measure(self.model, batch).items()}
                     )
-                    self.beat()
+                    self.heartbeat()
                 if self.lockstep:
                     self._keep_company(windows, count)
         totals: Counter[str] = Counter()
-        for theirs in self.world.gather(mine):
+        for theirs in self.world.all_gather(mine):
             totals.update(theirs)
         return dict(totals)
 
@@ -85,13 +85,13 @@ class Scorer:
             return min(size, max(1, _CPU_SCORING_TOKENS // self.task.config.model.context))
         return size
 
-    def _keep_company(self, windows: Windows, count: int) -> None:
+    def _keep_company(self, windows: Dataset, count: int) -> None:
         """One pass that does not count, if another worker has one more."""
         shares = (len(self.world.share(count)), self.world.largest_share(count))
         if len({math.ceil(share / self._batch_size) for share in shares}) > 1:
             self.task.measure(self.model, next(self._batches(windows, count, range(1))))
 
-    def _batches(self, windows: Windows, count: int, mine: range) -> Iterator[Batch]:
+    def _batches(self, windows: Dataset, count: int, mine: range) -> Iterator[Batch]:
         size = self._batch_size
         for first in range(0, len(mine), size * _BATCHES_A_READ):
             chosen = np.array(mine[first : first + size * _BATCHES_A_READ]) * len(windows) // count

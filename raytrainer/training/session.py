@@ -4,100 +4,110 @@ import contextlib
 import errno
 from collections.abc import Iterator
 
-from raytrainer.data.feed import SegmentReader, Share
+from raytrainer.data.feed import RankShard, SegmentReader
 from raytrainer.errors import Diverged, RunFailed
 from raytrainer.training import keeping, memory
-from raytrainer.training.checkpoints import Checkpoints, find_anchor, recover
+from raytrainer.training.checkpoints import Checkpointer, find_anchor, recover
 from raytrainer.training.hardware import pick_precision
-from raytrainer.training.job import Job
-from raytrainer.training.journal import Journal
+from raytrainer.training.job import TrainSpec
+from raytrainer.training.journal import RunLogger
 from raytrainer.training.loop import StepReport, train_steps
-from raytrainer.training.messages import Ending, Link, Started
+from raytrainer.training.messages import Ending, Started, WorkerChannel
 from raytrainer.training.meter import Meter
 from raytrainer.training.profiling import profiled
-from raytrainer.training.run import Run
-from raytrainer.training.run_folder import writing
+from raytrainer.training.run import TrainModule
+from raytrainer.training.run_folder import writer_lock
 from raytrainer.training.samples import write_samples
-from raytrainer.training.scoring import Scorer
-from raytrainer.training.validation import score_corpus
+from raytrainer.training.scoring import Evaluator
+from raytrainer.training.validation import evaluate_corpus
 from raytrainer.training.warm_start import start_weights
 from raytrainer.training.world import World
 
 
-def train_job(job: Job, world: World, link: Link, reader: SegmentReader = Share.read) -> Ending:
+def run_training(
+    spec: TrainSpec, world: World, channel: WorkerChannel, reader: SegmentReader = RankShard.read
+) -> Ending:
     """What every worker runs."""
-    with writing(job.folder) if world.leads else contextlib.nullcontext(), _in_plain_words(job, world):
-        return Session(Run(job, world, link, reader)).train()
+    with (
+        writer_lock(spec.folder) if world.is_main else contextlib.nullcontext(),
+        _in_plain_words(spec, world),
+    ):
+        return Trainer(TrainModule(spec, world, channel, reader)).train()
 
 
 @contextlib.contextmanager
-def _in_plain_words(job: Job, world: World) -> Iterator[None]:
+def _in_plain_words(spec: TrainSpec, world: World) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not memory.is_out_of_memory(error):
             raise
         who = f"worker {world.rank}" if world.size > 1 else "the run"
-        raise RunFailed(f"{who} ran out of memory; {memory.remedies(job.config, world.size)}") from None
+        raise RunFailed(f"{who} ran out of memory; {memory.remedies(spec.config, world.size)}") from None
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
             raise
         raise RunFailed(
-            f"cannot write to {job.folder} ({error.strerror}); the earlier checkpoints are whole, "
+            f"cannot write to {spec.folder} ({error.strerror}); the earlier checkpoints are whole, "
             "so make room, and go on with raytrainer resume"
         ) from None
 
 
-class Session:
-    def __init__(self, run: Run) -> None:
-        self.run, self.config, self.job = run, run.config, run.job
-        self.journal = Journal(run.job.folder, run.link.send) if run.world.leads else None
+class Trainer:
+    def __init__(self, run: TrainModule) -> None:
+        self.run, self.config, self.spec = run, run.config, run.spec
+        self.logger = RunLogger(run.spec.folder, run.channel.send) if run.world.is_main else None
         self.meter = Meter(run)
-        self.checkpoints = Checkpoints(run)
+        self.checkpoints = Checkpointer(run)
         dtype = pick_precision(run.config.train.precision, run.world.device)  # as in `raytrainer eval`
-        self.scorer = Scorer(
-            run.job.task, run.model, run.world, dtype, run.link.beat, lockstep=run.parallel.group.size > 1
+        self.evaluator = Evaluator(
+            run.spec.task,
+            run.model,
+            run.world,
+            dtype,
+            run.channel.heartbeat,
+            lockstep=run.parallel.group.size > 1,
         )
 
     def train(self) -> Ending:
         run = self.run
         with (
-            contextlib.closing(run.feed),
+            contextlib.closing(run.loader),
             contextlib.closing(self.checkpoints),
             contextlib.ExitStack() as held,
         ):
             self._begin()
             steps = self.meter.timed(train_steps(run))
-            if self.journal and self.config.train.profile:
-                steps = held.enter_context(contextlib.closing(profiled(steps, run, self.journal)))
+            if self.logger and self.config.train.profile:
+                steps = held.enter_context(contextlib.closing(profiled(steps, run, self.logger)))
             for report in steps:
-                for kind, text in report.verdict.actions.items():
+                for kind, text in report.decision.actions.items():
                     self._say(kind, text)
-                if trouble := report.verdict.diverged or self._close_step(report):
+                if trouble := report.decision.diverged or self._close_step(report):
                     self._roll_back(trouble)
-                if run.wishes.stop:
+                if run.flags.stop:
                     break
             self.checkpoints.save()
             self.checkpoints.wait()
-        return "finished" if run.progress.step >= self.job.schedule.steps else "stopped"
+        return "finished" if run.progress.step >= self.spec.schedule.steps else "stopped"
 
     def _begin(self) -> None:
         run = self.run
-        newest = run.world.gather(recover(self.journal, run.link.beat) if self.journal else None)[0]
+        newest = run.world.all_gather(recover(self.logger, run.channel.heartbeat) if self.logger else None)[0]
         if newest:
             run.progress, run.guards.state = self.checkpoints.load(newest.name)
         elif left_out := start_weights(run):
             self._say("warm_start", f"not taken from init.model: {', '.join(left_out)}")
-        run.feed.expect(run.progress.batch, run.batch_limit)
+        run.loader.expect(run.progress.batch, run.batch_limit)
         unscored = not newest or (run.progress.step == 0 and run.progress.best is None)  # as after a reset
-        if self.journal:
-            self.journal.cut_back(-1 if unscored else run.progress.step)
+        if self.logger:
+            self.logger.cut_back(-1 if unscored else run.progress.step)
             if not newest:
-                self.journal.event("data", "; ".join(self.job.corpus.describe().splitlines()))
+                self.logger.event("data", "; ".join(self.spec.corpus.describe().splitlines()))
             self._say(
                 "resume" if newest else "start", self._describe("going on with" if newest else "training")
             )
-            run.link.send(Started(run.progress.step, self.job.schedule.steps))
+            run.channel.send(Started(run.progress.step, self.spec.schedule.steps))
         if unscored:
             run.progress.anchor = self.checkpoints.name_now
             self._close_step(None)
@@ -108,36 +118,38 @@ class Session:
         run, config = self.run, self.config
         scores = self._validate() if report is None or keeping.validates(run) else {}
         val_loss = scores.get("val/loss")
-        ends = run.progress.step == self.job.schedule.steps
+        ends = run.progress.step == self.spec.schedule.steps
         if ends and (trouble := run.guards.state.divergence.at_end(scores["val/loss"])):
             return trouble
-        if scores or (report and report.verdict.actions) or run.progress.step % config.log.every == 0:
+        if scores or (report and report.decision.actions) or run.progress.step % config.log.every == 0:
             line = self.meter.line(report) | scores
-            if self.journal:
-                self.journal.metrics(line)
+            if self.logger:
+                self.logger.metrics(line)
         if keeping.samples(run):
             with self.meter.clock("sample"):
-                run.parallel.on_leader(self._sample, run.link.beat)
+                run.parallel.on_main(self._sample, run.channel.heartbeat)
         with self.meter.clock("save"):
             self.checkpoints.check()
             needed = keeping.mark(run, self.checkpoints.name_now, report.loss if report else None, val_loss)
-            if needed or run.wishes.save_overdue:
+            if needed or run.flags.save_overdue:
                 self.checkpoints.save(milestone=keeping.is_milestone(run))
         return None
 
     def _validate(self) -> dict[str, float]:
-        job, config = self.job, self.config.eval
+        spec, config = self.spec, self.config.eval
         with self.meter.clock("eval"), self.run.parallel.outside_training():
-            scores = score_corpus(self.scorer, "val", job.corpus, ["val"], config.windows)
+            scores = evaluate_corpus(self.evaluator, "val", spec.corpus, ["val"], config.windows)
             if config.train_windows:
-                scores |= score_corpus(self.scorer, "train_eval", job.corpus, ["train"], config.train_windows)
+                scores |= evaluate_corpus(
+                    self.evaluator, "train_eval", spec.corpus, ["train"], config.train_windows
+                )
         if self.run.guards.starts_grokfast(self.run.progress.step, scores["val/loss"]):
             self._say("grokfast", "validation loss stays above training loss, so Grokfast starts")
         return scores
 
     def _sample(self) -> None:
-        assert self.journal
-        write_samples(self.run, self.journal)
+        assert self.logger
+        write_samples(self.run, self.logger)
 
     def _roll_back(self, trouble: str) -> None:
         run, config = self.run, self.config.rollback
@@ -147,8 +159,8 @@ class Session:
             tried = f", and {guards.rollbacks} rollbacks did not heal it" if guards.rollbacks else ""
             remedy = "check the data, or resume with a lower optim.lr"
             raise Diverged(f"the run diverged at step {failed_at}: {trouble}{tried}; {remedy}")
-        found = find_anchor(self.job.folder, progress.anchor, run.link.beat) if self.journal else None
-        anchor = run.world.gather(found)[0]
+        found = find_anchor(self.spec.folder, progress.anchor, run.channel.heartbeat) if self.logger else None
+        anchor = run.world.all_gather(found)[0]
         if anchor is None:
             raise Diverged(
                 f"the run diverged at step {failed_at}: {trouble}, and no healthy checkpoint is left"
@@ -169,12 +181,12 @@ class Session:
         with self.meter.clock("save"):
             self.checkpoints.save()
             self.checkpoints.wait()  # the metrics may be cut only once no resume can land beyond the cut
-        if self.journal:
-            self.journal.cut_back(progress.step)
+        if self.logger:
+            self.logger.cut_back(progress.step)
 
     def _say(self, kind: str, text: str) -> None:
-        if self.journal:
-            self.journal.event(kind, text, self.run.progress.step)
+        if self.logger:
+            self.logger.event(kind, text, self.run.progress.step)
 
     def _describe(self, doing: str) -> str:
         run = self.run
@@ -188,7 +200,7 @@ class Session:
         extras = filter(None, [run.parallel.name, *(name for name, on in parts.items() if on)])
         how = ", ".join([str(run.dtype).removeprefix("torch."), *extras])
         size = (
-            f"{doing} {parameters:,} parameters for {self.job.schedule.steps:,} steps of {run.step_tokens:,} "
+            f"{doing} {parameters:,} parameters for {self.spec.schedule.steps:,} steps of {run.step_tokens:,} "
             f"tokens on {run.world.size} x {run.world.device.type} ({how})"
         )
-        return "; ".join(filter(None, [size, self.job.task.describe()]))
+        return "; ".join(filter(None, [size, self.spec.task.describe()]))

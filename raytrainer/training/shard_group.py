@@ -33,12 +33,12 @@ class ShardGroup:
     size: int = 1
     peers: Any = None
 
-    def collect(self, rows: Mapping[str, Tensor], pieces: Sequence[Shapes]) -> dict[str, Tensor]:
+    def gather(self, rows: Mapping[str, Tensor], pieces: Sequence[Shapes]) -> dict[str, Tensor]:
         """This worker's piece, put together from every worker's `rows`."""
         mine = pieces[self.rank]
         if self.size == 1:
             return {name: rows[name] for name in mine}
-        received = self._trade(
+        received = self._all_to_all(
             [[rows[name] for name in piece] for piece in pieces],
             [[self._shape_at(rank, shape) for shape in mine.values()] for rank in range(self.size)],
         )
@@ -47,26 +47,26 @@ class ShardGroup:
             for name, parts in zip(mine, zip(*received, strict=True), strict=True)
         }
 
-    def deal(self, whole: Mapping[str, Tensor], pieces: Sequence[Shapes]) -> dict[str, Tensor]:
+    def scatter(self, whole: Mapping[str, Tensor], pieces: Sequence[Shapes]) -> dict[str, Tensor]:
         """This worker's rows of every piece, in return for its own piece, `whole`."""
         if self.size == 1:
             return dict(whole)
-        received = self._trade(
+        received = self._all_to_all(
             [[self._rows_at(rank, whole[name]) for name in pieces[self.rank]] for rank in range(self.size)],
             [[self._shape_at(self.rank, shape) for shape in piece.values()] for piece in pieces],
         )
         return dict(zip(itertools.chain(*pieces), itertools.chain(*received), strict=True))
 
     def load(
-        self, source: Mapping[str, Tensor], rows: Mapping[str, Tensor], beat: Callable[[], None]
+        self, source: Mapping[str, Tensor], rows: Mapping[str, Tensor], heartbeat: Callable[[], None]
     ) -> None:
         """Fill `rows` with what `source` has for them. Each piece is read by one worker alone."""
         wanted = LazyTensors.of(source).only(rows.__contains__)
         for pieces in self.turns(wanted.pieces, {}):
             whole = {name: wanted[name].to(self.device, torch.float32) for name in pieces[self.rank]}
-            for name, part in self.deal(whole, pieces).items():
+            for name, part in self.scatter(whole, pieces).items():
                 rows[name].copy_(part)
-            beat()
+            heartbeat()
 
     def turns(self, items: Sequence[T], nothing: T) -> Iterator[list[T]]:
         """One item for each worker at a time."""
@@ -82,7 +82,7 @@ class ShardGroup:
     def _shape_at(self, rank: int, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (len(rows_of(shape[0], rank, self.size)), *shape[1:]) if shape else ()
 
-    def _trade(
+    def _all_to_all(
         self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[tuple[int, ...]]]
     ) -> list[list[Tensor]]:
         """By rank: the tensors to send there, the shapes that come from there, and what came."""

@@ -16,10 +16,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from raytrainer.model.ends import Batch, Score
+from raytrainer.model.ends import Batch, LossOutput
 from raytrainer.model.transformer import Transformer
 from raytrainer.training import hardware
-from raytrainer.training.parallel import Parallel, train_with
+from raytrainer.training.parallel import DDPStrategy, train_with
 from raytrainer.training.shard_group import ShardGroup
 from raytrainer.training.world import World
 
@@ -27,7 +27,7 @@ _DONE = -1
 _M_MMAP_THRESHOLD = -3
 
 
-class Sharded(Parallel):
+class FSDPStrategy(DDPStrategy):
     def __init__(
         self, model: Transformer, world: World, compiled: bool, kind: str, size: int, dtype: torch.dtype
     ) -> None:
@@ -60,7 +60,7 @@ class Sharded(Parallel):
         for earlier, unit in zip([units[-1], *units[:-1]], units, strict=True):
             unit.set_modules_to_backward_prefetch([earlier])
 
-    def forward(self, batch: Batch) -> Score:
+    def forward(self, batch: Batch) -> LossOutput:
         return self.model(batch)
 
     def clear_gradients(self) -> None:
@@ -80,25 +80,25 @@ class Sharded(Parallel):
         for unit in (self._root, *self._blocks):
             unit.reshard()
 
-    def on_leader(self, work: Callable[[], None], beat: Callable[[], None]) -> None:
+    def on_main(self, work: Callable[[], None], heartbeat: Callable[[], None]) -> None:
         """The leader calls out each block as it needs it, so the others need not know what it does."""
         if not self.group.first:
             return
         with self.outside_training():
-            if self.world.leads:
-                with self._calling_out(beat), hardware.autocast(self.world.device, self._dtype):
+            if self.world.is_main:
+                with self._calling_out(heartbeat), hardware.autocast(self.world.device, self._dtype):
                     work()
                 return
             while (layer := self._call_out()) != _DONE:
-                beat()
+                heartbeat()
                 self._blocks[layer].unshard()
                 if not self._keeps_blocks:
                     self._blocks[layer].reshard()
 
     @contextlib.contextmanager
-    def _calling_out(self, beat: Callable[[], None]) -> Iterator[None]:
+    def _calling_out(self, heartbeat: Callable[[], None]) -> Iterator[None]:
         def need(layer: int, *_: object) -> None:
-            beat()
+            heartbeat()
             self._call_out(layer)
 
         with contextlib.ExitStack() as hooks:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from raytrainer.model.rows import local
-from raytrainer.model.stored import OPTIMIZER, WEIGHTS, Written, plan_files, write_tensors
+from raytrainer.model.stored import OPTIMIZER, WEIGHTS, TensorFile, plan_files, write_tensors
 from raytrainer.storage import Folder
 from raytrainer.training.shard_group import ShardGroup
 
@@ -20,7 +20,7 @@ Snapshot = dict[str, dict[str, Tensor]]
 _SLOWEST_WRITE = timedelta(days=1)
 
 
-class Writers:
+class SnapshotWriter:
     def __init__(self, group: ShardGroup) -> None:
         """All workers must call it."""
         self._group = group
@@ -36,15 +36,15 @@ class Writers:
         files = plan_files(WEIGHTS, shapes, group.size) | plan_files(OPTIMIZER, slots, group.size)
         mine: Snapshot = {}
         for names in group.turns(list(files), ""):
-            if whole := group.collect(rows, [files.get(name, {}) for name in names]):
+            if whole := group.gather(rows, [files.get(name, {}) for name in names]):
                 mine[names[group.rank]] = {
                     name: tensor.to("cpu", copy=group.size == 1) for name, tensor in whole.items()
                 }
         return mine
 
-    def write(self, snapshot: Snapshot, folder: Folder) -> dict[str, Written]:
+    def write(self, snapshot: Snapshot, folder: Folder) -> dict[str, TensorFile]:
         """Empties `snapshot`. Returns the files of all writers, or raises what any of them met."""
-        outcome: dict[str, Written] | Exception
+        outcome: dict[str, TensorFile] | Exception
         try:
             outcome = {file: write_tensors(folder, file, snapshot.pop(file)) for file in list(snapshot)}
         except Exception as error:
@@ -52,7 +52,7 @@ class Writers:
         outcomes = [outcome] * self._group.size
         if self._peers is not None:
             dist.all_gather_object(outcomes, outcome, self._peers)
-        written: dict[str, Written] = {}
+        written: dict[str, TensorFile] = {}
         for theirs in outcomes:
             if isinstance(theirs, Exception):
                 raise theirs

@@ -13,7 +13,7 @@ TIME_LIMIT = "train.max_minutes"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-class Stop:
+class StopSignal:
     def __init__(self, max_minutes: float | None) -> None:
         self._deadline = time.monotonic() + 60 * (max_minutes or math.inf)
         self.reason: str | None = None

@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 
 from raytrainer.data.corpus import Corpus
 from raytrainer.errors import UserError
-from raytrainer.training.scoring import Scorer
+from raytrainer.training.scoring import Evaluator
 
 
-def score_corpus(
-    scorer: Scorer, prefix: str, corpus: Corpus, splits: Sequence[str], cap: int | None
+def evaluate_corpus(
+    evaluator: Evaluator, prefix: str, corpus: Corpus, splits: Sequence[str], cap: int | None
 ) -> dict[str, float]:
     """`cap` limits the windows of each split of each source."""
-    task = scorer.task
+    task = evaluator.task
 
     def totals(part: Corpus, what: str) -> Mapping[str, float]:
-        sums = scorer.totals(*(task.windows(part, split, training=False) for split in splits), cap=cap)
+        sums = evaluator.totals(*(task.windows(part, split, training=False) for split in splits), cap=cap)
         if sums.get("tokens") == 0:
             remedy = "score more windows, or add data" if cap else "add data"
             raise UserError(f"the {prefix} windows of {what} hold no token that is scored; {remedy}")

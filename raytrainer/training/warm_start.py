@@ -13,7 +13,7 @@ from raytrainer.model.lazy import LazyTensors, Shapes
 from raytrainer.model.rows import local
 from raytrainer.model.sources import read_model
 from raytrainer.model.stored import StoredModel
-from raytrainer.training.run import Run
+from raytrainer.training.run import TrainModule
 
 _POSITIONS = "positions.weight"
 
@@ -28,20 +28,22 @@ def read_source(config: Config) -> StoredModel:
     return source
 
 
-def start_weights(run: Run) -> list[str]:
+def start_weights(run: TrainModule) -> list[str]:
     """Fill the model. Returns what a warm start left out."""
     config = run.config
     run.model.initialize(config.run.seed)
-    run.link.beat()
+    run.channel.heartbeat()
     if config.init.model is None:
         return []
     source, own = read_source(config), run.model.weights()
     taken, left_out = fitting_weights(config.init, source.weights, own)
-    run.parallel.group.load(taken, {name: local(weight) for name, weight in own.items()}, run.link.beat)
+    run.parallel.group.load(
+        taken, {name: local(weight) for name, weight in own.items()}, run.channel.heartbeat
+    )
     if config.init.optimizer:
         whole = dict(taken.shapes.items() & LazyTensors.of(source.weights).shapes.items())
         state = LazyTensors.of(source.optimizer).only(lambda key: key.split("/")[0] in whole)
-        run.parallel.group.load(state, run.optimizer.state, run.link.beat)
+        run.parallel.group.load(state, run.optimizer.state, run.channel.heartbeat)
         left_out += sorted(
             {f"the optimizer state of {key.split('/')[0]}" for key in run.optimizer.state - state.keys()}
         )

@@ -19,12 +19,12 @@ TURN_VALUES = {"cpu": 2**22, "cuda": 2**25, "mps": 2**23}
 """A worker takes about this many values at a time, since the rule needs several times their memory."""
 
 
-class WholeMatrices:
+class DistributedMuon:
     def __init__(self, world: World, group: ShardGroup) -> None:
         self._world, self._group = world, group
         # GPUs that each hold the whole model repeat the work faster than they could send its result.
-        self._announces = group.size == 1 and world.size > 1 and world.device.type == "cpu"
-        self._workers = world.size if self._announces else group.size
+        self._broadcasts = group.size == 1 and world.size > 1 and world.device.type == "cpu"
+        self._workers = world.size if self._broadcasts else group.size
 
     def turns(self, shapes: Shapes) -> Iterator[list[Shapes]]:
         """By worker, the matrices of each turn. Alike ones come together, and the work is even."""
@@ -44,16 +44,16 @@ class WholeMatrices:
 
     def needed(self, turn: Sequence[Shapes]) -> list[str]:
         """The matrices whose rows this worker must bring to `apply`."""
-        return list(turn[self._world.rank] if self._announces else itertools.chain(*turn))
+        return list(turn[self._world.rank] if self._broadcasts else itertools.chain(*turn))
 
     def apply(self, rule: Rule, rows: Mapping[str, Tensor], turn: Sequence[Shapes]) -> dict[str, Tensor]:
         """This worker's rows of what `rule` makes of the whole matrices. All workers must call it."""
-        if self._announces:
-            return self._announce(rule([rows[name] for name in turn[self._world.rank]]), turn)
-        whole = self._group.collect(rows, turn)
-        return self._group.deal(dict(zip(whole, rule(list(whole.values())), strict=True)), turn)
+        if self._broadcasts:
+            return self._broadcast(rule([rows[name] for name in turn[self._world.rank]]), turn)
+        whole = self._group.gather(rows, turn)
+        return self._group.scatter(dict(zip(whole, rule(list(whole.values())), strict=True)), turn)
 
-    def _announce(self, mine: Sequence[Tensor], turn: Sequence[Shapes]) -> dict[str, Tensor]:
+    def _broadcast(self, mine: Sequence[Tensor], turn: Sequence[Shapes]) -> dict[str, Tensor]:
         flats = [torch.empty(sum(map(math.prod, piece.values()))) for piece in turn]
         matrices = [unflatten(flat, list(piece.values())) for flat, piece in zip(flats, turn, strict=True)]
         for place, matrix in zip(matrices[self._world.rank], mine, strict=True):
@@ -63,7 +63,7 @@ class WholeMatrices:
         return dict(zip(itertools.chain(*turn), itertools.chain(*matrices), strict=True))
 
 
-ALONE = WholeMatrices(World(torch.device("cpu")), ShardGroup(torch.device("cpu")))
+SINGLE_PROCESS = DistributedMuon(World(torch.device("cpu")), ShardGroup(torch.device("cpu")))
 
 
 def _work(shape: tuple[int, ...]) -> int:

@@ -18,7 +18,7 @@ class World:
     size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """The leader alone writes files and reports."""
         return self.rank == 0
 
@@ -31,19 +31,21 @@ class World:
 
     def on_first_node(self) -> int:
         """How many workers are on the leader's machine. It waits for all of them."""
-        hosts = self.gather(socket.gethostname())
+        hosts = self.all_gather(socket.gethostname())
         return hosts.count(hosts[0])
 
-    def sum(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(values)
         return values
 
     def any(self, flag: bool) -> bool:
         """Whether it is true on any worker. It waits for all of them."""
-        return bool(self.sum(torch.full((), float(flag), device=self.device))) if self.size > 1 else flag
+        return (
+            bool(self.all_reduce(torch.full((), float(flag), device=self.device))) if self.size > 1 else flag
+        )
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every worker's value, by rank. It waits for all of them."""
         values: list[Any] = [value] * self.size
         if self.size > 1:

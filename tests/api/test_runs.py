@@ -10,7 +10,7 @@ import raytrainer
 from raytrainer import UserError
 from raytrainer.model.sources import read_model
 from raytrainer.storage import Folder
-from raytrainer.training.run_folder import commanding, default_name
+from raytrainer.training.run_folder import command_lock, default_name
 from tests.support import assert_same_run, events, json_lines, made_up_text, series
 
 
@@ -144,7 +144,7 @@ def test_resetting_the_schedule_starts_the_count_again_and_loses_nothing(finishe
 
 
 def test_two_commands_cannot_share_a_run(tiny, finished):
-    with commanding(Folder.at(finished)):
+    with command_lock(Folder.at(finished)):
         assert raytrainer.status(finished).state == "running"
         with pytest.raises(UserError, match="another process is training"):
             raytrainer.train(tiny())

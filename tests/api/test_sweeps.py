@@ -260,8 +260,8 @@ def test_a_folder_keeps_to_one_sweep(sweep, tiny, tmp_path):
     with pytest.raises(UserError, match="is a sweep; name one of its trials"):
         raytrainer.resume(tmp_path / "sweep")
 
-    ledger = tmp_path / "sweep" / "sweep.json"
-    ledger.write_text(json.dumps(json.loads(ledger.read_text()) | {"version": 2}))
-    for use in (sweep, lambda: raytrainer.load(ledger.parent)):
+    sweep_state = tmp_path / "sweep" / "sweep.json"
+    sweep_state.write_text(json.dumps(json.loads(sweep_state.read_text()) | {"version": 2}))
+    for use in (sweep, lambda: raytrainer.load(sweep_state.parent)):
         with pytest.raises(UserError, match="upgrade raytrainer"):
             use()

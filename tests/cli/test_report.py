@@ -8,7 +8,7 @@ import pytest
 import raytrainer
 from raytrainer import main
 from raytrainer.storage import Folder
-from raytrainer.training.run_folder import commanding
+from raytrainer.training.run_folder import command_lock
 from tests.reporting.support import plain_run, rewritten
 
 
@@ -48,7 +48,7 @@ def test_a_mistake_gets_one_line(words, said, tmp_path, monkeypatch, capsys):
 
 def test_a_live_run_and_one_of_the_same_name(tmp_path):
     live, other = (rewritten(tmp_path / parent / "run", state="running") for parent in "ab")
-    with commanding(Folder.at(live)):
+    with command_lock(Folder.at(live)):
         page = Path(raytrainer.report(live, other, live, out=tmp_path / "page.html")).read_text()
     states = re.findall(r'<tr data-run="(.*?)">.*?class="state (\w+)"', page, re.DOTALL)
     assert states == [("a/run", "running"), ("b/run", "crashed")]

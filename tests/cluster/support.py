@@ -50,7 +50,7 @@ def alive(process):
 def train_workers(run):
     """The leader, which holds the run's writer lock, and then the other workers of this test's cluster."""
 
-    def leads(process):
+    def is_main(process):
         return any(file.path == f"{run}/.writer.lock" for file in process.open_files())
 
-    return sorted(descendants(named="ray::RayTrainWorker"), key=leads, reverse=True)
+    return sorted(descendants(named="ray::RayTrainWorker"), key=is_main, reverse=True)

@@ -7,12 +7,12 @@ import pytest
 import raytrainer
 from tests.cluster.support import config_file, running, train_workers, wait_for_step
 from tests.support import assert_same_run, events, json_lines, series, wait_for
-from tests.training.support import EVERY_GUARD, job_of, train_here, train_on_gloo
+from tests.training.support import EVERY_GUARD, spec_of, train_here, train_on_gloo
 
 
 def test_a_two_worker_run_with_every_guard_survives_kills_and_a_hang_bit_for_bit(tiny, ray_cluster):
     keys = EVERY_GUARD | {"train.steps": 240, "panic.lr_factor": 0.999}
-    unbroken, alone = job_of(tiny(keys, "unbroken")), job_of(tiny(keys, "alone"))
+    unbroken, alone = spec_of(tiny(keys, "unbroken")), spec_of(tiny(keys, "alone"))
     assert train_on_gloo(unbroken, 2) == [0, 0]
     train_here(alone, stop_at=10)
     config = tiny(keys | {"run.workers": 2, "run.hang_seconds": 25})

@@ -9,7 +9,7 @@ import ray
 
 import raytrainer
 from raytrainer.cluster.resources import size_request
-from raytrainer.cluster.supervisor import Pulse
+from raytrainer.cluster.supervisor import Heartbeat
 from raytrainer.cluster.watchdog import Watchdog
 from raytrainer.config.run import RunConfig
 from raytrainer.data import survey
@@ -89,7 +89,14 @@ def test_a_worker_reserves_only_the_cpus_that_are_free_and_keeps_its_threads():
 @pytest.mark.parametrize(
     ("beats", "ages", "culprit"), [((8, 7, 8), (0, 0, 0), 1), ((8, 7, 8), (0, 0, 60), 2)]
 )
-def test_the_watchdog_names_the_silent_worker_or_else_the_one_behind_and_only_once(beats, ages, culprit):
-    pulses = {rank: (Pulse(rank, "node", "host", 100 + rank, beats[rank]), ages[rank]) for rank in range(3)}
+def test_the_watchdog_names_the_silent_worker_or_else_the_one_behind_and_only_once(count, ages, culprit):
+    heartbeats = {
+        rank: (Heartbeat(rank, "node", "host", 100 + rank, count[rank]), ages[rank]) for rank in range(3)
+    }
     watchdog = Watchdog(patience_s=60)
-    assert [watchdog.hung(pulses, now) for now in (0, 59, 60, 500)] == [None, None, pulses[culprit][0], None]
+    assert [watchdog.hung(heartbeats, now) for now in (0, 59, 60, 500)] == [
+        None,
+        None,
+        heartbeats[culprit][0],
+        None,
+    ]

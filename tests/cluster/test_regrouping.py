@@ -1,17 +1,17 @@
 import pytest
 
 from raytrainer import UserError, load_config
-from raytrainer.cluster.groups import Groups
+from raytrainer.cluster.groups import WorkerGroups
 from raytrainer.cluster.regrouping import SETTLING_S, Regrouping
 from raytrainer.cluster.resources import size_request
-from raytrainer.cluster.supervisor import Orders, Pulse, Supervisor
+from raytrainer.cluster.supervisor import Commands, Heartbeat, Supervisor
 from raytrainer.config.run import RunConfig
 
 GPU_NODE = {"CPU": 8, "GPU": 1}
 
 
-def pulse(group, node, rank=0):
-    return Pulse(rank, node, "host", 1, 0, group)
+def heartbeat(group, node, rank=0):
+    return Heartbeat(rank, node, "host", 1, 0, group)
 
 
 @pytest.mark.parametrize("typed", ["2,4", "[2, 4]", [2, 4], (2, 4)])
@@ -53,9 +53,9 @@ def test_workers_make_way_for_lasting_room_and_less_often_if_nothing_comes_of_it
 
 
 def test_a_lost_node_or_a_regrouping_gives_back_one_retry_and_a_crash_none():
-    groups = Groups()
+    groups = WorkerGroups()
     for group, hosts in enumerate(["ab", "abc", "a", "ad"]):  # a crash, two nodes lost, a regrouping, a crash
-        groups.note(pulse(group, host) for host in hosts)
+        groups.note(heartbeat(group, host) for host in hosts)
     groups.excuse(2)
     assert [groups.refund(lambda node: node in "bc") for _ in range(2)] == [2, 0]
 
@@ -63,5 +63,5 @@ def test_a_lost_node_or_a_regrouping_gives_back_one_retry_and_a_crash_none():
 def test_the_workers_of_an_earlier_group_are_forgotten():
     supervisor = Supervisor()
     for group, rank in [("old", 0), ("old", 1), ("new", 0), ("old", 1)]:
-        supervisor.post(pulse(group, "node", rank), [])
-    assert [last.group for last, _ in supervisor.collect(Orders()).pulses.values()] == ["new"]
+        supervisor.post(heartbeat(group, "node", rank), [])
+    assert [last.group for last, _ in supervisor.collect(Commands()).heartbeats.values()] == ["new"]

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from raytrainer import Config, UserError, load_config
-from raytrainer.config import preset_names, settle
+from raytrainer.config import preset_names, resolve_defaults
 from raytrainer.config.changes import inherit
 from raytrainer.config.help import section_help
 from raytrainer.config.model import ModelConfig
@@ -19,8 +19,8 @@ def from_yaml(tmp_path, text, encoding="utf-8"):
 
 @pytest.mark.parametrize("name", preset_names())
 def test_every_preset_settles_and_survives_yaml(name, tmp_path):
-    config = settle(load_config(name))
-    assert from_yaml(tmp_path, config.to_yaml()) == config == settle(config)
+    config = resolve_defaults(load_config(name))
+    assert from_yaml(tmp_path, config.to_yaml()) == config == resolve_defaults(config)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -70,7 +70,7 @@ def test_flag_text_becomes_typed_values():
 )
 def test_a_mistake_is_named(values, said):
     with pytest.raises(UserError, match=re.escape(said)):
-        settle(load_config(None, values))
+        resolve_defaults(load_config(None, values))
 
 
 @pytest.mark.parametrize(
@@ -109,37 +109,39 @@ def test_a_new_length_replaces_the_presets_and_a_warm_up_that_no_longer_fits():
 
 
 def test_a_key_outranks_the_source_model_which_outranks_the_defaults():
-    config = settle(load_config(None, {"model.layers": 7}), inherited={"layers": 2, "width": 48, "heads": 3})
+    config = resolve_defaults(
+        load_config(None, {"model.layers": 7}), inherited={"layers": 2, "width": 48, "heads": 3}
+    )
     assert (config.model.layers, config.model.width, config.model.mlp) == (7, 48, "relu2")
 
 
 @pytest.mark.parametrize(("size", "shape"), [(1, (1, 32, 1)), (11, (6, 352, 11)), (24, (12, 768, 12))])
 def test_the_dial_replaces_a_presets_shape(size, shape):
-    model = settle(load_config("modern-124m", {"model.size": size})).model
+    model = resolve_defaults(load_config("modern-124m", {"model.size": size})).model
     assert (model.layers, model.width, model.heads) == shape
 
 
 def test_the_default_model_is_that_of_size_3():
-    assert settle(load_config(None, {"model.size": 3})).with_values({"model.size": None}) == settle(
-        load_config()
-    )
+    assert resolve_defaults(load_config(None, {"model.size": 3})).with_values(
+        {"model.size": None}
+    ) == resolve_defaults(load_config())
 
 
 def test_the_dial_sets_the_batchs_tokens_and_lowers_only_adamws_rate_for_matrices():
-    config = settle(load_config(None, {"model.size": "12", "model.context": "512"}))
+    config = resolve_defaults(load_config(None, {"model.size": "12", "model.context": "512"}))
     assert config.train.batch_size * 512 == 32_768
     assert (config.optim.lr, config.optim.embedding_lr_scale, config.optim.other_lr_scale) == (
         0.02,
         7.5,
         0.25,
     )
-    adamw = settle(load_config(None, {"model.size": 12, "optim.name": "adamw"})).optim
+    adamw = resolve_defaults(load_config(None, {"model.size": 12, "optim.name": "adamw"})).optim
     assert (adamw.lr, adamw.lr * adamw.embedding_lr_scale) == (2.5e-4, 1e-3)
 
 
 def test_keys_beside_or_after_the_dial_outrank_it_and_stay(tmp_path):
     config = load_config(None, {"model.size": 6, "train.batch_size": 5}).with_values({"model.layers": 7})
-    config = settle(config)
+    config = resolve_defaults(config)
     assert (config.model.layers, config.model.width, config.train.batch_size) == (7, 192, 5)
     assert from_yaml(tmp_path, config.to_yaml()) == config
     assert inherit(load_config(None, {"train.batch_size": 5}), config).train.batch_size == 5

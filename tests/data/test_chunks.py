@@ -5,11 +5,11 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrainer.data.chunks import ChunkWindows
+from raytrainer.data.chunks import ChunkDataset
 from raytrainer.data.shards import write_shard
-from raytrainer.data.stream import Stream
+from raytrainer.data.stream import TokenStream
 from raytrainer.storage import Folder
-from raytrainer.tokenizers.audio.layout import Layout
+from raytrainer.tokenizers.audio.layout import CodecLayout
 from tests.music import FOUR_LEVELS, random_codes
 
 
@@ -18,8 +18,8 @@ def read_all(tracks, stored, layout, overlapping):
     starts = np.cumsum([0, *map(len, flat[:-1])]).tolist()
     with tempfile.TemporaryDirectory() as path:
         shard = write_shard(Folder.at(path), "train", {"tokens": np.concatenate(flat)}, {"tokens": starts})
-        stream = Stream(Folder.at(path), "tokens", (shard,))
-        windows = ChunkWindows.of(stream, stored, layout, overlapping)
+        stream = TokenStream(Folder.at(path), "tokens", (shard,))
+        windows = ChunkDataset.of(stream, stored, layout, overlapping)
         return windows.read(np.arange(len(windows)))["tokens"]
 
 
@@ -32,7 +32,7 @@ def test_a_window_is_three_stored_chunks_and_a_separator():
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=4), st.integers(1, 5), st.booleans())
 def test_windows_cover_each_track_and_never_join_two(lengths, chunk_groups, overlapping):
-    stored = Layout((1, 2), 16, chunk_groups=5)
+    stored = CodecLayout((1, 2), 16, chunk_groups=5)
     layout = dataclasses.replace(stored, chunk_groups=chunk_groups)
     tracks = [random_codes(stored, groups, seed) for seed, groups in enumerate(lengths)]
     size, expected = 3 * chunk_groups, []

@@ -7,11 +7,11 @@ import numpy as np
 import psutil
 import pytest
 
-from raytrainer.data.feed import Feed, Share
-from raytrainer.data.mixed_order import MixedWindows, order_of
+from raytrainer.data.feed import DataLoader, RankShard
+from raytrainer.data.mixed_order import MixedDataset, batch_sampler_for
 from raytrainer.data.shards import write_shard
-from raytrainer.data.stream import Stream
-from raytrainer.data.windows import TokenWindows
+from raytrainer.data.stream import TokenStream
+from raytrainer.data.windows import TokenDataset
 from raytrainer.storage import Folder
 
 TOKENS = np.random.default_rng(0).integers(50_257, size=2**20, dtype=np.uint16)
@@ -20,18 +20,18 @@ TOKENS = np.random.default_rng(0).integers(50_257, size=2**20, dtype=np.uint16)
 def windows_in(place, context):
     folder = Folder.at(place)
     shard = write_shard(folder, "train", {"tokens": TOKENS}, {"tokens": [0]})
-    return TokenWindows(Stream(folder, "tokens", (shard,) * 10_000), context, ragged=False)
+    return TokenDataset(TokenStream(folder, "tokens", (shard,) * 10_000), context, ragged=False)
 
 
 def waste(windows, context, workers, count, bytes_so_far):
     """Bytes read over bytes trained on, while the last worker takes about `count` windows after a resume."""
     places = range(512 - 512 // workers, 512)
     share, batches = (
-        Share(windows, order_of(windows, 512, 0), places),
+        RankShard(windows, batch_sampler_for(windows, 512, 0), places),
         range(9999, 9999 + count // len(places)),
     )
     before = bytes_so_far()
-    with contextlib.closing(Feed(share, context)) as feed:
+    with contextlib.closing(DataLoader(share, context)) as feed:
         rows = np.array([feed.rows(batch, batches.stop)["tokens"][:, :-1] for batch in batches])
     read = bytes_so_far() - before
     in_a_source = share.order.at(batches, places) % ((10_000 * len(TOKENS) - 1) // context)
@@ -46,7 +46,7 @@ def waste(windows, context, workers, count, bytes_so_far):
 def test_a_worker_reads_at_most_three_times_what_it_trains_on(tmp_path, workers, context, mixed):
     windows = windows_in(tmp_path, context)
     if mixed:
-        windows = MixedWindows({"a": windows, "b": windows}, {"a": 3, "b": 1})
+        windows = MixedDataset({"a": windows, "b": windows}, {"a": 3, "b": 1})
     assert 1 <= waste(windows, context, workers, 1024, lambda: psutil.Process().io_counters().read_chars) <= 3
 
 
@@ -62,5 +62,5 @@ def test_windows_that_lie_near_each_other_share_a_request(tmp_path, monkeypatch)
         "read_ranges",
         lambda _, name, ranges: requests.extend(ranges) or read(name, ranges),
     )
-    Share(windows, order_of(windows, 512, 0), range(4)).read(range(1024))
+    RankShard(windows, batch_sampler_for(windows, 512, 0), range(4)).read(range(1024))
     assert len(requests) < 4096 / 16

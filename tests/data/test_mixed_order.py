@@ -2,18 +2,18 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raytrainer.data.mixed_order import MixedOrder
-from raytrainer.data.order import Order
+from raytrainer.data.mixed_order import MixedBatchSampler
+from raytrainer.data.order import BatchSampler
 
 SIZE = 10**9
 
 
 def mixed(weights, batch_size, sizes=None):
     orders = {
-        str(number): Order(size, batch_size, number, block=8)
+        str(number): BatchSampler(size, batch_size, number, block=8)
         for number, size in enumerate(sizes or [SIZE] * len(weights))
     }
-    return MixedOrder(orders, dict(zip(orders, weights, strict=True)), batch_size)
+    return MixedBatchSampler(orders, dict(zip(orders, weights, strict=True)), batch_size)
 
 
 weights = st.lists(st.floats(0.01, 10), min_size=1, max_size=4)

@@ -7,11 +7,11 @@ import pytest
 from raytrainer import UserError, evaluate, export, load_config, prepare, resume, train
 from raytrainer.config import Config
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.mixed_order import order_of
+from raytrainer.data.mixed_order import batch_sampler_for
 from raytrainer.storage import Folder
 from raytrainer.training.run_folder import read_config
 from tests.support import TINY, assert_same_run, json_lines, made_up_text, series
-from tests.training.support import job_of, train_here, train_on_gloo
+from tests.training.support import spec_of, train_here, train_on_gloo
 
 
 @pytest.fixture
@@ -22,9 +22,9 @@ def sources(tmp_path):
 
 
 def test_batches_follow_the_weights_in_one_alphabet(tiny, sources):
-    job = job_of(tiny({"data.mix": sources, "data.tokenizer": "char"}))
-    windows = job.task.training_windows(job.corpus)
-    for batch in order_of(windows, 8, seed=0).at(range(5), range(8)):
+    job = spec_of(tiny({"data.mix": sources, "data.tokenizer": "char"}))
+    windows = job.task.training_dataset(job.corpus)
+    for batch in batch_sampler_for(windows, 8, seed=0).at(range(5), range(8)):
         texts = map(job.task.tokenizer.decode, windows.read(batch)["tokens"])
         assert sum(text.isdigit() for text in texts) == 2
     assert all(folder.has(name) for folder, name in job.corpus.probes()) and len(job.corpus.probes()) == 2
@@ -48,15 +48,15 @@ def test_validation_gives_each_source_and_their_mean(tmp_path, tiny, sources, we
 
 
 def test_a_source_of_no_weight_is_only_validated(tmp_path, tiny, sources):
-    job = job_of(tiny({"data.mix": sources | {tmp_path / "digits.txt": 0}}))
+    job = spec_of(tiny({"data.mix": sources | {tmp_path / "digits.txt": 0}}))
     train_here(job)
-    assert list(job.task.training_windows(job.corpus).parts) == ["story"]
+    assert list(job.task.training_dataset(job.corpus).parts) == ["story"]
     assert series(job.folder.path, "val/loss") == pytest.approx(series(job.folder.path, "val/story/loss"))
     assert len(series(job.folder.path, "val/digits/loss")) == 2
 
 
 def test_a_stop_changes_nothing_and_workers_next_to_nothing(tmp_path, tiny, sources):
-    whole, stopped, shared = (job_of(tiny({"data.mix": sources}, name)) for name in "abc")
+    whole, stopped, shared = (spec_of(tiny({"data.mix": sources}, name)) for name in "abc")
     train_here(whole)
     assert (train_here(stopped, stop_at=4), train_here(stopped)) == ("stopped", "finished")
     assert_same_run(tmp_path / "a", tmp_path / "b")
@@ -86,7 +86,7 @@ def test_a_resume_names_the_source_that_changed(tmp_path, tiny, sources, text_fi
 def test_raw_sources_take_the_tokenizer_of_prepared_ones_which_must_agree(tmp_path, tiny, sources):
     story, digits = sources
     ready = prepare(digits, tmp_path / "ready", tokenizer="bpe", vocab_size=270, workers=0)
-    corpus = job_of(tiny({"data.mix": {story: 9, tmp_path / "ready": 1}})).corpus
+    corpus = spec_of(tiny({"data.mix": {story: 9, tmp_path / "ready": 1}})).corpus
     assert {part.tokenizer().fingerprint() for part in corpus.parts().values()} == {
         ready.tokenizer().fingerprint()
     }

@@ -2,11 +2,11 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrainer.data.order import Order
-from raytrainer.data.randomness import Draws
+from raytrainer.data.order import BatchSampler
+from raytrainer.data.randomness import KeyedRNG
 
 orders = st.builds(
-    Order, st.integers(1, 400), st.integers(1, 20), st.integers(0, 2**32 - 1), st.integers(1, 30)
+    BatchSampler, st.integers(1, 400), st.integers(1, 20), st.integers(0, 2**32 - 1), st.integers(1, 30)
 )
 
 
@@ -25,21 +25,24 @@ def test_a_place_does_not_depend_on_what_else_is_asked_for(order, batch):
 
 
 def test_each_epoch_and_seed_has_its_own_order_with_no_trace_of_the_files():
-    first, second = Order(4000, 10, 0, 16).at(range(800), range(10)).reshape(2, -1)
-    other_seed = Order(4000, 10, 1, 16).at(range(400), range(10)).ravel()
+    first, second = BatchSampler(4000, 10, 0, 16).at(range(800), range(10)).reshape(2, -1)
+    other_seed = BatchSampler(4000, 10, 1, 16).at(range(400), range(10)).ravel()
     assert max((first == second).mean(), (first == other_seed).mean()) < 0.01
     assert abs(np.corrcoef(first, np.arange(4000))[0, 1]) < 0.2
 
 
 def test_a_worker_touches_few_more_blocks_than_it_trains_on_in_a_huge_corpus():
-    order = Order(10**9, 512, 0, block=32)
+    order = BatchSampler(10**9, 512, 0, block=32)
     mine = order.at(range(10**6, 10**6 + 1024), range(8, 12))
     assert len(np.unique(mine // 32)) * 32 < 3 * mine.size
 
 
 def test_draws_belong_to_the_place_not_to_the_worker():
-    whole = Draws(1, 5, range(6)).uniform("noise", 1000)
-    assert np.array_equal(Draws(1, 5, range(4, 6)).uniform("noise", 1000), whole[4:])
+    whole = KeyedRNG(1, 5, range(6)).uniform("noise", 1000)
+    assert np.array_equal(KeyedRNG(1, 5, range(4, 6)).uniform("noise", 1000), whole[4:])
     assert abs(whole.mean() - 0.5) < 0.02
-    for other in (Draws(1, 6, range(6)).uniform("noise", 1000), Draws(1, 5, range(6)).uniform("other", 1000)):
+    for other in (
+        KeyedRNG(1, 6, range(6)).uniform("noise", 1000),
+        KeyedRNG(1, 5, range(6)).uniform("other", 1000),
+    ):
         assert not (other == whole).any()

@@ -5,7 +5,7 @@ import pytest
 
 from raytrainer import load_config, train
 from tests.support import TINY, series
-from tests.training.support import job_of
+from tests.training.support import spec_of
 
 
 def test_random_text_trains_and_cannot_be_learned(tiny):
@@ -15,7 +15,7 @@ def test_random_text_trains_and_cannot_be_learned(tiny):
 
 
 def test_a_tokenizer_that_needs_data_gives_way_to_one_of_its_size(tiny):
-    corpus = job_of(tiny({"data": {"random": 20_000, "tokenizer": "bpe", "vocab_size": 1000}})).corpus
+    corpus = spec_of(tiny({"data": {"random": 20_000, "tokenizer": "bpe", "vocab_size": 1000}})).corpus
     assert np.unique(corpus.stream("train").read(np.array([0]), 20_000)).tolist() == list(range(1000))
 
 

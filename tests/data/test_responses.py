@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from raytrainer import UserError, train
-from raytrainer.data.readers.layout import Chat, Completion
+from raytrainer.data.readers.layout import Chat, PromptCompletion
 from raytrainer.data.responses import ResponseEncoder
 from raytrainer.tokenizers.chat import ChatTemplate
 from raytrainer.tokenizers.subword import SubwordTokenizer
@@ -130,7 +130,9 @@ def test_text_that_spells_a_special_token_stays_text(prepared, tmp_path):
 def test_no_token_spans_a_prompt_and_its_completion():
     tokenizer = templated(CLOSED)
     assert len(tokenizer.encode(" Hello")) == 1
-    assert marked(tokenizer, *ResponseEncoder(tokenizer).encode(Completion(" Hel", "lo"))) == " Hel[lo$]"
+    assert (
+        marked(tokenizer, *ResponseEncoder(tokenizer).encode(PromptCompletion(" Hel", "lo"))) == " Hel[lo$]"
+    )
 
 
 def test_another_template_is_other_data(prepared, tmp_path):

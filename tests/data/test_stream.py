@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrainer.data.shards import write_shard
-from raytrainer.data.stream import Stream
+from raytrainer.data.stream import TokenStream
 from raytrainer.storage import Damaged, Folder
 
 
@@ -16,7 +16,7 @@ def stream_of(path, parts):
         write_shard(folder, f"s{number}", {"tokens": part}, {"tokens": np.flatnonzero(part % 7 == 0)})
         for number, part in enumerate(parts)
     ]
-    return Stream(folder, "tokens", tuple(shards))
+    return TokenStream(folder, "tokens", tuple(shards))
 
 
 @given(

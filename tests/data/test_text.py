@@ -5,7 +5,7 @@ from raytrainer import UserError, prepare
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import Corpus
 from raytrainer.data.sources import open_data
-from raytrainer.data.windows import TokenWindows
+from raytrainer.data.windows import TokenDataset
 from tests.data.support import texts, tokens, write
 from tests.support import made_up_text
 
@@ -96,7 +96,7 @@ def test_raw_files_are_cached_by_content_tokenizer_and_split(tmp_path):
 
 def test_windows_make_each_token_a_target_once_across_shards(tmp_path, small_pieces):
     corpus = prepare(write(tmp_path, {"a": made_up_text(5000)}) / "a", tmp_path / "out", workers=0)
-    windows = TokenWindows(corpus.stream("train"), context=150, ragged=True)
+    windows = TokenDataset(corpus.stream("train"), context=150, ragged=True)
     shuffled = np.random.default_rng(0).permutation(len(windows))
     rows = windows.read(shuffled)["tokens"][np.argsort(shuffled)]
     targets = rows[:, 1:].ravel()

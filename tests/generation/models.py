@@ -2,7 +2,7 @@
 
 import torch
 
-from raytrainer.config import Config, settle
+from raytrainer.config import Config, resolve_defaults
 from raytrainer.model.stored import StoredModel
 from raytrainer.storage import Folder
 from raytrainer.tasks import make_task
@@ -20,7 +20,7 @@ VARIANTS = {
 
 def tiny_task(tokenizer=None, sample=None, **model):
     values = {"model": {"layers": 2, "width": 32, "heads": 2, "context": 16, **model}, "sample": sample or {}}
-    return make_task(settle(Config().with_values(values)), tokenizer or ByteTokenizer())
+    return make_task(resolve_defaults(Config().with_values(values)), tokenizer or ByteTokenizer())
 
 
 def randomize(model, seed=0):

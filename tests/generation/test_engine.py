@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from raytrainer.generation.engine import Engine
-from raytrainer.generation.jobs import Job
+from raytrainer.generation.jobs import GenerationRequest
 from raytrainer.generation.reference import run_uncached
 from raytrainer.generation.sampling import BrokenLogits, Sampler
 from raytrainer.model.transformer import Transformer
@@ -15,7 +15,7 @@ from tests.generation.models import VARIANTS, randomize, tiny_model, tiny_task
 
 def job(length=5, max_tokens=30, seed=0, kind=Prompt, **options):
     tokens = [(7 * seed + 3 * at) % 250 for at in range(length)]
-    return Job(kind(tokens, max_tokens), Sampler(), seed, top_scores=0, **options)
+    return GenerationRequest(kind(tokens, max_tokens), Sampler(), seed, top_scores=0, **options)
 
 
 def crowd(**options):
@@ -42,7 +42,7 @@ def test_alone_and_in_a_crowd_equal_uncached_past_the_context(variant):
     expected = uncached(model, crowd())
     alone = crowd()
     for one in alone:
-        Engine.for_jobs(model, [one]).run()
+        Engine.for_requests(model, [one]).run()
     assert_same(alone, expected)
     for pad_attention in (False, True):
         engine, together = Engine(model, slots=4), crowd()
@@ -57,7 +57,7 @@ def test_alone_and_in_a_crowd_equal_uncached_past_the_context(variant):
 @pytest.mark.parametrize("context", [1, 2, 3])
 def test_the_smallest_contexts(context):
     model, jobs = tiny_model(context=context), crowd()
-    Engine.for_jobs(model, jobs).run()
+    Engine.for_requests(model, jobs).run()
     assert_same(jobs, uncached(model, crowd()))
 
 
@@ -65,7 +65,7 @@ def test_each_token_is_read_once_until_a_full_context_keeps_its_later_half():
     model, read = tiny_model(), []
     model.embed.register_forward_hook(lambda _, args, __: read.append(args[0].flatten().tolist()))
     one = job(length=14, max_tokens=5)
-    Engine.for_jobs(model, [one]).run()
+    Engine.for_requests(model, [one]).run()
     tokens = one.tokens
     assert read == [tokens[:14], [tokens[14]], [tokens[15]], tokens[8:17], [tokens[17]]]
 
@@ -73,15 +73,17 @@ def test_each_token_is_read_once_until_a_full_context_keeps_its_later_half():
 def test_padding_ids_are_never_sampled():
     model, one = tiny_model(pad_vocab=True), job(max_tokens=60)
     model.head.out.weight.data[257:] *= 100
-    Engine.for_jobs(model, [one]).run()
+    Engine.for_requests(model, [one]).run()
     assert max(one.tokens) < 257
 
 
 def test_generation_ends_at_an_end_token():
     model = tiny_model()
     (free,) = uncached(model, [job()])
-    ended = Job(dataclasses.replace(free.prompt, ends=frozenset({free.generated[4]})), Sampler(), 0)
-    Engine.for_jobs(model, [ended]).run()
+    ended = GenerationRequest(
+        dataclasses.replace(free.prompt, ends=frozenset({free.generated[4]})), Sampler(), 0
+    )
+    Engine.for_requests(model, [ended]).run()
     assert (ended.generated, ended.finish, free.finish) == (free.generated[:5], "stop", "length")
 
 
@@ -106,8 +108,11 @@ def test_a_cancelled_job_frees_its_slot():
 def test_a_job_with_broken_logits_fails_alone_and_leaves_nothing_behind():
     model = tiny_model()
     model.embed.tokens.weight.data[255] = torch.nan
-    broken, others = Job(Prompt([255] * 12, 5), Sampler()), [job(seed=seed, length=seed) for seed in (6, 1)]
-    engine = Engine.for_jobs(model, [broken, *others], slots=2)
+    broken, others = (
+        GenerationRequest(Prompt([255] * 12, 5), Sampler()),
+        [job(seed=seed, length=seed) for seed in (6, 1)],
+    )
+    engine = Engine.for_requests(model, [broken, *others], slots=2)
     engine.cache.pad_attention = True
     while engine.busy:
         engine.step()
@@ -117,7 +122,7 @@ def test_a_job_with_broken_logits_fails_alone_and_leaves_nothing_behind():
 
 def test_prompt_scores_equal_the_plain_forward_pass():
     model, one = tiny_model(), job(length=16, max_tokens=0, score_prompt=True)
-    engine = Engine.for_jobs(model, [one])
+    engine = Engine.for_requests(model, [one])
     engine.piece_tokens = 5
     engine.run()
     ids = torch.tensor(one.tokens)
@@ -135,7 +140,7 @@ class Chunked(Prompt):
 
 def test_a_task_restricts_tokens_by_position_and_keeps_whole_chunks():
     model, jobs = tiny_model(), crowd(kind=Chunked)
-    Engine.for_jobs(model, jobs).run()
+    Engine.for_requests(model, jobs).run()
     assert_same(jobs, uncached(model, crowd(kind=Chunked)))
     assert all(token % 4 == at % 4 for at, token in enumerate(jobs[0].tokens) if at)
     assert jobs[0].start > 0 and jobs[0].start % 4 == 0
@@ -167,14 +172,16 @@ class WithPrevious(Prompt):
 
 def test_a_task_brings_several_codebooks_and_extra_inputs():
     model = randomize(Conditioned(tiny_task().architecture, Codebooks(), Codebooks()))
-    ours, expected = ([Job(WithPrevious([[n, 2, 3]] * n, 30), Sampler(), n) for n in (1, 4)] for _ in "ab")
-    Engine.for_jobs(model, ours).run()
+    ours, expected = (
+        [GenerationRequest(WithPrevious([[n, 2, 3]] * n, 30), Sampler(), n) for n in (1, 4)] for _ in "ab"
+    )
+    Engine.for_requests(model, ours).run()
     assert_same(ours, uncached(model, expected))
     assert torch.tensor(ours[0].generated).shape == (30, 3)
 
 
 def test_a_short_prompt_does_not_wait_for_long_ones_to_be_read():
     jobs = [job(length=60), job(length=60), job(length=3)]
-    engine = Engine.for_jobs(tiny_model(context=64), jobs)
+    engine = Engine.for_requests(tiny_model(context=64), jobs)
     engine.piece_tokens = 8
     assert engine.step() == jobs[2:]

@@ -5,7 +5,7 @@ from torch import nn
 import raytrainer
 from raytrainer.generation.engine import Engine
 from raytrainer.generation.int8 import Int8Linear, quantize
-from raytrainer.generation.jobs import Job
+from raytrainer.generation.jobs import GenerationRequest
 from raytrainer.generation.loaded import Model
 from raytrainer.generation.sampling import Sampler
 from raytrainer.tasks.prompts import Prompt
@@ -47,10 +47,13 @@ def test_every_variant_stays_close_to_float32(variant):
 
 def test_no_sequence_alters_another():
     model = Model(tiny_stored(width=64), quantize="int8").transformer
-    alone, crowd = ([Job(Prompt([n] * n, 30), Sampler(), n, top_scores=0) for n in range(1, 9)] for _ in "ab")
+    alone, crowd = (
+        [GenerationRequest(Prompt([n] * n, 30), Sampler(), n, top_scores=0) for n in range(1, 9)]
+        for _ in "ab"
+    )
     for job in alone:
-        Engine.for_jobs(model, [job]).run()
-    Engine.for_jobs(model, crowd).run()
+        Engine.for_requests(model, [job]).run()
+    Engine.for_requests(model, crowd).run()
     assert [job.tokens for job in crowd] == [job.tokens for job in alone]
 
 

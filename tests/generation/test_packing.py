@@ -3,7 +3,7 @@ import platform
 import pytest
 import torch
 
-from raytrainer.generation.packing import PackedLinear, lay_out_for_one_row, pack_for_batches
+from raytrainer.generation.packing import MkldnnLinear, lay_out_for_one_row, pack_for_batches
 from tests.generation.models import tiny_model
 
 
@@ -16,6 +16,6 @@ def test_packed_matrices_give_the_same_logits():
     lay_out_for_one_row(model)
     assert not model.blocks[0].mlp.up.weight.is_contiguous()
     pack_for_batches(model)
-    assert isinstance(model.blocks[0].mlp.up, PackedLinear)
+    assert isinstance(model.blocks[0].mlp.up, MkldnnLinear)
     for batch, logits in zip(batches, expected, strict=True):
         torch.testing.assert_close(model.logits(batch), logits, atol=1e-4, rtol=1e-4)

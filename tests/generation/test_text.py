@@ -2,13 +2,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrainer.generation.sampling import Sampler
-from raytrainer.generation.text import TextJob
+from raytrainer.generation.text import TextRequest
 from raytrainer.tasks.prompts import Prompt
 from raytrainer.tokenizers.text import ByteTokenizer
 
 
 def stream(content, stop=()):
-    job, chunks = TextJob(ByteTokenizer(), Prompt([0], 999), Sampler(), stop=stop), []
+    job, chunks = TextRequest(ByteTokenizer(), Prompt([0], 999), Sampler(), stop=stop), []
     for token in content:
         if not job.finish:
             job.append(token)

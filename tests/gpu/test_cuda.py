@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import raytrainer
 from raytrainer.training.world import World
 from tests.support import json_lines, series
-from tests.training.support import job_of, on_nccl, started, traced, train_in
+from tests.training.support import on_nccl, spec_of, started, traced, train_in
 
 pytestmark = [
     pytest.mark.gpu,
@@ -53,7 +53,7 @@ def test_energy_is_measured_and_a_checkpoint_moves_to_the_cpu(tiny):
 @pytest.mark.parametrize("style", ["modern", "classic"])
 def test_a_step_waits_for_the_gpu_once_and_attends_with_the_flash_kernel(tiny, style):
     keys = {"model.style": style, "train": {"liger": False, "micro_batch_size": 2, "precision": "bfloat16"}}
-    steps = started(job_of(tiny(keys)), World(torch.device("cuda")))
+    steps = started(spec_of(tiny(keys)), World(torch.device("cuda")))
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION), warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         next(steps)
@@ -91,7 +91,7 @@ def test_running_out_of_memory_names_the_keys(tiny):
 def test_sharded_gpus_follow_ddp(tiny, keys, tolerance):
     runs = []
     for sharding in ("none", "full", "gradients"):
-        job = job_of(tiny({"train": keys | {"sharding": sharding}, "sample.count": 1}, sharding))
-        assert on_nccl(train_in, 2, job) == [0, 0]
-        runs.append(series(job.folder.path))
+        spec = spec_of(tiny({"train": keys | {"sharding": sharding}, "sample.count": 1}, sharding))
+        assert on_nccl(train_in, 2, spec) == [0, 0]
+        runs.append(series(spec.folder.path))
     assert runs[1:] == [pytest.approx(runs[0], abs=tolerance)] * 2

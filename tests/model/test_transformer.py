@@ -6,7 +6,7 @@ import torch
 from raytrainer import load_config
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.dropout import dropout
-from raytrainer.model.past import WholeWindows
+from raytrainer.model.past import FullSequenceContext
 from raytrainer.model.transformer import Transformer
 
 VARIANTS = [
@@ -85,9 +85,11 @@ def test_the_loss_is_that_of_the_logits_and_reaches_every_parameter(keys):
 def test_an_embedding_reaches_as_far_back_as_the_longest_ngram(length):
     embed, ids = scrambled({"ngram_rows": 4096, "ngram_length": length}).embed, torch.randint(49, (1, 12))
     changed = ids + (torch.arange(12) == 3)
-    moved = (embed(changed, WholeWindows(ids)) != embed(ids, WholeWindows(ids))).any(-1)
+    moved = (embed(changed, FullSequenceContext(ids)) != embed(ids, FullSequenceContext(ids))).any(-1)
     assert moved[0].tolist() == [3 <= at < 3 + length for at in range(12)]
-    assert embed(ids[:, :1], WholeWindows(ids[:, :1])).equal(embed(ids, WholeWindows(ids))[:, :1])
+    assert embed(ids[:, :1], FullSequenceContext(ids[:, :1])).equal(
+        embed(ids, FullSequenceContext(ids))[:, :1]
+    )
 
 
 def test_the_starting_weights_of_both_styles():

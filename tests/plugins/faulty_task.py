@@ -2,7 +2,7 @@
 
 import torch
 
-from raytrainer.model.ends import Score
+from raytrainer.model.ends import LossOutput
 from raytrainer.model.transformer import Transformer
 from raytrainer.tasks.text import TextTask
 
@@ -12,7 +12,7 @@ LONE_NAN, LONE_SPIKE, LASTING_NAN = 12, 36, range(48, 58)
 class FaultyModel(Transformer):
     def forward(self, batch):
         score = super().forward(batch)
-        return Score(score.losses * batch["fault"].prod(), score.counts) if "fault" in batch else score
+        return LossOutput(score.losses * batch["fault"].prod(), score.counts) if "fault" in batch else score
 
 
 class FaultyTask(TextTask):

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import raytrainer
-from raytrainer.reporting.records import Record
+from raytrainer.reporting.records import RunRecord
 from raytrainer.storage import Folder
 from tests.support import TINY, made_up_text
 from tests.training.support import EVERY_GUARD
@@ -48,4 +48,4 @@ def rewritten(target, lines=None, events=None, **state):
 
 
 def record(folder):
-    return Record.read(Folder.at(folder), folder.name)
+    return RunRecord.read(Folder.at(folder), folder.name)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from raytrainer.reporting import metrics
-from raytrainer.reporting.metrics import Metrics
+from raytrainer.reporting.metrics import MetricsTable
 from raytrainer.reporting.thinning import extremes, spread
 from raytrainer.storage import Folder
 
@@ -16,7 +16,7 @@ def test_whole_lines_are_read_whatever_lies_between_them(damage, chunk, tmp_path
         + damage
         + b'{"step": 2, "train/loss": 3.5, "val/loss": 3.25}\n{"step": 3, "train/loss": 3.'
     )
-    read = Metrics.read(Folder.at(tmp_path))
+    read = MetricsTable.read(Folder.at(tmp_path))
     assert np.array_equal(read.series("val/loss"), [[0, 2], [4, 3.25]])
     assert np.array_equal(read.series("train/loss"), [[2], [3.5]])
     assert read.last("step") == 2 and read.last("optim/lr") is None

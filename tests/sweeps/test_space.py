@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrainer import UserError, load_config
-from raytrainer.config import settle
+from raytrainer.config import resolve_defaults
 from raytrainer.sweeps.space import Interval, Options, default_space, parse_space
 
 
@@ -72,5 +72,5 @@ def test_a_grid_over_a_range_has_both_ends():
     [({}, (0.002, 0.2)), ({"optim.name": "adamw"}, (1e-4, 1e-2)), ({"optim.lr": 3e-4}, (3e-4, 0.2))],
 )
 def test_the_default_rates_suit_the_optimizer_and_reach_the_users_own(values, bounds):
-    rates = default_space(settle(load_config(None, values)))["optim.lr"]
+    rates = default_space(resolve_defaults(load_config(None, values)))["optim.lr"]
     assert (rates.low, rates.high) == bounds

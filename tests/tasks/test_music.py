@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raytrainer import UserError, evaluate, load_config, resume, train
-from raytrainer.config import settle
-from raytrainer.data.randomness import Draws
+from raytrainer.config import resolve_defaults
+from raytrainer.data.randomness import KeyedRNG
 from raytrainer.generation.engine import Engine
-from raytrainer.generation.jobs import Job
+from raytrainer.generation.jobs import GenerationRequest
 from raytrainer.generation.reference import run_uncached
 from raytrainer.generation.sampling import Sampler
 from raytrainer.model.losses import IGNORE
@@ -42,7 +42,7 @@ def random_windows(task, count):
 )
 def test_the_context_becomes_three_chunks_of_the_codec(preset, codec, context):
     config = MusicTask.complete(
-        settle(load_config(preset, {"model.context": 6483 if preset == "music" else 507})),
+        resolve_defaults(load_config(preset, {"model.context": 6483 if preset == "music" else 507})),
         PublishedSnac(codec),
     )
     assert config.model.context == context
@@ -97,7 +97,7 @@ def test_one_compiled_graph_serves_every_draw_of_the_curriculum():
     graphs, counts = [], []
     compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
     for number in range(4):
-        batch = task.batch(random_windows(task, 2), Draws(0, number, range(2)), 0.5)
+        batch = task.batch(random_windows(task, 2), KeyedRNG(0, number, range(2)), 0.5)
         torch.testing.assert_close(compiled(batch), model(batch))
         counts.append((len(graphs), int(model(batch).counts.sum())))
     made, scored = map(set, zip(*counts, strict=True))
@@ -110,7 +110,7 @@ def test_one_compiled_graph_serves_every_draw_of_the_curriculum():
 def test_the_curriculum_scores_later_chunks_as_warm_up_passes(warmup_done, shares):
     task, _ = untrained({"music.curriculum": True})
     rows = {"tokens": random_windows(task, 1)["tokens"].repeat(4000, axis=0)}
-    scored = task.batch(rows, Draws(0, 0, range(4000)), warmup_done)["targets"] != IGNORE
+    scored = task.batch(rows, KeyedRNG(0, 0, range(4000)), warmup_done)["targets"] != IGNORE
     assert [(scored.sum(1) == n * CHUNK).float().mean() for n in (1, 2, 3)] == pytest.approx(shares, abs=0.03)
     assert scored[:, -CHUNK:].all()
     assert (task.batch(rows, None)["targets"] != IGNORE).all()
@@ -120,7 +120,7 @@ def test_the_curriculum_scores_the_last_chunk_that_a_short_track_has():
     task, _ = untrained({"music.curriculum": True, "music.last_chunk_share": 1})
     rows = random_windows(task, 1)
     rows["tokens"][0, CHUNK + 8 :] = -1
-    targets = task.batch(rows, Draws(0, 0, range(1)))["targets"][0]
+    targets = task.batch(rows, KeyedRNG(0, 0, range(1)))["targets"][0]
     assert (targets != IGNORE).nonzero().flatten().tolist() == list(range(CHUNK, CHUNK + 7))
 
 
@@ -128,8 +128,8 @@ def test_the_curriculum_scores_the_last_chunk_that_a_short_track_has():
 @given(st.integers(0, 2**32), st.floats(0.001, 1.3), st.floats(0, 5))
 def test_every_sample_of_an_untrained_model_decodes(seed, seconds, temperature):
     task, model = untrained()
-    job = Job(task.sound_prompt(SoundRequest(seconds=seconds)), Sampler(temperature), seed)
-    Engine.for_jobs(model, [job]).run()
+    job = GenerationRequest(task.sound_prompt(SoundRequest(seconds=seconds)), Sampler(temperature), seed)
+    Engine.for_requests(model, [job]).run()
     sound = task.sound(job.prompt, job.generated)
     assert task.layout.flatten(sound.codes).tolist() == job.tokens
     assert len(sound.samples) == round(seconds * 24_000)
@@ -140,8 +140,8 @@ def test_past_the_context_whole_chunks_are_kept_as_in_the_reference(tmp_path):
     task, model = untrained()
     np.save(tmp_path / "codes.npy", random_codes(task.layout, 18))
     prompt = task.sound_prompt(SoundRequest(tmp_path / "codes.npy", max_tokens=70))
-    cached, plain = Job(prompt, Sampler(), 1), Job(prompt, Sampler(), 1)
-    Engine.for_jobs(model, [cached]).run()
+    cached, plain = GenerationRequest(prompt, Sampler(), 1), GenerationRequest(prompt, Sampler(), 1)
+    Engine.for_requests(model, [cached]).run()
     run_uncached(model, plain)
     assert cached.tokens == plain.tokens
     assert (len(cached.tokens), cached.start) == (7 * CHUNK, 4 * CHUNK)

@@ -7,7 +7,7 @@ import pytest
 import raytrainer
 from tests.pairs import tiny_fine, write_folders
 from tests.support import assert_same_run, events, series
-from tests.training.support import job_of, train_here, train_on_gloo
+from tests.training.support import spec_of, train_here, train_on_gloo
 
 RANDOM_DRAWS = {"wave": {"wave.drop": 0.5}, "fine": {"fine.corrupt": 0.3}}
 
@@ -25,7 +25,7 @@ def config_of(request, tiny, tmp_path):
 
 def test_two_workers_are_killed_and_go_on_bit_for_bit(config_of):
     keys = {"run.workers": 2, "checkpoint.every": 2, "train.micro_batch_size": 2}
-    alone, unbroken, killed = (job_of(config_of(name, keys)) for name in ("alone", "unbroken", "killed"))
+    alone, unbroken, killed = (spec_of(config_of(name, keys)) for name in ("alone", "unbroken", "killed"))
     train_here(alone)
     assert train_on_gloo(unbroken, 2) == [0, 0]
     assert train_on_gloo(killed, 2, die_at=5)[0] == -signal.SIGKILL

@@ -12,7 +12,7 @@ from raytrainer.model.losses import IGNORE
 from raytrainer.storage import Folder
 from raytrainer.tokenizers.text import ByteTokenizer
 from tests.support import events, json_lines, last_weights, series
-from tests.training.support import job_of, train_on_gloo
+from tests.training.support import spec_of, train_on_gloo
 
 END = ByteTokenizer.end_of_text
 
@@ -41,7 +41,7 @@ def whole_split(job, corpus=None):
 @pytest.mark.parametrize("task", ["text", "wave"])
 def test_only_responses_are_targets(tmp_path, tiny, task):
     assert "train: 324 tokens" in dialogues(tmp_path / "chat").describe()
-    targets = whole_split(job_of(tiny({"data.path": tmp_path / "chat", "task.name": task})))["targets"]
+    targets = whole_split(spec_of(tiny({"data.path": tmp_path / "chat", "task.name": task})))["targets"]
     responses = targets[targets != IGNORE].view(12, 6)
     assert ByteTokenizer().decode(responses[:, :5].ravel()).isdigit() and (responses[:, 5] == END).all()
 
@@ -49,7 +49,7 @@ def test_only_responses_are_targets(tmp_path, tiny, task):
 def test_loss_and_bits_per_byte_are_those_of_the_responses(tmp_path, tiny):
     dialogues(tmp_path / "chat")
     config = tiny({"data.path": tmp_path / "chat", "eval.windows": None})
-    run, job = train(config).dir, job_of(config)
+    run, job = train(config).dir, spec_of(config)
     model, batch = job.task.build_model(), whole_split(job)
     model.load_weights(last_weights(run))
     nats = F.cross_entropy(
@@ -70,7 +70,7 @@ def test_a_batch_with_no_scored_token_changes_nothing_and_alarms_no_guard(tmp_pa
     assert all(lines[step]["val/loss"] == lines[step - 1]["val/loss"] for step in empty)
     assert not events(tmp_path / "run", "skip") and not events(tmp_path / "run", "rollback")
     # On two workers, one often has no scored token while the other has.
-    assert train_on_gloo(job_of(tiny(values | {"eval.every": 0}, "two")), workers=2) == [0, 0]
+    assert train_on_gloo(spec_of(tiny(values | {"eval.every": 0}, "two")), workers=2) == [0, 0]
     assert series(tmp_path / "two") == pytest.approx(series(tmp_path / "run"), abs=1e-3)
 
 
@@ -82,8 +82,8 @@ def test_validation_that_scores_nothing_is_refused(tmp_path, tiny):
 
 def test_plain_text_beside_dialogues_is_scored_whole(tmp_path, tiny, text_file):
     dialogues(tmp_path / "chat")
-    job = job_of(tiny({"data.mix": {tmp_path / "chat": 1, text_file: 1}}))
-    windows = job.task.training_windows(job.corpus)
+    job = spec_of(tiny({"data.mix": {tmp_path / "chat": 1, text_file: 1}}))
+    windows = job.task.training_dataset(job.corpus)
     targets = job.task.batch(windows.read(np.array([0, len(windows) - 1])), None)["targets"]
     assert (targets != IGNORE).sum(1).tolist() == [0, 16]
 
@@ -92,10 +92,10 @@ def test_plain_text_beside_dialogues_is_scored_whole(tmp_path, tiny, text_file):
 def test_attention_stays_within_documents(tmp_path, tiny, marked, lengths):
     dialogues(tmp_path / "chat", marked=marked)
     values = {"data.path": tmp_path / "chat", "model": {"context": 64, "style": "classic"}}
-    job = job_of(tiny(values | {"data.within_documents": True}))
+    job = spec_of(tiny(values | {"data.within_documents": True}))
     model, batch = job.task.build_model(), whole_split(job)
     model.initialize(0)
     assert batch["documents"][0].unique(return_counts=True)[1].tolist() == lengths
     alone = torch.cat([model.logits({"inputs": part[None]})[0] for part in batch["inputs"][0].split(lengths)])
     torch.testing.assert_close(model.logits(batch)[0], alone)
-    assert "documents" not in whole_split(job_of(tiny(values)))
+    assert "documents" not in whole_split(spec_of(tiny(values)))

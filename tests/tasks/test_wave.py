@@ -7,10 +7,10 @@ import torch
 
 import raytrainer
 from raytrainer import UserError, load_config
-from raytrainer.config import settle
-from raytrainer.data.randomness import Draws
+from raytrainer.config import resolve_defaults
+from raytrainer.data.randomness import KeyedRNG
 from raytrainer.generation.engine import Engine
-from raytrainer.generation.jobs import Job
+from raytrainer.generation.jobs import GenerationRequest
 from raytrainer.generation.reference import run_uncached
 from raytrainer.generation.sampling import Sampler
 from raytrainer.model.wave import ABSENT
@@ -46,9 +46,9 @@ def test_training_alone_drops_a_tenth_of_the_blocks_by_their_place_in_the_batch(
     def dropped(indices, draws):
         return (batch_of(wave_task(), corpus, indices, draws)["previous"] == ABSENT).all(1)
 
-    whole = dropped(range(1, 2001), Draws(0, 3, range(2000)))
+    whole = dropped(range(1, 2001), KeyedRNG(0, 3, range(2000)))
     assert whole.float().mean() == pytest.approx(0.1, abs=0.02)
-    assert dropped(range(501, 601), Draws(0, 3, range(500, 600))).equal(whole[500:600])
+    assert dropped(range(501, 601), KeyedRNG(0, 3, range(500, 600))).equal(whole[500:600])
     assert not dropped(range(1, 2001), None).any()
 
 
@@ -92,11 +92,13 @@ def test_the_tree_reduces_any_block_to_one_vector(context, lengths):
 def test_cached_generation_equals_the_reference_and_summarises_once_a_window(variant):
     task = wave_task(**VARIANTS[variant])
     model, summaries = randomize(task.build_model()), []
-    ours, expected = ([Job(task.prompt(range(n), 30), Sampler(), n) for n in (3, 40)] for _ in "ab")
+    ours, expected = (
+        [GenerationRequest(task.prompt(range(n), 30), Sampler(), n) for n in (3, 40)] for _ in "ab"
+    )
     for job in expected:
         run_uncached(model, job)
     model.tree.register_forward_hook(lambda module, inputs, output: summaries.append(len(output)))
-    Engine.for_jobs(model, ours).run()
+    Engine.for_requests(model, ours).run()
     assert [job.tokens for job in ours] == [job.tokens for job in expected]
     assert summaries == [1] * 7
 
@@ -150,6 +152,6 @@ def test_a_warm_start_from_a_plain_model_begins_at_its_loss(tiny):
 
 
 def test_the_preset_takes_131072_tokens_a_step_down_to_a_rate_of_3e_8():
-    config = settle(load_config("wave"))
+    config = resolve_defaults(load_config("wave"))
     assert config.train.batch_size * config.model.context == 131_072
     assert config.optim.lr * config.schedule.end == pytest.approx(3e-8)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrainer import UserError
-from raytrainer.tokenizers.stored import pack, unpack
+from raytrainer.tokenizers.stored import pack_tokenizer, unpack_tokenizer
 from raytrainer.tokenizers.subword import END_OF_TEXT, SubwordTokenizer
 from raytrainer.tokenizers.text import ByteTokenizer, CharTokenizer
 from tests.support import made_up_text
@@ -16,8 +16,8 @@ BPE = SubwordTokenizer.train([made_up_text(5000)], 300)
 @given(st.text(min_size=1))
 def test_any_text_survives_each_tokenizer_and_its_storage(text):
     for made in (ByteTokenizer(), CharTokenizer(text), BPE):
-        entry, files = pack(made)
-        tokenizer = unpack(entry, files.__getitem__)
+        entry, files = pack_tokenizer(made)
+        tokenizer = unpack_tokenizer(entry, files.__getitem__)
         assert tokenizer.fingerprint() == made.fingerprint()
         assert tokenizer.decode(made.encode(text)) == text
 
@@ -39,4 +39,4 @@ def test_an_unknown_character_is_named():
 
 def test_a_stored_kind_cannot_name_code():
     with pytest.raises(UserError, match="is unknown"):
-        unpack({"kind": "os:system", "files": []}, bytes)
+        unpack_tokenizer({"kind": "os:system", "files": []}, bytes)

@@ -13,10 +13,10 @@ import torch.distributed as dist
 
 from raytrainer.storage import Folder
 from raytrainer.training.loop import train_steps
-from raytrainer.training.messages import DirectLink, Measured
+from raytrainer.training.messages import LocalChannel, Measured
 from raytrainer.training.planning import plan_new
-from raytrainer.training.run import Run
-from raytrainer.training.session import train_job
+from raytrainer.training.run import TrainModule
+from raytrainer.training.session import run_training
 from raytrainer.training.world import World
 
 # Thresholds at which every guard acts within some eighty steps of the faulty task.
@@ -39,15 +39,15 @@ _PROCESSES.set_forkserver_preload(
 )
 
 
-def job_of(config):
+def spec_of(config):
     folder = Folder.at(config.run.dir)
     folder.require_writable("run.dir")
-    return plan_new(config, folder).job()
+    return plan_new(config, folder).spec()
 
 
-def started(job, world):
+def started(spec, world):
     """The bare loop of a new run."""
-    run = Run(job, world, DirectLink())
+    run = TrainModule(spec, world, LocalChannel())
     run.model.initialize(0)
     return train_steps(run)
 
@@ -86,16 +86,16 @@ def _join(rank, workers, store, backend, work, arguments):
     dist.destroy_process_group()
 
 
-def train_on_gloo(job, workers, die_at=None, stop_at=None):
+def train_on_gloo(spec, workers, die_at=None, stop_at=None):
     """Returns the exit codes."""
-    return on_gloo(train_in, workers, job, die_at, stop_at)
+    return on_gloo(train_in, workers, spec, die_at, stop_at)
 
 
-def train_here(job, stop_at=None):
-    return train_in(World(torch.device("cpu")), job, stop_at=stop_at)
+def train_here(spec, stop_at=None):
+    return train_in(World(torch.device("cpu")), spec, stop_at=stop_at)
 
 
-def train_in(world, job, die_at=None, stop_at=None):
+def train_in(world, spec, die_at=None, stop_at=None):
     """At step `die_at` the leader gets SIGKILL. With `stop_at`, a stop is asked for during that step."""
     steps = [0]
 
@@ -105,4 +105,4 @@ def train_in(world, job, die_at=None, stop_at=None):
             if steps[-1] == die_at:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-    return train_job(job, world, DirectLink(listen, lambda: steps[-1] + 1 == stop_at))
+    return run_training(spec, world, LocalChannel(listen, lambda: steps[-1] + 1 == stop_at))

@@ -12,18 +12,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import raytrainer
-from raytrainer.api.forecast import forecast
+from raytrainer.api.forecast import dry_run
 from raytrainer.model import lazy
 from raytrainer.tasks.text import TextTask
-from raytrainer.training.checkpoints import Checkpoints
+from raytrainer.training.checkpoints import Checkpointer
 from raytrainer.training.loop import train_steps
-from raytrainer.training.messages import DirectLink
-from raytrainer.training.run import Run
+from raytrainer.training.messages import LocalChannel
+from raytrainer.training.run import TrainModule
 from raytrainer.training.warm_start import start_weights
 from raytrainer.training.world import World
 from tests.cluster.support import config_file
 from tests.support import events, json_lines, last_weights
-from tests.training.support import job_of, on_gloo
+from tests.training.support import on_gloo, spec_of
 
 SEVEN_BILLION = {"model": {"layers": 34, "width": 4096, "context": 2048}, "train.batch_size": 64}
 
@@ -46,9 +46,9 @@ class Allocations(TorchDispatchMode):
 
 
 def peak_of_a_step(config):
-    job = job_of(config)
+    spec = spec_of(config)
     with Allocations() as allocations:
-        run = Run(job, World(torch.device("cpu")), DirectLink())
+        run = TrainModule(spec, World(torch.device("cpu")), LocalChannel())
         run.model.initialize(0)
         next(train_steps(run))
     return allocations.peak
@@ -67,7 +67,7 @@ def peak_of_a_step(config):
 def test_the_estimate_is_near_what_a_step_allocates(tiny, keys):
     sizes = {"model": {"layers": 4, "width": 64, "context": 64}, "train.batch_size": 16}
     config = tiny(sizes | {"train.micro_batch_size": 8, "train.precision": "float32"}).with_values(keys)
-    parts = forecast(config).memory
+    parts = dry_run(config).memory
     del parts["a checkpoint being written"]
     assert sum(parts.values()) == pytest.approx(peak_of_a_step(config), rel=0.25)
 
@@ -93,8 +93,8 @@ def _growth(work):
 def _start_save_and_load(world, first, warm):
     lazy.PIECE_VALUES = 2**18  # as small beside this model as the real one is beside a large model
 
-    def start(job):
-        run = Run(job, world, DirectLink())
+    def start(spec):
+        run = TrainModule(spec, world, LocalChannel())
         start_weights(run)
         return run
 
@@ -103,7 +103,7 @@ def _start_save_and_load(world, first, warm):
         checkpoints.wait()
 
     run = start(first)  # not measured, as it also loads code: a warm start does all that this one does
-    checkpoints = Checkpoints(run)
+    checkpoints = Checkpointer(run)
     saving, loading = _growth(save)[0], _growth(lambda: checkpoints.load(checkpoints.name_now))[0]
     warming, _ = _growth(lambda: start(warm))
     weights = 4 * sum(weight.numel() for weight in run.model.parameters())
@@ -113,13 +113,13 @@ def _start_save_and_load(world, first, warm):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_no_worker_holds_the_whole_model_to_start_save_load_or_warm_start(tiny):
-    first = job_of(tiny({"model": {"layers": 6, "width": 384}, "train.sharding": "full"}))
+    first = spec_of(tiny({"model": {"layers": 6, "width": 384}, "train.sharding": "full"}))
     first.folder.write("metrics.jsonl", b"")
     warm = first.config.with_values({"init.model": f"{first.folder}/checkpoints/step-00000000"})
     assert on_gloo(_start_save_and_load, 4, first, dataclasses.replace(first, config=warm)) == [0] * 4
 
 
-def dry_run(config, capsys, *words):
+def run_dry(config, capsys, *words):
     assert raytrainer.main(["train", config_file(config), "--dry-run", *words]) == 0
     assert not Path(config.run.dir).exists()
     return dict(re.split(r"\s{2,}", line.strip()) for line in capsys.readouterr().out.splitlines())
@@ -127,7 +127,7 @@ def dry_run(config, capsys, *words):
 
 @pytest.mark.parametrize("length", [{"train.epochs": 0.02}, {"train.tokens": 700}], ids=str)
 def test_a_dry_run_foretells_the_run(tiny, capsys, length):
-    said = dry_run(tiny(length), capsys)
+    said = run_dry(tiny(length), capsys)
     run = raytrainer.train(tiny(length)).dir
     last = json_lines(run)[-1]
     assert f"training {said['parameters']} parameters" in events(run, "start")[0]["text"]
@@ -138,7 +138,7 @@ def test_a_dry_run_foretells_the_run(tiny, capsys, length):
 def test_a_dry_run_plans_a_model_for_gpus_that_are_not_here(tiny, capsys):
     def weights(*words):
         config = tiny(SEVEN_BILLION | {"run": {"workers": 16, "device": "cuda"}})
-        return dry_run(config, capsys, *words)["weights"]
+        return run_dry(config, capsys, *words)["weights"]
 
     assert weights() == "27.4 GB"
     assert weights("--train.sharding", "full") == "1.7 GB"

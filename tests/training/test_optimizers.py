@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from raytrainer.config import settle
+from raytrainer.config import resolve_defaults
 from raytrainer.tasks import make_task
 from raytrainer.tokenizers.text import ByteTokenizer
 from raytrainer.training.muon import orthogonalize
@@ -12,7 +12,7 @@ from raytrainer.training.optimizers import Optimizer
 
 def stepped_beside(config, reference_of):
     """Our model and a twin under a torch optimizer, after three steps on the same gradients."""
-    config = settle(config)
+    config = resolve_defaults(config)
     ours = make_task(config, ByteTokenizer()).build_model()
     ours.initialize(0)
     twin = copy.deepcopy(ours)

@@ -10,10 +10,10 @@ import pytest
 import raytrainer
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import checkpoint_names
-from raytrainer.training.journal import Journal
+from raytrainer.training.journal import RunLogger
 from tests.cluster.support import config_file, running, wait_for_step
 from tests.support import COMMAND, assert_same_run, events, json_lines, last_weights, series
-from tests.training.support import EVERY_GUARD, job_of, train_here, train_on_gloo
+from tests.training.support import EVERY_GUARD, spec_of, train_here, train_on_gloo
 
 
 def names(run):
@@ -23,7 +23,7 @@ def names(run):
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_stopped_at_every_third_step_a_run_is_bit_for_bit_the_unbroken_one(tiny, optimizer):
     keys = EVERY_GUARD | {"optim": {"name": optimizer, "lr": 0.02}}
-    unbroken, broken = job_of(tiny(keys)), job_of(tiny(keys, "broken"))
+    unbroken, broken = spec_of(tiny(keys)), spec_of(tiny(keys, "broken"))
     train_here(unbroken)
     assert {train_here(broken, stop_at=step) for step in range(2, 80, 3)} == {"stopped"}
     assert train_here(broken) == "finished"
@@ -34,7 +34,7 @@ def test_stopped_at_every_third_step_a_run_is_bit_for_bit_the_unbroken_one(tiny,
 def test_killed_on_three_workers_a_run_is_bit_for_bit_the_unbroken_one(tiny):
     # Wide enough for DDP to use several buckets, which it regroups after each start.
     keys = EVERY_GUARD | {"model.width": 192, "train.steps": 45, "optim.name": "adamw"}
-    unbroken, broken = job_of(tiny(keys)), job_of(tiny(keys, "broken"))
+    unbroken, broken = spec_of(tiny(keys)), spec_of(tiny(keys, "broken"))
     assert train_on_gloo(unbroken, 3) == [0, 0, 0]
     assert train_on_gloo(broken, 3, die_at=27)[0] == -signal.SIGKILL
     assert train_on_gloo(broken, 3) == [0, 0, 0]
@@ -43,7 +43,7 @@ def test_killed_on_three_workers_a_run_is_bit_for_bit_the_unbroken_one(tiny):
 
 def test_resumed_on_another_number_of_workers_a_run_sees_the_same_batches(tiny):
     keys = {"train.steps": 60, "model.dropout": 0.1}
-    unbroken, moved = job_of(tiny(keys)), job_of(tiny(keys, "moved"))
+    unbroken, moved = spec_of(tiny(keys)), spec_of(tiny(keys, "moved"))
     train_here(unbroken)
     train_here(moved, stop_at=20)
     assert train_on_gloo(moved, 3) == [0, 0, 0]
@@ -93,11 +93,11 @@ def test_a_diverged_run_that_is_given_a_lower_rate_starts_from_healthy_weights(t
 
 
 def test_a_rollback_whose_anchor_is_damaged_takes_the_checkpoint_before(tiny):
-    job = job_of(tiny(EVERY_GUARD | {"checkpoint.keep": 4}))
-    train_here(job, stop_at=47)
-    (job.folder / "checkpoints" / "step-00000040").write("weights.safetensors", b"rubbish")
-    assert train_here(job) == "finished"
-    assert events(job.folder.path, "rollback")[0]["step"] == 30
+    spec = spec_of(tiny(EVERY_GUARD | {"checkpoint.keep": 4}))
+    train_here(spec, stop_at=47)
+    (spec.folder / "checkpoints" / "step-00000040").write("weights.safetensors", b"rubbish")
+    assert train_here(spec) == "finished"
+    assert events(spec.folder.path, "rollback")[0]["step"] == 30
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
@@ -182,12 +182,12 @@ def test_cutting_back_metrics_drops_later_and_torn_lines(tmp_path):
     lines = [json.dumps({"step": step, "filler": "x" * 90}) + "\n" for step in range(3000)]
     (tmp_path / "metrics.jsonl").write_text("".join(lines) + '{"step": 30')
     for step in (5000, 2999, 1200, 0, -1):
-        Journal(Folder.at(tmp_path), print).cut_back(step)
+        RunLogger(Folder.at(tmp_path), print).cut_back(step)
         assert (tmp_path / "metrics.jsonl").read_text() == "".join(lines[: step + 1])
 
 
 def test_a_failing_sample_is_reported_and_the_run_goes_on(tiny):
-    job = job_of(tiny({"sample": {"count": 1, "every": 5}}))
-    job.task.render = None
-    assert train_here(job) == "finished"
-    assert [event["step"] for event in events(job.folder.path, "sample_failed")] == [5, 10]
+    spec = spec_of(tiny({"sample": {"count": 1, "every": 5}}))
+    spec.task.render = None
+    assert train_here(spec) == "finished"
+    assert [event["step"] for event in events(spec.folder.path, "sample_failed")] == [5, 10]

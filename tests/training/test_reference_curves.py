@@ -5,11 +5,11 @@ import torch
 
 from raytrainer.training import hardware
 from raytrainer.training.loop import train_steps
-from raytrainer.training.messages import DirectLink
-from raytrainer.training.run import Run
+from raytrainer.training.messages import LocalChannel
+from raytrainer.training.run import TrainModule
 from raytrainer.training.world import World
 from tests.support import assert_same_run, made_up_text
-from tests.training.support import job_of, train_here
+from tests.training.support import spec_of, train_here
 
 STEPS = 24
 RECIPES = {
@@ -27,7 +27,7 @@ EVERY_FOURTH_LOSS = {
 def curve(config):
     """On batches of its own, so that it does not depend on the order of the data."""
     config = config.with_values({"model.layers": 2, "train.steps": STEPS})
-    run = Run(job_of(config), World(torch.device("cpu")), DirectLink())
+    run = TrainModule(spec_of(config), World(torch.device("cpu")), LocalChannel())
     run.model.initialize(0)
     tokens = torch.tensor(list(made_up_text(4000).encode()[: STEPS * 6 * 17])).view(STEPS, 6, 17)
     run.batches = lambda: ([{"inputs": rows[:, :-1], "targets": rows[:, 1:]}] for rows in tokens)
@@ -43,7 +43,7 @@ def test_training_follows_its_recorded_curve(tiny, recipe, precision, tolerance)
 
 def test_ngrams_in_bfloat16_resume_bit_for_bit(tiny):
     keys = {"model.ngram_rows": 1024, "model.width": 128, "train.precision": "bfloat16"}
-    unbroken, broken = job_of(tiny(keys)), job_of(tiny(keys, "broken"))
+    unbroken, broken = spec_of(tiny(keys)), spec_of(tiny(keys, "broken"))
     train_here(unbroken)
     assert [train_here(broken, stop_at=4), train_here(broken)] == ["stopped", "finished"]
     assert_same_run(unbroken.folder.path, broken.folder.path)

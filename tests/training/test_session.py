@@ -7,11 +7,11 @@ import torch
 
 import raytrainer
 from raytrainer.training.job import run_length
-from raytrainer.training.messages import DirectLink
-from raytrainer.training.run import Run
+from raytrainer.training.messages import LocalChannel
+from raytrainer.training.run import TrainModule
 from raytrainer.training.world import World
 from tests.support import assert_same_run, json_lines, series
-from tests.training.support import job_of, train_on_gloo
+from tests.training.support import spec_of, train_on_gloo
 
 
 def trained(config):
@@ -23,7 +23,7 @@ def test_workers_and_micro_batches_only_divide_the_work(tiny, style):
     keys = {"model.style": style, "model.dropout": 0.2, "eval.windows": 25}
     whole = trained(tiny(keys))
     others = [trained(tiny(keys | {"train.micro_batch_size": size}, f"micro{size}")) for size in (1, 4)]
-    uneven = job_of(tiny(keys | {"train.micro_batch_size": 1}, "four-workers"))
+    uneven = spec_of(tiny(keys | {"train.micro_batch_size": 1}, "four-workers"))
     assert train_on_gloo(uneven, 4) == [0] * 4
     for other in (*others, uneven.folder.path):
         for key in ("train/loss", "optim/grad_norm", "val/loss"):
@@ -46,10 +46,10 @@ def test_the_same_config_gives_the_same_bits_whatever_is_evaluated_or_sampled(ti
 
 
 def test_the_gradient_is_that_of_the_mean_over_scored_tokens_when_counts_differ(tiny):
-    run = Run(
-        job_of(tiny({"model.style": "classic", "train.micro_batch_size": 4})),
+    run = TrainModule(
+        spec_of(tiny({"model.style": "classic", "train.micro_batch_size": 4})),
         World(torch.device("cpu")),
-        DirectLink(),
+        LocalChannel(),
     )
     run.model.initialize(0)
     parts = next(run.batches())
@@ -103,11 +103,11 @@ def test_a_run_learns_and_its_folder_tells_all(tiny):
 
 
 def test_clipping_bounds_the_gradient_that_is_applied(tiny):
-    run = Run(job_of(tiny({"clip.norm": 0.01})), World(torch.device("cpu")), DirectLink())
+    run = TrainModule(spec_of(tiny({"clip.norm": 0.01})), World(torch.device("cpu")), LocalChannel())
     run.model.initialize(0)
-    verdict = run.guards.judge(0, *run.backward(next(run.batches())), run.amplify)
-    run.update(0.1, verdict)
-    assert verdict.norm > 0.1
+    decision = run.guards.judge(0, *run.backward(next(run.batches())), run.amplify)
+    run.update(0.1, decision)
+    assert decision.norm > 0.1
     assert torch.nn.utils.get_total_norm(run.optimizer.gradients()).item() == pytest.approx(0.01, rel=1e-4)
 
 
@@ -120,8 +120,10 @@ def test_half_precision_follows_float32(tiny, precision):
 
 
 def test_the_model_compiles_to_one_graph(tiny):
-    run = Run(
-        job_of(tiny({"model.dropout": 0.1, "model.ngram_rows": 64})), World(torch.device("cpu")), DirectLink()
+    run = TrainModule(
+        spec_of(tiny({"model.dropout": 0.1, "model.ngram_rows": 64})),
+        World(torch.device("cpu")),
+        LocalChannel(),
     )
     run.model.initialize(0)
     torch.nn.init.normal_(run.model.head.out.weight)

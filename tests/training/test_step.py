@@ -14,7 +14,7 @@ from tests.cluster.support import config_file
 from tests.music import tiny_music
 from tests.pairs import tiny_fine, write_folders
 from tests.support import assert_same_run, events
-from tests.training.support import job_of, on_gloo, started, traced, train_in
+from tests.training.support import on_gloo, spec_of, started, traced, train_in
 
 ALONE = World(torch.device("cpu"))
 
@@ -63,10 +63,10 @@ def waits_in_a_step(steps):
 def test_a_step_waits_for_the_device_once_and_attends_with_the_flash_kernel(config_of, kind):
     keys = {"train.micro_batch_size": 2, "model.dropout": 0.1, "clip.norm": 1e-3}
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        assert waits_in_a_step(started(job_of(config_of(kind, keys)), ALONE)) == ["tolist"]
+        assert waits_in_a_step(started(spec_of(config_of(kind, keys)), ALONE)) == ["tolist"]
 
 
-def graphs_by_step(job, world=ALONE, whole=True):
+def graphs_by_step(spec, world=ALONE, whole=True):
     """How many graphs there are after each of four steps. With `whole`, a break is an error."""
     graphs, compile = [], torch.compile
 
@@ -78,7 +78,7 @@ def graphs_by_step(job, world=ALONE, whole=True):
     torch._dynamo.reset()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "compile", tracing)
-        return [len(graphs) for _ in zip(range(4), started(job, world), strict=False)]
+        return [len(graphs) for _ in zip(range(4), started(spec, world), strict=False)]
 
 
 @pytest.mark.parametrize("kind", ["classic", "wave", "fine", "music-level", "music-later"])
@@ -88,14 +88,14 @@ def test_the_model_compiles_once_and_to_one_graph(config_of, kind):
         "train.micro_batch_size": 2,
         "train.activation_checkpointing": kind == "classic",
     }
-    assert graphs_by_step(job_of(config_of(kind, keys))) == [1] * 4
+    assert graphs_by_step(spec_of(config_of(kind, keys))) == [1] * 4
 
 
 def _check_spread_steps(world, *jobs):
-    for job in jobs:
-        assert waits_in_a_step(started(job, world)) == ["tolist"]
-        compiled = job.config.with_values({"train": {"compile": True, "activation_checkpointing": True}})
-        first, *later = graphs_by_step(dataclasses.replace(job, config=compiled), world)
+    for spec in jobs:
+        assert waits_in_a_step(started(spec, world)) == ["tolist"]
+        compiled = spec.config.with_values({"train": {"compile": True, "activation_checkpointing": True}})
+        first, *later = graphs_by_step(dataclasses.replace(spec, config=compiled), world)
         assert later == [first] * 3
         assert 2 <= first <= 3, first  # cut at DDP's buckets, or into FSDP's blocks and the head
 
@@ -103,7 +103,7 @@ def _check_spread_steps(world, *jobs):
 def test_spread_over_workers_a_step_still_waits_once_and_compiles_once(tiny):
     keys = {"model": {"layers": 2, "dropout": 0.1}, "train": {"batch_size": 4, "micro_batch_size": 1}}
     ddp = {"model.width": 192, "optim.name": "adamw"}  # wide enough for two buckets
-    jobs = [job_of(tiny(keys | more)) for more in (ddp, {"train.sharding": "full"})]
+    jobs = [spec_of(tiny(keys | more)) for more in (ddp, {"train.sharding": "full"})]
     assert on_gloo(_check_spread_steps, 2, *jobs) == [0, 0]
 
 
@@ -121,9 +121,9 @@ def test_a_profile_traces_some_steps_and_changes_nothing(tiny, steps, expected):
 
 def test_gradients_leave_during_the_last_backward_pass_and_in_no_other(tiny):
     keys = {"model.width": 192, "model.layers": 2, "optim.name": "adamw", "eval.windows": 2}
-    job = job_of(tiny(keys | {"train": {"steps": 5, "micro_batch_size": 2, "profile": True}}))
-    assert on_gloo(train_in, 2, job) == [0, 0]
-    spans = traced(job.folder.path)
+    spec = spec_of(tiny(keys | {"train": {"steps": 5, "micro_batch_size": 2, "profile": True}}))
+    assert on_gloo(train_in, 2, spec) == [0, 0]
+    spans = traced(spec.folder.path)
     step = next(span for span in spans if span["name"] == "step 4")
     marks = {"c10d::allreduce_": "x", "aten::embedding_backward": "|"}  # a backward pass ends with the latter
     order = [marks.get(span["name"], "") for span in spans if 0 <= span["ts"] - step["ts"] <= step["dur"]]

@@ -30,7 +30,7 @@ class Frames(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Track:
+class PairedTrack:
     name: str
     coarse: Frames
     fine: Frames
@@ -48,7 +48,7 @@ def open_array(path: Path) -> np.ndarray:
         ) from None
 
 
-def find_tracks(inputs: Sequence[str | os.PathLike[str]], expected: bool) -> list[Track] | None:
+def find_tracks(inputs: Sequence[str | os.PathLike[str]], expected: bool) -> list[PairedTrack] | None:
     """The tracks of a folder that holds both streams, or of the two streams themselves, coarse first.
 
     None if `inputs` are not paired arrays. Unless such are `expected`, only their names can tell.
@@ -72,7 +72,7 @@ def _holds_arrays(path: Path) -> bool:
     return any(path.rglob("*.npy")) if path.is_dir() else path.suffix == ".npy" and path.is_file()
 
 
-def _matched(coarse_folder: Path, fine_folder: Path) -> list[Track]:
+def _matched(coarse_folder: Path, fine_folder: Path) -> list[PairedTrack]:
     coarse, fine = _by_name(coarse_folder), _by_name(fine_folder)
     if lonely := sorted(coarse.keys() ^ fine.keys()):
         name, more = lonely[0], f" (and {len(lonely) - 1} more lack a partner)" if lonely[1:] else ""
@@ -80,7 +80,7 @@ def _matched(coarse_folder: Path, fine_folder: Path) -> list[Track]:
         raise UserError(
             f"the track {name} has no {stream} stream{more}; add {folder / name}.npy, or remove the track"
         )
-    return [Track(name, Frames(path), Frames(fine[name])) for name, path in coarse.items()]
+    return [PairedTrack(name, Frames(path), Frames(fine[name])) for name, path in coarse.items()]
 
 
 def _by_name(folder: Path) -> dict[str, Path]:
@@ -90,7 +90,7 @@ def _by_name(folder: Path) -> dict[str, Path]:
     return {path.relative_to(folder).with_suffix("").as_posix(): path for path in files}
 
 
-def _indexed(coarse: Path, fine: Path) -> list[Track]:
+def _indexed(coarse: Path, fine: Path) -> list[PairedTrack]:
     index = coarse.with_name(INDEX)
     names, *lengths = zip(*_read_index(index), strict=True)
     streams = []
@@ -104,7 +104,7 @@ def _indexed(coarse: Path, fine: Path) -> list[Track]:
                 "mend the index"
             )
         streams.append([Frames(path, range(end - n, end)) for end, n in zip(ends, frames, strict=True)])
-    return [Track(*parts) for parts in zip(names, *streams, strict=True)]
+    return [PairedTrack(*parts) for parts in zip(names, *streams, strict=True)]
 
 
 def _read_index(index: Path) -> list[tuple[str, int, int]]:

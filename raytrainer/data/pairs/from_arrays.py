@@ -11,7 +11,7 @@ import numpy as np
 
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import SPLITS, Corpus
-from raytrainer.data.pairs.arrays import Track
+from raytrainer.data.pairs.arrays import PairedTrack
 from raytrainer.data.pairs.streams import aligned, choose_stream, paired
 from raytrainer.data.preparation import Mapper, Preparation, fingerprint_of, held_out
 from raytrainer.data.shards import Shard, write_documents
@@ -24,16 +24,16 @@ _SHARD_CODES = 2**24
 
 
 @dataclass(frozen=True)
-class _Part:
+class _TrackPart:
     """Some coarse frames of a track that has been checked."""
 
-    track: Track
+    track: PairedTrack
     digest: str
     frames: range
 
 
 class ArrayPreparation(Preparation):
-    def __init__(self, tracks: Sequence[Track], config: DataConfig, given: Tokenizer | None) -> None:
+    def __init__(self, tracks: Sequence[PairedTrack], config: DataConfig, given: Tokenizer | None) -> None:
         """`given` is the tokenizer of a model that the data must suit; it overrides the config's shapes."""
         pair = given or paired(
             _stream("coarse", config.coarse), _stream("fine", config.fine), config.frame_ratio
@@ -63,7 +63,7 @@ class ArrayPreparation(Preparation):
         summary = {"tracks": f"{self._tracks:,}", "codec": self._pair.describe()}
         return Corpus.commit(folder, self.fingerprint, self.recipe, self._pair, shards, summary)
 
-    def _by_shard(self, parts: Sequence[_Part]) -> Iterator[list[_Part]]:
+    def _by_shard(self, parts: Sequence[_TrackPart]) -> Iterator[list[_TrackPart]]:
         taken, size = [], 0
         for part in parts:
             taken.append(part)
@@ -84,7 +84,7 @@ def _stream(stream: str, name: str) -> Codebooks:
     return chosen if isinstance(chosen, Codebooks) else Codebooks.of(chosen.for_recordings(no_clips))
 
 
-def _checked(track: Track, pair: CodePair, fixed: bool) -> _Part:
+def _checked(track: PairedTrack, pair: CodePair, fixed: bool) -> _TrackPart:
     def remedy(key: str) -> str:
         return "give codes of the model's own codec" if fixed else f"mend the track, or set data.{key}"
 
@@ -102,10 +102,10 @@ def _checked(track: Track, pair: CodePair, fixed: bool) -> _Part:
     digest = hashlib.sha256()
     for codes in (coarse, fine):
         digest.update(np.ascontiguousarray(codes, np.int32).data)
-    return _Part(track, digest.hexdigest(), range(frames))
+    return _TrackPart(track, digest.hexdigest(), range(frames))
 
 
-def _split(parts: Sequence[_Part], fraction: float) -> dict[str, list[_Part]]:
+def _split(parts: Sequence[_TrackPart], fraction: float) -> dict[str, list[_TrackPart]]:
     if len({part.digest for part in parts}) > 1:
         validating = held_out((part.digest for part in parts), fraction)
         return {
@@ -117,12 +117,12 @@ def _split(parts: Sequence[_Part], fraction: float) -> dict[str, list[_Part]]:
         raise UserError(f"the only track, {only.track.name}, is one frame long; add data")
     cut = min(max(1, int(len(only.frames) * (1 - fraction))), len(only.frames) - 1)
     return {
-        "train": [_Part(only.track, only.digest, only.frames[:cut])],
-        "val": [_Part(only.track, only.digest, only.frames[cut:])],
+        "train": [_TrackPart(only.track, only.digest, only.frames[:cut])],
+        "val": [_TrackPart(only.track, only.digest, only.frames[cut:])],
     }
 
 
-def _copy(folder: Folder, ratio: int, plan: tuple[str, list[_Part]]) -> Shard:
+def _copy(folder: Folder, ratio: int, plan: tuple[str, list[_TrackPart]]) -> Shard:
     name, parts = plan
     tracks = []
     for part in parts:

@@ -8,7 +8,7 @@ import numpy as np
 
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.files import Found
+from raytrainer.data.files import InputFile
 from raytrainer.data.pairs.arrays import INDEX
 from raytrainer.data.pairs.streams import aligned, choose_stream, paired
 from raytrainer.data.preparation import Mapper, fingerprint_of
@@ -18,7 +18,7 @@ from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.tokenizers.audio.codec import Codec
 from raytrainer.tokenizers.audio.mel import MelCodec, MelSettings
-from raytrainer.tokenizers.audio.suffixes import SUFFIXES
+from raytrainer.tokenizers.audio.suffixes import AUDIO_SUFFIXES
 from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.tokenizers.pair import STREAMS, Codebooks, CodePair
 
@@ -27,11 +27,11 @@ _BUILT_IN = {"coarse": MelSettings.coarse, "fine": MelSettings.fine}
 
 class PairedAudioPreparation(TrackPreparation):
     def __init__(
-        self, files: Sequence[Found], where: str, config: DataConfig, given: Tokenizer | None
+        self, files: Sequence[InputFile], where: str, config: DataConfig, given: Tokenizer | None
     ) -> None:
         """`given` is the pair of a model that the data must suit; it overrides the config's."""
         assert given is None or isinstance(given, CodePair)
-        if not any(file.suffix in SUFFIXES for file in files):
+        if not any(file.suffix in AUDIO_SUFFIXES for file in files):
             raise UserError(
                 f"{where} holds neither audio nor paired streams; give folders coarse and fine "
                 f"of .npy files, or coarse.npy, fine.npy and {INDEX}"

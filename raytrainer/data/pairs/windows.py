@@ -6,20 +6,20 @@ from typing import Self
 import numpy as np
 
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.stream import BLOCK, Stream
-from raytrainer.data.windows import Rows
+from raytrainer.data.stream import BLOCK, TokenStream
+from raytrainer.data.windows import Examples
 from raytrainer.tokenizers.pair import STREAMS, CodePair
 
 
 @dataclass(frozen=True)
-class PairedWindows:
+class PairedDataset:
     """Rows are `coarse` and `fine`, each (windows, frames, books), with -1 past the end of a track.
 
     For training a window starts at every coarse frame. For scoring they lie end to end in each track.
     """
 
-    coarse: Stream
-    fine: Stream
+    coarse: TokenStream
+    fine: TokenStream
     books: tuple[int, int]
     ratio: int
     frames: int
@@ -42,13 +42,13 @@ class PairedWindows:
     def block(self) -> int:
         return max(1, BLOCK // (self.frames * self.ratio * self.books[1]))
 
-    def read(self, indices: np.ndarray) -> Rows:
+    def read(self, indices: np.ndarray) -> Examples:
         firsts, counts = self._runs()
         ends = counts.cumsum()
         run = np.searchsorted(ends, indices, side="right")
         return self.read_at(firsts[run] + (indices - (ends - counts)[run]) * self.frames, self.frames)
 
-    def read_at(self, starts: np.ndarray, frames: int) -> Rows:
+    def read_at(self, starts: np.ndarray, frames: int) -> Examples:
         """`frames` coarse frames from each of `starts`."""
         left = self.borders[np.searchsorted(self.borders, starts, side="right")] - starts
         rows = {}

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from raytrainer.data.readers.faults import check_expansion
 from raytrainer.data.readers.records import Bookmark, Record, RecordReader
-from raytrainer.data.readers.streams import Stream
+from raytrainer.data.readers.streams import FileStream
 from raytrainer.errors import UserError
 
 ARROW_FILE, PARQUET = b"ARROW1", b"PAR1"
@@ -79,7 +79,7 @@ class ColumnarReader(RecordReader):
             yield _only(batch, names, reader.schema if columns is None else None)
 
 
-def columnar_reader(stream: Stream, parquet: bool) -> ColumnarReader:
+def columnar_reader(stream: FileStream, parquet: bool) -> ColumnarReader:
     if not parquet:
         return ColumnarReader(stream, parquet=False, small_groups=False)
     if stream.compression:
@@ -91,7 +91,7 @@ def columnar_reader(stream: Stream, parquet: bool) -> ColumnarReader:
 
 
 @contextlib.contextmanager
-def _opened(stream: Stream) -> Iterator[BinaryIO]:
+def _opened(stream: FileStream) -> Iterator[BinaryIO]:
     with stream.binary() as file:
         try:
             yield file

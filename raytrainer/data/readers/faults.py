@@ -9,7 +9,7 @@ EXPANSION = 200
 FREE_EXPANSION = 2**26
 
 
-class Unusable(UserError):
+class UnreadableFile(UserError):
     """A whole file that cannot be read. In a folder it may be skipped, and `reason` then says why."""
 
     def __init__(self, message: str, reason: str = "") -> None:
@@ -17,7 +17,7 @@ class Unusable(UserError):
         self.reason = reason
 
 
-class Undecodable(Unusable):
+class Undecodable(UnreadableFile):
     """Another encoding may read it."""
 
 

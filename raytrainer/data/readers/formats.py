@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from raytrainer.data.files import Found
+from raytrainer.data.files import InputFile
 from raytrainer.data.readers.columnar import ARROW_FILE, PARQUET, columnar_reader
 from raytrainer.data.readers.json_records import JsonReader
 from raytrainer.data.readers.plain import PlainReader
 from raytrainer.data.readers.records import RecordReader
-from raytrainer.data.readers.streams import Stream, encodings, sniff
+from raytrainer.data.readers.streams import FileStream, encodings, sniff
 from raytrainer.data.readers.tables import table_readers
 from raytrainer.errors import UserError
 
@@ -25,20 +25,20 @@ _SUFFIX = re.compile(rf"\.({'|'.join(_FORMATS)})(?:\.(?:txt|gz|gzip|zst|zstd)|-o
 COLUMNAR = ("parquet", "arrow")
 
 
-def format_named(file: Found) -> str:
+def format_named(file: InputFile) -> str:
     """text, json, jsonl, table, parquet or arrow."""
     found = _SUFFIX.search(file.name.lower())
     return _FORMATS[found[1]] if found else "text"
 
 
-def format_of(file: Found, head: bytes) -> str:
+def format_of(file: InputFile, head: bytes) -> str:
     """Parquet and Arrow show by their first bytes too."""
     if b"\0" in head and head.startswith((PARQUET, ARROW_FILE)):
         return "parquet" if head.startswith(PARQUET) else "arrow"
     return format_named(file)
 
 
-def seems_text(file: Found) -> bool:
+def seems_text(file: InputFile) -> bool:
     """By its first bytes alone."""
     try:
         _, head = sniff(file)
@@ -47,7 +47,7 @@ def seems_text(file: Found) -> bool:
         return False
 
 
-def readers(stream: Stream, form: str, encoding: str, column: str | None) -> Iterator[RecordReader]:
+def readers(stream: FileStream, form: str, encoding: str, column: str | None) -> Iterator[RecordReader]:
     """The ways to read the file, of which the first that reads all of it is right."""
     stream = replace(stream, encoding=encoding)
     if form in COLUMNAR:

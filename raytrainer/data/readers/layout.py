@@ -37,7 +37,7 @@ Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Completion:
+class PromptCompletion:
     prompt: str
     response: str
 
@@ -55,15 +55,15 @@ class Chat:
         return sum(len(message["content"].encode()) for message in self.messages)
 
 
-Content = str | Completion | Chat
+Content = str | PromptCompletion | Chat
 
 
-class Misfit(Exception):
+class SchemaMismatch(Exception):
     """A record that is not like the others. The message says how, and the caller adds where."""
 
 
 @dataclass(frozen=True)
-class Layout:
+class RecordSchema:
     paths: tuple[Path, ...]
     """One field, or those of the prompt and last the response's. No field at all: records are strings."""
 
@@ -86,15 +86,15 @@ class Layout:
             return text
         parts = [_text(part, ".".join(path)) for part, path in zip(asking, self.paths, strict=False)]
         if plain_name(self.paths[0][-1]) == "prompt" and len(parts) == 1:
-            return Completion(parts[0], text)  # it is continued as it stands
+            return PromptCompletion(parts[0], text)  # it is continued as it stands
         question = "\n\n".join(filter(None, parts))
         return Chat([{"role": "user", "content": question}, {"role": "assistant", "content": text}])
 
 
-def find_layout(file: object, sample: Sequence[Any], column: str | None, guess: bool) -> Layout:
+def find_schema(file: object, sample: Sequence[Any], column: str | None, guess: bool) -> RecordSchema:
     """Without `guess`, only a name can show the column: one that the user gave, or the surest ones."""
     if guess and all(isinstance(record, str) for record in sample):
-        return Layout(())
+        return RecordSchema(())
     fields: dict[Path, list[Any]] = {}
     for record in sample:
         _gather(record, (), fields)
@@ -108,15 +108,15 @@ def find_layout(file: object, sample: Sequence[Any], column: str | None, guess: 
         paths = [exact.get(name.strip()) or by_name.get(plain_name(name)) for name in names]
         if not all(paths):
             raise NoText(f"{file} has no column {column}; set --data.column to one of: {listed}")
-        return Layout(tuple(filter(None, paths)))
+        return RecordSchema(tuple(filter(None, paths)))
     usable = {name for name, path in by_name.items() if _holds_text(fields[path])}
     present = {name for name, path in by_name.items() if not any(fields[path])} | usable
     for known in _known_names(guess):
         # Rows may begin with many an empty text, and then a title must not stand in for it.
         if set(known) <= present and ({known[0], known[-1]} <= usable or (guess and known == ("text",))):
-            return Layout(tuple(by_name[name] for name in known))
+            return RecordSchema(tuple(by_name[name] for name in known))
     if guess and (longest := _longest(fields)):
-        return Layout((longest,))
+        return RecordSchema((longest,))
     raise NoText(f"{file} has no obvious text column; set --data.column to one of: {listed}")
 
 
@@ -131,7 +131,7 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
-def canonical(content: Completion | Chat) -> str:
+def canonical(content: PromptCompletion | Chat) -> str:
     """Equal for exact duplicates."""
     held = content.messages if isinstance(content, Chat) else [content.prompt, content.response]
     return json.dumps(held, ensure_ascii=False, sort_keys=True, default=str)
@@ -182,7 +182,7 @@ def _longest(fields: Mapping[Path, Sequence[Any]]) -> Path | None:
 def _field(record: Any, path: Path) -> Any:
     for key in path:
         if not isinstance(record, dict) or key not in record:
-            raise Misfit(f"the record has no {'.'.join(path)}")
+            raise SchemaMismatch(f"the record has no {'.'.join(path)}")
         if (record := record[key]) is None:
             return None
     return record
@@ -192,7 +192,7 @@ def _text(value: Any, name: str) -> str:
     if value is None or value != value:  # pandas writes NaN for a missing string
         return ""
     if not isinstance(value, str):
-        raise Misfit(f"{name} is {type(value).__name__}, not text")
+        raise SchemaMismatch(f"{name} is {type(value).__name__}, not text")
     return value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value
 
 
@@ -202,18 +202,18 @@ def _chat(raw: Sequence[Any]) -> Chat | None:
     for message in raw:
         role = (message.get("role") or message.get("from")) if isinstance(message, dict) else None
         if not isinstance(role, str):
-            raise Misfit("a message has no role")
+            raise SchemaMismatch("a message has no role")
         if "content" not in message and "value" not in message and not message.get("tool_calls"):
-            raise Misfit("a message has no content")
+            raise SchemaMismatch("a message has no content")
         content = message.get("content", message.get("value"))
         if isinstance(content, list):
             if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-                raise Misfit("a message has a part that is not text")
+                raise SchemaMismatch("a message has a part that is not text")
             content = "\n".join(part["text"] for part in content)
         extras = {key: message[key] for key in ("name", "tool_calls", "tool_call_id") if message.get(key)}
         role = _ROLES.get(plain_name(role), plain_name(role))
         if role not in _KNOWN_ROLES:  # a misspelt assistant would go unscored
-            raise Misfit(f"the role {role!r} is none of {', '.join(_KNOWN_ROLES)}")
+            raise SchemaMismatch(f"the role {role!r} is none of {', '.join(_KNOWN_ROLES)}")
         messages.append({"role": role, "content": _text(content, "a message's content"), **extras})
     while messages and messages[-1]["role"] != "assistant":
         messages.pop()

@@ -13,7 +13,7 @@ from raytrainer.data.readers.streams import binary_file
 _CLEAN_CUTS = (re.compile(r"\S\n(?=\S)"), re.compile(r"\S(?= \S)"))
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     text: str
     offset: int
     """The characters of the document before it."""
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class PlainReader(RecordReader):
-    """Each record is a `Piece`. The cuts depend on the text alone, and not on how it is stored."""
+    """Each record is a `TextPiece`. The cuts depend on the text alone, and not on how it is stored."""
 
     def records(
         self, start: Bookmark | None = None, columns: Sequence[str] | None = None
@@ -41,7 +41,7 @@ class PlainReader(RecordReader):
                 position = text.tell() if self.seeks else 0
                 block = text.read(streams.BLOCK)
                 cut = _clean_cut(block)
-                piece = Piece(rest + block[:cut], offset, closes=not block)
+                piece = TextPiece(rest + block[:cut], offset, closes=not block)
                 rest, offset = block[cut:], offset + len(piece.text)
                 yield Record(piece, 1, bookmark)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from raytrainer.data.readers.streams import Stream
+from raytrainer.data.readers.streams import FileStream
 
 Bookmark = tuple[int, ...]
 """A place in a file, in its reader's own terms."""
@@ -23,7 +23,7 @@ class Record(NamedTuple):
 class RecordReader(ABC):
     """Small and picklable: it travels to the tasks that read."""
 
-    stream: Stream
+    stream: FileStream
 
     @property
     def seeks(self) -> bool:

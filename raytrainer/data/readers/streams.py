@@ -10,8 +10,8 @@ from typing import Any, BinaryIO, TextIO, cast
 
 import pyarrow as pa
 
-from raytrainer.data.files import Found
-from raytrainer.data.readers.faults import Undecodable, Unusable, check_expansion
+from raytrainer.data.files import InputFile
+from raytrainer.data.readers.faults import Undecodable, UnreadableFile, check_expansion
 from raytrainer.errors import UserError
 
 BLOCK = 2**18
@@ -31,8 +31,8 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True)
-class Stream:
-    file: Found
+class FileStream:
+    file: InputFile
     compression: str | None = None
     encoding: str = "utf-8"
 
@@ -51,7 +51,7 @@ class Stream:
                     yield cast(BinaryIO, io.BufferedReader(_Expanded(self.file, stored, self.compression)))
         except OSError as error:
             reason = f"unreadable ({error.strerror or error})"
-            raise Unusable(f"{self.file} is {reason}; check the file", reason) from None
+            raise UnreadableFile(f"{self.file} is {reason}; check the file", reason) from None
 
     @contextlib.contextmanager
     def text(self, position: int | None = None) -> Iterator[TextIO]:
@@ -84,18 +84,18 @@ class Stream:
         )
 
 
-def sniff(file: Found) -> tuple[Stream, bytes]:
+def sniff(file: InputFile) -> tuple[FileStream, bytes]:
     """The file's stream, and its first bytes once unpacked. Those decide, and not its name."""
-    with Stream(file).binary() as binary:
+    with FileStream(file).binary() as binary:
         head = binary.read(4096)
     compression = next((name for magic, name in _COMPRESSIONS.items() if head.startswith(magic)), None)
     if compression:
-        with Stream(file, compression).binary() as binary:
+        with FileStream(file, compression).binary() as binary:
             head = binary.read(4096)
-    return Stream(file, compression), head
+    return FileStream(file, compression), head
 
 
-def encodings(file: Found, head: bytes, given: str | None) -> list[str]:
+def encodings(file: InputFile, head: bytes, given: str | None) -> list[str]:
     """Those to try in turn. What is Unicode is read as such, so a folder may hold both kinds."""
     if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
         return [marked]
@@ -112,8 +112,8 @@ def encodings(file: Found, head: bytes, given: str | None) -> list[str]:
     return [given, "utf-8"] if given.startswith(_SEVEN_BIT) else ["utf-8", given]
 
 
-def binary_file(file: Found) -> Unusable:
-    return Unusable(
+def binary_file(file: InputFile) -> UnreadableFile:
+    return UnreadableFile(
         f"{file} is binary (it holds a NUL); give text, JSON, CSV, Parquet or Arrow, plain or as .gz or .zst "
         "(UTF-16 without a byte-order mark needs --data.encoding utf-16-le or utf-16-be)",
         "binary",
@@ -133,7 +133,7 @@ def standard_encoding(name: str | None) -> str | None:
 
 
 class _Expanded(io.RawIOBase):
-    def __init__(self, file: Found, stored: BinaryIO, compression: str) -> None:
+    def __init__(self, file: InputFile, stored: BinaryIO, compression: str) -> None:
         self._file, self._stored, self._compression = file, stored, compression
         self._unpacked = pa.CompressedInputStream(pa.PythonFile(stored, mode="r"), compression)
         self._size = 0

@@ -13,7 +13,7 @@ from raytrainer.data.readers import faults
 from raytrainer.data.readers.faults import BadRecord, NoText, too_long
 from raytrainer.data.readers.layout import names_text, plain_name
 from raytrainer.data.readers.records import Bookmark, Record, RecordReader
-from raytrainer.data.readers.streams import Stream
+from raytrainer.data.readers.streams import FileStream
 
 _SEPARATORS = ",\t;|"
 _SAMPLE_CHARACTERS, _SAMPLE_ROWS, _TITLE_ROWS = 2**20, 200, 20
@@ -70,7 +70,7 @@ class TableReader(RecordReader):
                 ) from None
 
 
-def table_readers(stream: Stream, column: str | None) -> list[TableReader]:
+def table_readers(stream: FileStream, column: str | None) -> list[TableReader]:
     """The ways to read the table, of which the first that reads all of it is right."""
     with stream.text() as text:
         sample = text.read(_SAMPLE_CHARACTERS)
@@ -86,7 +86,7 @@ def table_readers(stream: Stream, column: str | None) -> list[TableReader]:
 
 
 def _headers(
-    stream: Stream, sample: str, separator: str, column: str | None
+    stream: FileStream, sample: str, separator: str, column: str | None
 ) -> Iterator[tuple[tuple[float, ...], TableReader]]:
     """Each row near the top that could be the header, with how well it does."""
     rows: list[tuple[int, list[str]]] = []

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raytrainer.data.corpus import SPLITS
-from raytrainer.data.files import Found
+from raytrainer.data.files import InputFile
 from raytrainer.data.token_files.shard import TokenFile
 from raytrainer.errors import UserError
 
@@ -18,7 +18,7 @@ _LLM_C_HEADER = 1024
 _LLM_C_GPT2, _LLM_C_LLAMA, _LLM_C_QUESTIONS = 20240520, 20240801, 20240522
 
 
-class Opened(NamedTuple):
+class OpenedTokenFile(NamedTuple):
     file: TokenFile
     format: str
     is_gpt2: bool = False
@@ -34,20 +34,20 @@ def split_of(location: str) -> str | None:
     return None
 
 
-def is_token_file(file: Found) -> bool:
+def is_token_file(file: InputFile) -> bool:
     """Many kinds of file end in .bin, so one of tokens must name its split in a word of its own."""
     names_split = re.search("(?<![a-z])(train|val)", f"{file.folder.name}/{file.name}".lower())
     return file.suffix == ".npy" or bool(file.suffix == ".bin" and names_split and split_of(str(file)))
 
 
-def open_token_file(file: Found) -> Opened:
+def open_token_file(file: InputFile) -> OpenedTokenFile:
     location, size = str(file), file.size
     try:
         (first,) = file.folder.read_ranges(file.name, [(0, min(size, _FIRST_BYTES))])
     except OSError as error:
         raise UserError(f"cannot read {location} ({error.strerror}); mend or remove it") from None
     if first.startswith(np.lib.format.MAGIC_PREFIX) or file.suffix == ".npy":
-        return Opened(_npy(location, size, first), "NumPy")
+        return OpenedTokenFile(_npy(location, size, first), "NumPy")
     if not size or re.fullmatch(rb"[\t\n\r -~]{32,}", first):  # as a failed download or Git LFS leaves
         raise UserError(f"{location} is empty, or holds text and not tokens; fetch or write it again")
     magic = int.from_bytes(first[:4], "little")
@@ -55,11 +55,13 @@ def open_token_file(file: Found) -> Opened:
         raise UserError(f"{location} holds llm.c's multiple-choice questions, not tokens; move it away")
     if magic in (_LLM_C_GPT2, _LLM_C_LLAMA):
         kind, count = "<u2" if magic == _LLM_C_GPT2 else "<u4", int.from_bytes(first[8:12], "little")
-        return Opened(_sized(location, size, _LLM_C_HEADER, kind, count), "llm.c", magic == _LLM_C_GPT2)
+        return OpenedTokenFile(
+            _sized(location, size, _LLM_C_HEADER, kind, count), "llm.c", magic == _LLM_C_GPT2
+        )
     width = _bare_width(first)
     if size % width:
         raise UserError(f"{location} is cut short, or is not an array of tokens; write it again")
-    return Opened(_sized(location, size, 0, f"<u{width}", size // width), "nanoGPT")
+    return OpenedTokenFile(_sized(location, size, 0, f"<u{width}", size // width), "nanoGPT")
 
 
 def _npy(location: str, size: int, first: bytes) -> TokenFile:

@@ -14,11 +14,11 @@ import numpy as np
 
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import SPLITS, Corpus
-from raytrainer.data.files import Found
+from raytrainer.data.files import InputFile
 from raytrainer.data.preparation import Mapper, Preparation, describe_skipped, fingerprint_of, with_progress
 from raytrainer.data.shards import Shard, Span, write_shard
 from raytrainer.data.stream import REQUESTS_AT_ONCE
-from raytrainer.data.token_files.formats import Opened, is_token_file, open_token_file, split_of
+from raytrainer.data.token_files.formats import OpenedTokenFile, is_token_file, open_token_file, split_of
 from raytrainer.data.token_files.shard import IdRules, TokenFile
 from raytrainer.data.token_files.vocabulary import (
     GPT2,
@@ -42,7 +42,7 @@ _SHARD_TOKENS = 2**24
 
 
 class _Sampled(NamedTuple):
-    opened: Opened
+    opened: OpenedTokenFile
     ends: dict[int, np.ndarray]
     """Some ids, by the position of their first."""
 
@@ -51,7 +51,7 @@ class TokenFiles(Preparation):
     """Writes a manifest alone, so that training reads the user's files."""
 
     def __init__(
-        self, files: Sequence[Found], where: str, config: DataConfig, given: Tokenizer | None
+        self, files: Sequence[InputFile], where: str, config: DataConfig, given: Tokenizer | None
     ) -> None:
         self._where = where
         used = sorted((file for file in files if is_token_file(file) and _is_used(str(file))), key=str)
@@ -130,7 +130,7 @@ def _is_used(location: str) -> bool:
     raise UserError(f"{location} must have either train or val in its name; rename it")
 
 
-def _sample(file: Found, count: int) -> _Sampled:
+def _sample(file: InputFile, count: int) -> _Sampled:
     opened = open_token_file(file)
     length = len(opened.file)
     spans = [(0, length)] if length <= 2 * count else [(0, count), (length - count, length)]

@@ -9,7 +9,7 @@ import numpy as np
 from raytrainer.data.shards import Shard, Span
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
-from raytrainer.tokenizers.audio.layout import Layout
+from raytrainer.tokenizers.audio.layout import CodecLayout
 
 
 @dataclass(frozen=True)
@@ -17,14 +17,14 @@ class IdRules:
     """Which ids may stand in the files, and what they mean to the tokenizer."""
 
     vocab_size: int
-    layout: Layout | None = None
+    layout: CodecLayout | None = None
     """Of a codec, whose ids depend on their position too."""
     renumbered: Sequence[int] | None = None
     """The tokenizer's id for each of the files', where the two differ."""
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        layout = stored["layout"] and Layout(**stored["layout"])
+        layout = stored["layout"] and CodecLayout(**stored["layout"])
         return cls(stored["vocab_size"], layout, stored["renumbered"])
 
     def apply(self, ids: np.ndarray, file: str, position: int, skipped: int) -> np.ndarray:

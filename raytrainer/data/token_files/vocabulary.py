@@ -10,7 +10,7 @@ from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.storage.inert import read_pickle
 from raytrainer.tokenizers.audio.codec import Codec
-from raytrainer.tokenizers.audio.layout import Layout
+from raytrainer.tokenizers.audio.layout import CodecLayout
 from raytrainer.tokenizers.audio.published import SNAC_24KHZ, SNAC_32KHZ, SNAC_44KHZ, PublishedSnac
 from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.tokenizers.named import ready_made
@@ -71,7 +71,7 @@ def from_name(
     )
 
 
-def first_separator(ids: np.ndarray, layout: Layout) -> int | None:
+def first_separator(ids: np.ndarray, layout: CodecLayout) -> int | None:
     """A shard of music may have been cut in the middle of a chunk."""
     return next(iter(np.flatnonzero(ids[: layout.chunk_tokens] == layout.separator).tolist()), None)
 
@@ -92,7 +92,7 @@ def _guess(beginnings: Sequence[np.ndarray], where: str) -> Tokenizer | None:
     return ready_made(name)
 
 
-def _follows(ids: np.ndarray, layout: Layout) -> bool:
+def _follows(ids: np.ndarray, layout: CodecLayout) -> bool:
     if (first := first_separator(ids, layout)) is None or len(ids) < first + _TELLING_TOKENS:
         return False
     try:

@@ -9,7 +9,7 @@ from raytrainer.config import Config
 from raytrainer.config.data import SOURCE_KEYS
 from raytrainer.errors import UserError
 from raytrainer.model.exchange import hf_export, hf_import
-from raytrainer.model.exchange.families import OwnCode
+from raytrainer.model.exchange.families import RemoteCode
 from raytrainer.model.stored import WEIGHTS, StoredModel
 from raytrainer.storage import MANIFEST, Folder
 from raytrainer.storage.formats import HF_EXPORT
@@ -25,7 +25,7 @@ _EXPORT_FILES = {
     "characters.json",
     "pair.json",
     *map("".join, product(("", "coarse.", "fine."), ("mel", "snac"), (".json", ".safetensors"))),
-    OwnCode.code,
+    RemoteCode.code,
     hf_export.GENERATION_CONFIG,
     hf_import.WEIGHTS,
     *hf_import.SMALL_FILES,
@@ -76,6 +76,6 @@ def _card(stored: StoredModel, name: str, for_transformers: bool) -> str:
         f"```sh\nraytrainer sample {name}\n```\n"
     )
     if for_transformers:
-        trust = ", trust_remote_code=True" if isinstance(hf_export.family_for(stored), OwnCode) else ""
+        trust = ", trust_remote_code=True" if isinstance(hf_export.family_for(stored), RemoteCode) else ""
         card += f'\n```python\ntransformers.pipeline("text-generation", "{name}"{trust})\n```\n'
     return card

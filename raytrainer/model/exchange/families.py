@@ -8,7 +8,7 @@ from typing import Any
 
 from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
-from raytrainer.model.exchange.layout import Layout, Link, parameter_shapes
+from raytrainer.model.exchange.layout import Layout, WeightMapping, parameter_shapes
 
 Settings = Mapping[str, Any]
 """The content of a `config.json`."""
@@ -90,20 +90,20 @@ class GPT2(Family):
 
     def layout(self, arch: Architecture) -> Layout:
         layout = {
-            "embed.tokens": Link(("transformer.wte",)),
-            "positions": Link(("transformer.wpe",)),
-            "norm": Link(("transformer.ln_f",)),
-            "head.out": Link(("lm_head",)),
+            "embed.tokens": WeightMapping(("transformer.wte",)),
+            "positions": WeightMapping(("transformer.wpe",)),
+            "norm": WeightMapping(("transformer.ln_f",)),
+            "head.out": WeightMapping(("lm_head",)),
         }
         for layer in range(arch.layers):
             ours, theirs = f"blocks.{layer}", f"transformer.h.{layer}"
             layout |= {
-                f"{ours}.attention_norm": Link((f"{theirs}.ln_1",)),
-                f"{ours}.attention.qkv": Link((f"{theirs}.attn.c_attn",), transposed=True),
-                f"{ours}.attention.out": Link((f"{theirs}.attn.c_proj",), transposed=True),
-                f"{ours}.mlp_norm": Link((f"{theirs}.ln_2",)),
-                f"{ours}.mlp.up": Link((f"{theirs}.mlp.c_fc",), transposed=True),
-                f"{ours}.mlp.out": Link((f"{theirs}.mlp.c_proj",), transposed=True),
+                f"{ours}.attention_norm": WeightMapping((f"{theirs}.ln_1",)),
+                f"{ours}.attention.qkv": WeightMapping((f"{theirs}.attn.c_attn",), transposed=True),
+                f"{ours}.attention.out": WeightMapping((f"{theirs}.attn.c_proj",), transposed=True),
+                f"{ours}.mlp_norm": WeightMapping((f"{theirs}.ln_2",)),
+                f"{ours}.mlp.up": WeightMapping((f"{theirs}.mlp.c_fc",), transposed=True),
+                f"{ours}.mlp.out": WeightMapping((f"{theirs}.mlp.c_proj",), transposed=True),
             }
         return layout
 
@@ -178,9 +178,9 @@ class LlamaStyle(Family):
 
     def layout(self, arch: Architecture) -> Layout:
         layout = {
-            "embed.tokens": Link(("model.embed_tokens",)),
-            "norm": Link(("model.norm",)),
-            "head.out": Link(("lm_head",)),
+            "embed.tokens": WeightMapping(("model.embed_tokens",)),
+            "norm": WeightMapping(("model.norm",)),
+            "head.out": WeightMapping(("lm_head",)),
         }
         qkv_rows = tuple(heads * arch.head_size for heads in (arch.heads, arch.kv_heads, arch.kv_heads))
         ups = ("gate", "up") if self.gated else ("up",)
@@ -188,14 +188,16 @@ class LlamaStyle(Family):
             ours, theirs = f"blocks.{layer}", f"model.layers.{layer}"
             attention = f"{theirs}.self_attn"
             layout |= {
-                f"{ours}.attention_norm": Link((f"{theirs}.input_layernorm",)),
-                f"{ours}.attention.qkv": Link(tuple(f"{attention}.{x}_proj" for x in "qkv"), qkv_rows),
-                f"{ours}.attention.q_norm": Link((f"{attention}.q_norm",)),
-                f"{ours}.attention.k_norm": Link((f"{attention}.k_norm",)),
-                f"{ours}.attention.out": Link((f"{attention}.o_proj",)),
-                f"{ours}.mlp_norm": Link((f"{theirs}.post_attention_layernorm",)),
-                f"{ours}.mlp.up": Link(tuple(f"{theirs}.mlp.{x}_proj" for x in ups)),
-                f"{ours}.mlp.out": Link((f"{theirs}.mlp.down_proj",)),
+                f"{ours}.attention_norm": WeightMapping((f"{theirs}.input_layernorm",)),
+                f"{ours}.attention.qkv": WeightMapping(
+                    tuple(f"{attention}.{x}_proj" for x in "qkv"), qkv_rows
+                ),
+                f"{ours}.attention.q_norm": WeightMapping((f"{attention}.q_norm",)),
+                f"{ours}.attention.k_norm": WeightMapping((f"{attention}.k_norm",)),
+                f"{ours}.attention.out": WeightMapping((f"{attention}.o_proj",)),
+                f"{ours}.mlp_norm": WeightMapping((f"{theirs}.post_attention_layernorm",)),
+                f"{ours}.mlp.up": WeightMapping(tuple(f"{theirs}.mlp.{x}_proj" for x in ups)),
+                f"{ours}.mlp.out": WeightMapping((f"{theirs}.mlp.down_proj",)),
             }
         return layout
 
@@ -204,7 +206,7 @@ class LlamaStyle(Family):
         return _GATED_MLPS if self.gated else _PLAIN_MLPS
 
 
-class OwnCode(Family):
+class RemoteCode(Family):
     """Any model of ours, beside the code that transformers needs for it. We read it without that code."""
 
     model_type, class_name, prefix = "raytrainer", "RaytrainerForCausalLM", ""
@@ -230,7 +232,9 @@ class OwnCode(Family):
 
     def layout(self, arch: Architecture) -> Layout:
         modules = {name.rpartition(".")[0] for name in parameter_shapes(arch)}
-        return {module: Link((module,)) for module in modules} | {"head.out": Link(("lm_head",))}
+        return {module: WeightMapping((module,)) for module in modules} | {
+            "head.out": WeightMapping(("lm_head",))
+        }
 
 
 FAMILIES: tuple[Family, ...] = (
@@ -240,7 +244,7 @@ FAMILIES: tuple[Family, ...] = (
     LlamaStyle("qwen2", "Qwen2ForCausalLM", bias="qkv"),
     LlamaStyle("qwen3", "Qwen3ForCausalLM", qk_norm=True, bias="attention"),
     LlamaStyle("arcee", "ArceeForCausalLM", gated=False),
-    OwnCode(),
+    RemoteCode(),
 )
 """An export takes the first that fits."""
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import safetensors.torch
 
 from raytrainer.errors import UserError
-from raytrainer.model.exchange.families import FAMILIES, Family, OwnCode
+from raytrainer.model.exchange.families import FAMILIES, Family, RemoteCode
 from raytrainer.model.exchange.hf_import import CONFIG, WEIGHTS
-from raytrainer.model.exchange.layout import give_all
+from raytrainer.model.exchange.layout import to_hf
 from raytrainer.model.stored import StoredModel
 from raytrainer.storage import Folder
 from raytrainer.storage.formats import HF_EXPORT
@@ -47,11 +47,11 @@ def write_hf(stored: StoredModel, folder: Folder) -> None:
         **special,
         **family.settings(arch),
     }
-    tensors = give_all(family.layout(arch), arch, stored.weights)
+    tensors = to_hf(family.layout(arch), arch, stored.weights)
     folder.write(WEIGHTS, safetensors.torch.save(tensors, metadata={"format": "pt"}))
     for name, content in portable_files(tokenizer, arch.context).items():
         folder.write(name, content)
-    if isinstance(family, OwnCode):
+    if isinstance(family, RemoteCode):
         folder.write(family.code, Path(__file__).with_name(family.code).read_bytes())
     folder.write_json(GENERATION_CONFIG, {**special, "pad_token_id": tokenizer.end_of_text})
     HF_EXPORT.write(folder, {"step": stored.step, "config": stored.config.nested()})

@@ -11,11 +11,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from raytrainer.config import Config, settle
+from raytrainer.config import Config, resolve_defaults
 from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.exchange.families import Family, family_of
-from raytrainer.model.exchange.layout import take_all
+from raytrainer.model.exchange.layout import from_hf
 from raytrainer.model.lazy import LazyTensors
 from raytrainer.model.stored import StoredModel
 from raytrainer.storage import Folder
@@ -44,7 +44,7 @@ def read_hf(folder: Path, fetch: Callable[[Sequence[str]], object] | None = None
     if not (folder / TOKENIZER_FILES[0]).is_file():
         raise UserError("it has no tokenizer.json; write one with the tokenizer's save_pretrained")
     tokenizer = simplest(SubwordTokenizer.fetch(str(folder)))
-    config = settle(Config().with_values({"model": keys}))
+    config = resolve_defaults(Config().with_values({"model": keys}))
     arch = Architecture.from_config(config, tokenizer.vocab_size)
 
     files = _weight_files(folder)
@@ -64,7 +64,7 @@ def _translate(family: Family, arch: Architecture, tensors: Mapping[str, Tensor]
         if not _DERIVED.fullmatch(name)
     }
     head = theirs.pop("lm_head.weight", None) if arch.tied else None
-    weights = take_all(family.layout(arch), arch, theirs)
+    weights = from_hf(family.layout(arch), arch, theirs)
     if head is not None and not torch.equal(head[: arch.vocab_size].float(), weights["embed.tokens.weight"]):
         raise UserError(f"its head differs from its embedding; set tie_word_embeddings false in its {CONFIG}")
     return weights
@@ -79,7 +79,7 @@ def _restore(stored: StoredModel, record: Mapping[str, Any]) -> StoredModel:
     biases = (stored.weights[name] for name in stored.weights if name not in unbiased)
     if recorded.model.bias is False and not any(bias.any() for bias in biases):
         keys["bias"], stored = False, dataclasses.replace(stored, weights=unbiased)
-    config = settle(recorded.with_values({"model": keys}))
+    config = resolve_defaults(recorded.with_values({"model": keys}))
     return dataclasses.replace(stored, config=config, step=record.get("step", 0))
 
 

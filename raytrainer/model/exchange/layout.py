@@ -8,14 +8,14 @@ from torch import Tensor
 
 from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
-from raytrainer.model.lazy import LazyTensors, cut
+from raytrainer.model.lazy import LazyTensors, split_into_pieces
 from raytrainer.model.transformer import Transformer
 
 VOCABULARY_TABLES = ("embed.tokens.weight", "head.out.weight")
 
 
 @dataclass(frozen=True)
-class Link:
+class WeightMapping:
     """One module of ours, and the modules of theirs whose rows it stacks."""
 
     theirs: tuple[str, ...]
@@ -24,7 +24,7 @@ class Link:
     transposed: bool = False
 
 
-Layout = Mapping[str, Link]
+Layout = Mapping[str, WeightMapping]
 """By the name of our module."""
 
 
@@ -38,22 +38,22 @@ def their_names(layout: Layout, name: str) -> list[str]:
     return [f"{part}.{leaf}" for part in layout[module].theirs]
 
 
-def take_all(layout: Layout, arch: Architecture, theirs: Mapping[str, Tensor]) -> LazyTensors:
+def from_hf(layout: Layout, arch: Architecture, theirs: Mapping[str, Tensor]) -> LazyTensors:
     """Our parameters in float32. A tensor of theirs that is missing, spare or misshapen is refused."""
     shapes = parameter_shapes(arch)
     used = {part for name in shapes for part in their_names(layout, name)}
     if spare := sorted(theirs.keys() - used):
         raise UserError(f"it holds {spare[0]}, which has no place in a model of its kind and size")
     parts = {name: _take(layout, name, shape, theirs) for name, shape in shapes.items()}
-    return LazyTensors(cut(shapes), lambda name: _joined(parts[name]))
+    return LazyTensors(split_into_pieces(shapes), lambda name: _joined(parts[name]))
 
 
-def give_all(layout: Layout, arch: Architecture, ours: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def to_hf(layout: Layout, arch: Architecture, ours: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Their tensors for a model of `arch`, which may add biases to `ours` and drop its padding."""
     theirs = {}
     for name, shape in parameter_shapes(arch).items():
         tensor = ours.get(name, torch.zeros(shape)) if name.endswith(".bias") else ours[name][: shape[0]]
-        link, parts = _link(layout, name), their_names(layout, name)
+        link, parts = _mapping(layout, name), their_names(layout, name)
         pieces = tensor.split(list(link.rows)) if link.rows else tensor.chunk(len(parts))
         for part, piece in zip(parts, pieces, strict=True):
             turned = piece.t() if link.transposed else piece
@@ -61,12 +61,12 @@ def give_all(layout: Layout, arch: Architecture, ours: Mapping[str, Tensor]) -> 
     return theirs
 
 
-def _link(layout: Layout, name: str) -> Link:
+def _mapping(layout: Layout, name: str) -> WeightMapping:
     return layout[name.rpartition(".")[0]]
 
 
 def _take(layout: Layout, name: str, shape: tuple[int, ...], theirs: Mapping[str, Tensor]) -> list[Tensor]:
-    link, parts = _link(layout, name), their_names(layout, name)
+    link, parts = _mapping(layout, name), their_names(layout, name)
     pieces = []
     for part, rows in zip(parts, link.rows or [shape[0] // len(parts)] * len(parts), strict=True):
         wanted = (rows, *shape[1:])

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raytrainer.config import Config, settle
+from raytrainer.config import Config, resolve_defaults
 from raytrainer.config.model import InitConfig, ModelConfig
 from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.exchange.families import GPT2
-from raytrainer.model.exchange.layout import Layout, Link, take_all
+from raytrainer.model.exchange.layout import Layout, WeightMapping, from_hf
 from raytrainer.model.exchange.nanogpt_optimizer import adamw_state
 from raytrainer.model.exchange.nanogpt_vocabulary import find_vocabulary
 from raytrainer.model.exchange.torch_file import read_torch_file
@@ -48,11 +48,11 @@ def read_nanogpt(path: Path, optimizer: bool, hint: Config) -> StoredModel:
         raise UserError(f"it lacks {missing.args[0]}, so it is not a nanoGPT state dict") from None
     vocabulary = find_vocabulary(path, len(tensors[_TOKENS]), notes, hint)
     base = dataclasses.replace(hint, model=ModelConfig(), init=InitConfig())
-    config = settle(base.with_values({"model": keys}))
+    config = resolve_defaults(base.with_values({"model": keys}))
     arch = Architecture.from_config(config, vocabulary.tokenizer.vocab_size)
     layout = _layout(arch, tensors)
 
-    weights = take_all(layout, arch, vocabulary.fit(tensors))
+    weights = from_hf(layout, arch, vocabulary.fit(tensors))
     vocabulary.make_new_ids_rare(arch, weights)
     saved = next((content[key] for key in ("optimizer", "optim") if isinstance(content.get(key), dict)), None)
     state = adamw_state(saved, tensors, layout, arch, vocabulary) if optimizer and saved else {}
@@ -113,12 +113,12 @@ def _layout(arch: Architecture, tensors: Mapping[str, Tensor]) -> Layout:
     fused = tensors.get(f"{_FIRST}.attn.c_attn.weight")
     if fused is not None and fused.shape == (arch.width, 3 * arch.width):
         return layout  # a state dict of transformers, whose matrices are turned
-    layout = {name: Link(link.theirs) for name, link in layout.items()}
+    layout = {name: WeightMapping(link.theirs) for name, link in layout.items()}
     for parts in _SEPARATE_QKV:
         if f"{_FIRST}.attn.{parts[0]}.weight" in tensors:
             for layer in range(arch.layers):
                 theirs = tuple(f"transformer.h.{layer}.attn.{part}" for part in parts)
-                layout[f"blocks.{layer}.attention.qkv"] = Link(theirs)
+                layout[f"blocks.{layer}.attention.qkv"] = WeightMapping(theirs)
     return layout
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
-from raytrainer.model.exchange.layout import Layout, take_all, their_names
+from raytrainer.model.exchange.layout import Layout, from_hf, their_names
 from raytrainer.model.exchange.nanogpt_vocabulary import Vocabulary
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -26,7 +26,7 @@ def adamw_state(
     state: dict[str, Tensor] = {}
     for moment in _MOMENTS:
         theirs = vocabulary.fit({name: slot[moment] for name, slot in slots.items()})
-        for name, tensor in take_all(layout, arch, theirs).items():
+        for name, tensor in from_hf(layout, arch, theirs).items():
             step = slots.get(their_names(layout, name)[0], {}).get("step", 0)
             state |= {f"{name}/{moment}": tensor, f"{name}/step": torch.tensor(float(step))}
     return state

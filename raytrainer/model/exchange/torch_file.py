@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from raytrainer.errors import UserError
-from raytrainer.storage.inert import InertReader
+from raytrainer.storage.inert import SafeUnpickler
 
 _STORAGES = {
     "DoubleStorage": torch.float64,
@@ -31,14 +31,16 @@ def read_torch_file(path: Path) -> Any:
         with zipfile.ZipFile(path) as archive:
             (main,) = (name for name in archive.namelist() if re.fullmatch(r"[^/]+/data\.pkl", name))
             with archive.open(main) as file:
-                return _Reader(file, lambda key: archive.read(f"{main.removesuffix('.pkl')}/{key}")).load()
+                return _TorchUnpickler(
+                    file, lambda key: archive.read(f"{main.removesuffix('.pkl')}/{key}")
+                ).load()
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise UserError(
             f"it is damaged, or was not written by torch.save 1.6 or later ({type(error).__name__})"
         ) from None
 
 
-class _Reader(InertReader):
+class _TorchUnpickler(SafeUnpickler):
     def __init__(self, file: IO[bytes], read_storage: Callable[[str], bytes]) -> None:
         super().__init__(file)
         self._read_storage = read_storage

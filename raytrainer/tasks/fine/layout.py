@@ -20,7 +20,7 @@ _COARSE_MULTIPLE, _FINE_MULTIPLE = 64, 128
 
 
 @dataclass(frozen=True)
-class Section:
+class EmbeddingRange:
     """One stream's part of the embedding table."""
 
     stream: Codebooks
@@ -51,10 +51,10 @@ class Section:
 
 
 @dataclass(frozen=True)
-class Layout:
+class WindowLayout:
     keys: FineConfig
-    coarse: Section
-    fine: Section
+    coarse: EmbeddingRange
+    fine: EmbeddingRange
     ratio: int
 
     @classmethod
@@ -62,10 +62,10 @@ class Layout:
         keys = config.fine
         target, ratio = (pair.coarse, 1) if keys.coarse_as_fine else (pair.fine, pair.ratio)
 
-        def section(stream: Codebooks, first: int, multiple: int) -> Section:
+        def section(stream: Codebooks, first: int, multiple: int) -> EmbeddingRange:
             vocabulary = stream.size + 2
             padding = -vocabulary % multiple if config.model.pad_vocab else 0
-            return Section(stream, first, vocabulary + padding, max(pair.coarse.books, target.books))
+            return EmbeddingRange(stream, first, vocabulary + padding, max(pair.coarse.books, target.books))
 
         coarse = section(pair.coarse, UNUSED + 1, _COARSE_MULTIPLE)
         return cls(keys, coarse, section(target, coarse.stop, _FINE_MULTIPLE), ratio)

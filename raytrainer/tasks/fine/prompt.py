@@ -11,15 +11,15 @@ import numpy as np
 
 from raytrainer.errors import UserError
 from raytrainer.tasks.fine.delay import NO_CODE, undelay
-from raytrainer.tasks.fine.layout import Layout
+from raytrainer.tasks.fine.layout import WindowLayout
 from raytrainer.tasks.prompts import Prompt, Token
 
 
 @dataclass(frozen=True)
-class Walk:
+class SlidingWindows:
     """The windows that cover some coarse codes. Only the last may be short."""
 
-    layout: Layout
+    layout: WindowLayout
     coarse: np.ndarray
 
     @property
@@ -80,12 +80,12 @@ class Walk:
 
 @dataclass(frozen=True)
 class FinePrompt(Prompt):
-    walk: Walk = field(kw_only=True)
+    walk: SlidingWindows = field(kw_only=True)
     seconds: float | None = field(kw_only=True)
 
     @classmethod
-    def of(cls, layout: Layout, coarse: np.ndarray, seconds: float | None) -> Self:
-        walk = Walk(layout, coarse.astype(np.int64))
+    def of(cls, layout: WindowLayout, coarse: np.ndarray, seconds: float | None) -> Self:
+        walk = SlidingWindows(layout, coarse.astype(np.int64))
         opening = walk.opening(0, [])
         return cls(opening, walk.tokens - len(opening), walk=walk, seconds=seconds)
 

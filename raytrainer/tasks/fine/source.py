@@ -3,12 +3,12 @@
 import numpy as np
 
 from raytrainer.errors import UserError
-from raytrainer.tokenizers.audio.reading import Source, require_within, stream_audio
+from raytrainer.tokenizers.audio.reading import AudioSource, require_within, stream_audio
 from raytrainer.tokenizers.audio.sound import read_codes
 from raytrainer.tokenizers.pair import CodePair
 
 
-def read_coarse(pair: CodePair, source: Source, max_seconds: float | None) -> tuple[np.ndarray, float]:
+def read_coarse(pair: CodePair, source: AudioSource, max_seconds: float | None) -> tuple[np.ndarray, float]:
     """From a `.npy` file or from audio, with the length in seconds."""
     if (codes := read_codes(source)) is not None:
         pair.coarse.check(codes, str(source), "give codes of the model's own coarse codec")

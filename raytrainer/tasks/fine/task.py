@@ -9,16 +9,16 @@ from torch import Tensor
 
 from raytrainer.config import Config
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.pairs.windows import PairedWindows
-from raytrainer.data.randomness import Draws, hashed
-from raytrainer.data.windows import Rows
+from raytrainer.data.pairs.windows import PairedDataset
+from raytrainer.data.randomness import KeyedRNG, hashed
+from raytrainer.data.windows import Examples
 from raytrainer.errors import UserError
 from raytrainer.model.codebooks import CodebookHeads, SummedEmbedding
 from raytrainer.model.ends import Batch
 from raytrainer.model.losses import IGNORE
 from raytrainer.model.transformer import Transformer
 from raytrainer.tasks.fine.delay import NO_CODE, delay
-from raytrainer.tasks.fine.layout import Layout
+from raytrainer.tasks.fine.layout import WindowLayout
 from raytrainer.tasks.fine.prompt import FinePrompt
 from raytrainer.tasks.fine.source import read_coarse
 from raytrainer.tasks.prompts import Prompt, Token
@@ -39,7 +39,7 @@ class FineTask(SoundTask):
     @classmethod
     def complete(cls, config: Config, tokenizer: Tokenizer) -> Config:
         assert isinstance(tokenizer, CodePair)
-        positions = Layout.of(config, tokenizer).positions
+        positions = WindowLayout.of(config, tokenizer).positions
         if config.model.context not in (positions, Config().model.context):
             log.warning(
                 "model.context is %d, not %d: it follows from fine.frames and fine.delay",
@@ -51,7 +51,7 @@ class FineTask(SoundTask):
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self.require_readable(config, type(tokenizer))
         super().__init__(self.complete(config, tokenizer), tokenizer)
-        self.layout = Layout.of(config, self.tokenizer)
+        self.layout = WindowLayout.of(config, self.tokenizer)
         if self.architecture.tied or self.architecture.ngram_rows:
             raise UserError("the task fine has ends of its own; set model.tied false and model.ngram_rows 0")
 
@@ -66,10 +66,10 @@ class FineTask(SoundTask):
         heads = CodebookHeads(arch.width, books, size, rows, self.config.fine.last_weight)
         return Transformer(arch, SummedEmbedding(fine.stop, arch.width), heads)
 
-    def windows(self, corpus: Corpus, split: str, training: bool) -> PairedWindows:
-        return PairedWindows.of(corpus, split, self.tokenizer, self.config.fine.frames, everywhere=training)
+    def windows(self, corpus: Corpus, split: str, training: bool) -> PairedDataset:
+        return PairedDataset.of(corpus, split, self.tokenizer, self.config.fine.frames, everywhere=training)
 
-    def batch(self, rows: Rows, draws: Draws | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
+    def batch(self, rows: Examples, draws: KeyedRNG | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
         keys, layout = self.config.fine, self.layout
         coarse = self._corrupted(rows["coarse"], draws) if draws and keys.corrupt else rows["coarse"]
         steps = delay(rows["coarse" if keys.coarse_as_fine else "fine"], keys.delay)
@@ -123,7 +123,7 @@ class FineTask(SoundTask):
         samples = max(1, round(prompt.seconds * codec.sample_rate)) if codec and prompt.seconds else None
         return Sound(prompt.walk.fine_codes([*prompt.tokens, *generated]), codec, samples)
 
-    def _corrupted(self, coarse: np.ndarray, draws: Draws) -> np.ndarray:
+    def _corrupted(self, coarse: np.ndarray, draws: KeyedRNG) -> np.ndarray:
         replaced = draws.uniform("corrupt", *coarse.shape[1:]) < self.config.fine.corrupt
         others = draws.uniform("random codes", *coarse.shape[1:]) * self.tokenizer.coarse.size
         return np.where(replaced & (coarse != NO_CODE), others.astype(coarse.dtype), coarse)

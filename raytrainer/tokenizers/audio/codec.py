@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from raytrainer.tokenizers.audio.layout import Layout
+from raytrainer.tokenizers.audio.layout import CodecLayout
 from raytrainer.tokenizers.base import Tokenizer
 
 _FADE_SAMPLES = 256
@@ -25,7 +25,7 @@ class Codec(Tokenizer):
 
     sample_rate: int
     group_samples: int
-    layout: Layout
+    layout: CodecLayout
 
     context_groups: int = 4
     """How far, on each side, a group's codes and sound depend on their neighbours."""

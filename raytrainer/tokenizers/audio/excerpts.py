@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from raytrainer.errors import UserError
-from raytrainer.tokenizers.audio.reading import Source, probe, stream_audio
+from raytrainer.tokenizers.audio.reading import AudioSource, probe, stream_audio
 
 _EXCERPT_S = 6.0
 
 
 def excerpts(
-    sources: Sequence[Source], sample_rate: int, seconds: float = 1200, until_s: float = math.inf
+    sources: Sequence[AudioSource], sample_rate: int, seconds: float = 1200, until_s: float = math.inf
 ) -> Iterator[np.ndarray]:
     """Up to about `seconds` of sound, evenly spread over the recordings, and over the length of each.
 
@@ -32,7 +32,7 @@ def excerpts(
                     yield excerpt
 
 
-def _excerpt(source: Source, sample_rate: int, start_s: float, until_s: float) -> np.ndarray:
+def _excerpt(source: AudioSource, sample_rate: int, start_s: float, until_s: float) -> np.ndarray:
     wanted, sound = int(min(_EXCERPT_S, until_s - start_s) * sample_rate), np.empty(0, np.float32)
     for piece in stream_audio(source, sample_rate, start_s=start_s):
         sound = np.concatenate([sound, piece])

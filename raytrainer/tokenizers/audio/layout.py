@@ -15,7 +15,7 @@ SEPARATOR_LEVEL = -1
 
 
 @dataclass(frozen=True)
-class Layout:
+class CodecLayout:
     level_codes: tuple[int, ...]
     """How many codes each level has in a group, such as (1, 2, 4)."""
     codebook_size: int

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from raytrainer.errors import UserError
 from raytrainer.tokenizers.audio.codec import Codec
-from raytrainer.tokenizers.audio.layout import Layout
+from raytrainer.tokenizers.audio.layout import CodecLayout
 from raytrainer.tokenizers.audio.quantizer import Level, ResidualQuantizer
 from raytrainer.tokenizers.audio.spectrum import MelSpectrum, power, to_decibels
 from raytrainer.tokenizers.audio.vocoder import synthesize
@@ -90,7 +90,9 @@ class MelCodec(Codec):
         span = settings.strides[0]
         self.sample_rate = settings.sample_rate
         self.group_samples = span * settings.hop
-        self.layout = Layout(tuple(span // stride for stride in settings.strides), settings.codebook_size)
+        self.layout = CodecLayout(
+            tuple(span // stride for stride in settings.strides), settings.codebook_size
+        )
         # Codes are chosen in a pattern that repeats, so every piece must start at the same point in it.
         period = math.lcm(span, *(level.width for level in settings.levels)) // span
         self.context_groups = period * math.ceil(_CONTEXT_FRAMES / span / period)

@@ -8,14 +8,14 @@ from typing import Self
 import numpy as np
 
 from raytrainer.tokenizers.audio.codec import Codec
-from raytrainer.tokenizers.audio.layout import Layout
+from raytrainer.tokenizers.audio.layout import CodecLayout
 
 SNAC_24KHZ, SNAC_32KHZ, SNAC_44KHZ = (f"hubertsiuzdak/snac_{rate}khz" for rate in (24, 32, 44))
 
 PUBLISHED = {
-    SNAC_24KHZ: (24_000, 2048, Layout((1, 2, 4), 4096)),
-    SNAC_32KHZ: (32_000, 3072, Layout((1, 2, 4, 8), 4096)),
-    SNAC_44KHZ: (44_100, 3072, Layout((1, 2, 4, 8), 4096)),
+    SNAC_24KHZ: (24_000, 2048, CodecLayout((1, 2, 4), 4096)),
+    SNAC_32KHZ: (32_000, 3072, CodecLayout((1, 2, 4, 8), 4096)),
+    SNAC_44KHZ: (44_100, 3072, CodecLayout((1, 2, 4, 8), 4096)),
 }
 """The sample rate, the samples of a group, and the layout."""
 

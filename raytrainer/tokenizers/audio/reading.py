@@ -30,7 +30,7 @@ class Upload:
         return self.name
 
 
-Source = Path | Upload
+AudioSource = Path | Upload
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class AudioInfo:
     """As the header states it, which may be an estimate."""
 
 
-def probe(source: Source) -> AudioInfo:
+def probe(source: AudioSource) -> AudioInfo:
     with _opened(source) as container:
         stream = container.streams.audio[0]
         seconds = container.duration / av.time_base if container.duration else None
@@ -49,7 +49,7 @@ def probe(source: Source) -> AudioInfo:
 
 
 def stream_audio(
-    source: Source, sample_rate: int, *, start_s: float = 0, max_seconds: float | None = None
+    source: AudioSource, sample_rate: int, *, start_s: float = 0, max_seconds: float | None = None
 ) -> Iterator[np.ndarray]:
     """Consecutive pieces of the mean of the channels, from about `start_s`.
 
@@ -73,18 +73,18 @@ def stream_audio(
             raise UserError(f"{source} holds no sound; use another file")
 
 
-def read_audio(source: Source, sample_rate: int, *, max_seconds: float | None = None) -> np.ndarray:
+def read_audio(source: AudioSource, sample_rate: int, *, max_seconds: float | None = None) -> np.ndarray:
     """A whole recording, for those known to be short."""
     return np.concatenate(list(stream_audio(source, sample_rate, max_seconds=max_seconds)))
 
 
-def require_within(source: Source, seconds: float, max_seconds: float | None) -> None:
+def require_within(source: AudioSource, seconds: float, max_seconds: float | None) -> None:
     if max_seconds is not None and round(seconds, 6) > max_seconds:
         raise UserError(f"{source} is longer than {max_seconds:g} seconds; trim it")
 
 
 @contextlib.contextmanager
-def _opened(source: Source) -> Iterator[InputContainer]:
+def _opened(source: AudioSource) -> Iterator[InputContainer]:
     try:
         # A file object, because FFmpeg would take a name such as "concat:a|b" for a URL.
         with (
@@ -113,7 +113,7 @@ def _decoded(container: InputContainer) -> Iterator[av.AudioFrame]:
             forgiven -= 1
 
 
-def _complete(frames: Iterable[av.AudioFrame], samples: int, source: Source) -> Iterator[av.AudioFrame]:
+def _complete(frames: Iterable[av.AudioFrame], samples: int, source: AudioSource) -> Iterator[av.AudioFrame]:
     """FFmpeg passes over damaged FLAC frames in silence, but the header has the exact length."""
     for frame in frames:
         samples -= frame.samples
@@ -122,7 +122,9 @@ def _complete(frames: Iterable[av.AudioFrame], samples: int, source: Source) -> 
         raise UserError(f"{source} is damaged: {samples} of its samples are missing; export it again")
 
 
-def _capped(frames: Iterable[av.AudioFrame], max_seconds: float, source: Source) -> Iterator[av.AudioFrame]:
+def _capped(
+    frames: Iterable[av.AudioFrame], max_seconds: float, source: AudioSource
+) -> Iterator[av.AudioFrame]:
     """Counts what is decoded, since a header can lie, and before resampling can multiply it."""
     seconds = 0.0
     for frame in frames:

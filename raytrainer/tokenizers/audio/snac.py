@@ -15,7 +15,7 @@ from snac import SNAC
 
 from raytrainer.errors import UserError
 from raytrainer.tokenizers.audio.codec import Codec
-from raytrainer.tokenizers.audio.layout import Layout
+from raytrainer.tokenizers.audio.layout import CodecLayout
 
 _CONFIG, _WEIGHTS, _TORCH_WEIGHTS = "config.json", "model.safetensors", "pytorch_model.bin"
 _GLOBAL_GENERATOR = threading.Lock()
@@ -35,7 +35,7 @@ class SnacCodec(Codec):
         strides = self.model.vq_strides
         self.sample_rate = self.model.sampling_rate
         self.group_samples = int(self.model.hop_length) * strides[0]
-        self.layout = Layout(tuple(strides[0] // stride for stride in strides), self.model.codebook_size)
+        self.layout = CodecLayout(tuple(strides[0] // stride for stride in strides), self.model.codebook_size)
         # Attention works in fixed windows, so a piece must start on one, and fill its last.
         self._window_groups = math.lcm(strides[0], self.model.attn_window_size or 1) // strides[0]
         self.context_groups = self._window_groups * math.ceil(8 / self._window_groups)

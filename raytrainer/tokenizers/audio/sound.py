@@ -13,7 +13,7 @@ from raytrainer.storage import is_uri, output_folder
 from raytrainer.storage.files import write_file
 from raytrainer.tokenizers.audio.codec import Codec
 from raytrainer.tokenizers.audio.picture import spectrogram_png
-from raytrainer.tokenizers.audio.reading import Source, Upload
+from raytrainer.tokenizers.audio.reading import AudioSource, Upload
 from raytrainer.tokenizers.audio.writing import audio_bytes, audio_format
 
 CODES_SUFFIX = ".npy"
@@ -71,7 +71,7 @@ def require_decodable(name: str | os.PathLike[str], codec: Codec | None) -> None
         _known(codec).with_weights()
 
 
-def read_codes(source: Source) -> np.ndarray | None:
+def read_codes(source: AudioSource) -> np.ndarray | None:
     """The array in a `.npy` file, which is known by its content; None for any other file."""
     try:
         with io.BytesIO(source.content) if isinstance(source, Upload) else source.open("rb") as file:

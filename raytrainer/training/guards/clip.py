@@ -9,7 +9,7 @@ from raytrainer.config.guards import ClipConfig
 
 
 @dataclass
-class History:
+class StepHistory:
     """The applied steps before this one, oldest first. Norms are those before clipping."""
 
     norms: list[float] = field(default_factory=list)
@@ -20,17 +20,17 @@ class History:
         self.norms = [*self.norms, norm][-keep:]
 
 
-def adapts(config: ClipConfig, history: History, step: int, warmup: int) -> bool:
+def clip_adapts(config: ClipConfig, history: StepHistory, step: int, warmup: int) -> bool:
     return len(history.norms) >= config.window and step >= config.after_warmup_share * warmup
 
 
-def threshold(config: ClipConfig, history: History, step: int, warmup: int) -> float | None:
+def clip_threshold(config: ClipConfig, history: StepHistory, step: int, warmup: int) -> float | None:
     if config.mode != "adaptive":
         return config.norm if config.mode == "fixed" else None
-    if not adapts(config, history, step, warmup):
+    if not clip_adapts(config, history, step, warmup):
         return config.max
-    return min(max(percentile(history.norms[-config.window :], config), config.min), config.max)
+    return min(max(norm_percentile(history.norms[-config.window :], config), config.min), config.max)
 
 
-def percentile(norms: Sequence[float], config: ClipConfig) -> float:
+def norm_percentile(norms: Sequence[float], config: ClipConfig) -> float:
     return float(np.percentile(norms, config.percentile))

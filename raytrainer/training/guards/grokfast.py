@@ -28,7 +28,7 @@ class Grokfast:
         return 0.0 if self.since is None else min(1, (step - self.since) / config.ramp_steps) ** 3
 
 
-def amplify(
+def apply_grokfast(
     config: GrokfastConfig, ramp: float, gradients: Mapping[str, Tensor], averages: dict[str, Tensor]
 ) -> None:
     """Changes both `gradients` and `averages` in place."""

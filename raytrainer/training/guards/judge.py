@@ -7,15 +7,15 @@ from typing import Any, Self
 
 from raytrainer.config import Config
 from raytrainer.training.guards import clip, panic
-from raytrainer.training.guards.clip import History
+from raytrainer.training.guards.clip import StepHistory
 from raytrainer.training.guards.divergence import Divergence
 from raytrainer.training.guards.grokfast import Grokfast
 from raytrainer.training.guards.loss_scale import LossScale
 from raytrainer.training.guards.skip import reason_to_skip
 
 _WINDOWS = {
-    "history": History,
-    "raw_history": History,
+    "history": StepHistory,
+    "raw_history": StepHistory,
     "divergence": Divergence,
     "grokfast": Grokfast,
     "loss_scale": LossScale,
@@ -31,9 +31,9 @@ class GuardState:
     panics: int = 0
     optimizer_resets: int = 0
     rollbacks: int = 0
-    history: History = field(default_factory=History)
+    history: StepHistory = field(default_factory=StepHistory)
     """What clipping and panic look back on."""
-    raw_history: History = field(default_factory=History)
+    raw_history: StepHistory = field(default_factory=StepHistory)
     """What skipping looks back on: norms before Grokfast."""
     divergence: Divergence = field(default_factory=Divergence)
     grokfast: Grokfast = field(default_factory=Grokfast)
@@ -49,7 +49,7 @@ class GuardState:
 
 
 @dataclass
-class Verdict:
+class StepDecision:
     apply: bool
     norm: float
     """Of the gradient that is about to be clipped."""
@@ -70,43 +70,43 @@ class Guards:
         )
         self.state = GuardState()
 
-    def judge(self, step: int, loss: float, norm: float, amplify: Callable[[float], float]) -> Verdict:
+    def check(self, step: int, loss: float, norm: float, amplify: Callable[[float], float]) -> StepDecision:
         """`amplify` applies Grokfast at a ramp, and returns the gradient's new norm."""
         config, state = self.config, self.state
         if self.scales_loss and math.isfinite(loss) and state.loss_scale.absorbs(not math.isfinite(norm)):
             said = f"skipped the step: float16 overflowed. The loss scale is now {state.loss_scale.value:g}"
-            return Verdict(False, norm, actions={"overflow": said})
+            return StepDecision(False, norm, actions={"overflow": said})
         skip = reason_to_skip(config.skip, state.raw_history, loss, norm)
-        verdict = Verdict(apply=skip is None, norm=norm)
+        decision = StepDecision(apply=skip is None, norm=norm)
         diverged = state.divergence.observe(config.rollback, loss, norm, skip is not None, self.uniform_loss)
-        verdict.diverged = diverged if config.rollback.enabled else None
+        decision.diverged = diverged if config.rollback.enabled else None
         if skip:
             state.skips += 1
-            verdict.actions["skip"] = f"skipped the step: {skip}"
-            return verdict
+            decision.actions["skip"] = f"skipped the step: {skip}"
+            return decision
         state.raw_history.add(loss, norm, keep=config.skip.window)
         # Only now, so that a skipped gradient never enters Grokfast's average.
         if config.grokfast.enabled and state.grokfast.since is not None:
-            verdict.norm = amplify(state.grokfast.ramp(config.grokfast, step))
-        verdict.clip = clip.threshold(config.clip, state.history, step, self.warmup)
-        if config.panic.enabled and clip.adapts(config.clip, state.history, step, self.warmup):
-            self._watch_for_panic(verdict)
-        state.history.add(loss, verdict.norm, keep=config.clip.window)
-        return verdict
+            decision.norm = amplify(state.grokfast.ramp(config.grokfast, step))
+        decision.clip = clip.clip_threshold(config.clip, state.history, step, self.warmup)
+        if config.panic.enabled and clip.clip_adapts(config.clip, state.history, step, self.warmup):
+            self._watch_for_panic(decision)
+        state.history.add(loss, decision.norm, keep=config.clip.window)
+        return decision
 
-    def _watch_for_panic(self, verdict: Verdict) -> None:
+    def _watch_for_panic(self, decision: StepDecision) -> None:
         config, state = self.config, self.state
         if not panic.is_panic(config.panic, config.clip, state.history):
             return
         state.panics += 1
-        state.lr_scale *= panic.lr_factor(config.panic, config.clip)
-        verdict.actions["panic"] = (
+        state.lr_scale *= panic.panic_lr_factor(config.panic, config.clip)
+        decision.actions["panic"] = (
             f"panic: gradient norm and loss keep climbing. The peak rate is {state.lr_scale:.2%} of optim.lr"
         )
-        if panic.clears_optimizer(config.panic, config.clip, state.panics):
+        if panic.panic_clears_optimizer(config.panic, config.clip, state.panics):
             state.optimizer_resets += 1
-            verdict.clear_optimizer = True
-            verdict.actions["optimizer_reset"] = f"cleared the optimizer's state after {state.panics} panics"
+            decision.clear_optimizer = True
+            decision.actions["optimizer_reset"] = f"cleared the optimizer's state after {state.panics} panics"
 
     def starts_grokfast(self, step: int, val_loss: float) -> bool:
         """Show the guards a validation."""

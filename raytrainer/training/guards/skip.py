@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from raytrainer.config.guards import SkipConfig
-from raytrainer.training.guards.clip import History
+from raytrainer.training.guards.clip import StepHistory
 
 
-def reason_to_skip(config: SkipConfig, history: History, loss: float, norm: float) -> str | None:
+def reason_to_skip(config: SkipConfig, history: StepHistory, loss: float, norm: float) -> str | None:
     for name, value, earlier in (("loss", loss, history.losses), ("gradient norm", norm, history.norms)):
         if not math.isfinite(value):
             return f"its {name} is not finite"

@@ -5,25 +5,25 @@ from collections.abc import Iterator
 
 from raytrainer.errors import Diverged
 from raytrainer.storage.hub import HubWriter
-from raytrainer.training.job import Job
-from raytrainer.training.journal import Journal
-from raytrainer.training.listeners.hub_push import HubPush
-from raytrainer.training.listeners.wandb_log import WandbLog
+from raytrainer.training.job import TrainSpec
+from raytrainer.training.journal import RunLogger
+from raytrainer.training.listeners.hub_push import HubTracker
+from raytrainer.training.listeners.wandb_log import WandbTracker
 from raytrainer.training.messages import Listener, Message, Started
 from raytrainer.training.run_folder import CONFIG, RunState
 
 
 @contextlib.contextmanager
-def attending(
-    job: Job, state: RunState, display: Listener, repository: HubWriter | None = None
+def tracking(
+    spec: TrainSpec, state: RunState, display: Listener, repository: HubWriter | None = None
 ) -> Iterator[Listener]:
     """Yields the listener for the run's messages. The caller sets `state.state` when the run ends well."""
-    folder = job.folder
-    state.state, state.reason, state.config = "running", None, job.config.nested()
-    folder.write(CONFIG, job.config.to_yaml().encode())
+    folder = spec.folder
+    state.state, state.reason, state.config = "running", None, spec.config.nested()
+    folder.write(CONFIG, spec.config.to_yaml().encode())
     state.write(folder)
-    wandb = WandbLog(job.config, folder, state.id) if job.config.wandb.enabled else None
-    hub = HubPush(job.config.hub, repository, Journal(folder, display)) if repository else None
+    wandb = WandbTracker(spec.config, folder, state.id) if spec.config.wandb.enabled else None
+    hub = HubTracker(spec.config.hub, repository, RunLogger(folder, display)) if repository else None
     listeners: list[Listener] = [display, *([wandb] if wandb else []), *([hub] if hub else [])]
 
     def listen(message: Message) -> None:
@@ -46,7 +46,7 @@ def attending(
         with contextlib.suppress(OSError):  # on a full disk, the first error is the one to report
             state.write(folder)
             said = f"{state.state}: {state.reason}" if state.reason else state.state
-            Journal(folder, lambda message: None).event(state.state, said)
+            RunLogger(folder, lambda message: None).event(state.state, said)
         if wandb:
             wandb.close(failure=state.reason if state.state in ("diverged", "failed") else None)
         if hub:

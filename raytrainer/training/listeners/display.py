@@ -14,7 +14,7 @@ _PLAIN_LINE_S = 10
 _BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
 
 
-class Display:
+class ConsoleTracker:
     def __init__(self) -> None:
         self._bar: tqdm | None = None
         self._steps = 0

@@ -13,7 +13,7 @@ from raytrainer.model.stored import StoredModel
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import best_first
 from raytrainer.storage.hub import HubWriter
-from raytrainer.training.journal import Journal
+from raytrainer.training.journal import RunLogger
 from raytrainer.training.messages import Message, Saved
 
 
@@ -26,9 +26,9 @@ def checked_repository(config: Config) -> HubWriter | None:
     return open_repository(config.hub.repo, config.hub.private)
 
 
-class HubPush:
-    def __init__(self, config: HubConfig, writer: HubWriter, journal: Journal) -> None:
-        self._config, self._writer, self._journal = config, writer, journal
+class HubTracker:
+    def __init__(self, config: HubConfig, writer: HubWriter, logger: RunLogger) -> None:
+        self._config, self._writer, self._logger = config, writer, logger
         self._waiting: queue.SimpleQueue[Folder | None] = queue.SimpleQueue()
         # A daemon, so that an upload that hangs cannot keep the command from ending.
         self._thread = threading.Thread(target=self._push_all, name="hub-push", daemon=True)
@@ -41,12 +41,12 @@ class HubPush:
     def close(self, finished: bool) -> None:
         """A finished run leaves its best checkpoint on top, so that its name loads what its folder does."""
         if finished:
-            for best in best_first(self._journal.folder)[:1]:
+            for best in best_first(self._logger.folder)[:1]:
                 self._waiting.put(best)
         self._waiting.put(None)
         self._thread.join(60 * self._config.wait_minutes)
         if self._thread.is_alive():
-            self._report_failure(self._journal.folder, "the upload outlasted hub.wait_minutes")
+            self._report_failure(self._logger.folder, "the upload outlasted hub.wait_minutes")
 
     def _push_all(self) -> None:
         on_top = None
@@ -64,8 +64,8 @@ class HubPush:
         with tempfile.TemporaryDirectory() as scratch:
             write_export(stored, Folder.at(scratch), self._config.format)
             name = push_export(stored, Folder.at(scratch), self._writer)
-        self._journal.event("hub_push", f"pushed as {name}", stored.step)
+        self._logger.event("hub_push", f"pushed as {name}", stored.step)
 
     def _report_failure(self, model: Folder, reason: str) -> None:
         again = f"raytrainer export {model} --format {self._config.format} --push {self._writer.name}"
-        self._journal.event("hub_failure", f"{reason}. To push it later: {again}")
+        self._logger.event("hub_failure", f"{reason}. To push it later: {again}")

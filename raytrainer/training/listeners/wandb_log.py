@@ -14,7 +14,7 @@ from raytrainer.training.run_folder import SAMPLES
 log = logging.getLogger(__name__)
 
 
-class WandbLog:
+class WandbTracker:
     def __init__(self, config: Config, folder: Folder, run_id: str) -> None:
         self._folder, self._warned = folder, False
         self._run: Any = None

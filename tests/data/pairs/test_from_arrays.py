@@ -4,7 +4,7 @@ import pytest
 import raytrainer
 from raytrainer import UserError
 from raytrainer.data.pairs import from_arrays
-from raytrainer.data.pairs.windows import PairedWindows
+from raytrainer.data.pairs.windows import PairedDataset
 from tests.pairs import PAIR, SHAPES, fine_of, made_up_tracks, write_folders
 
 TRACKS = made_up_tracks()
@@ -24,7 +24,7 @@ def write_indexed(root, tracks=TRACKS):
 
 
 def stored_tracks(corpus, split):
-    windows = PairedWindows.of(corpus, split, PAIR, frames=1000, everywhere=False)
+    windows = PairedDataset.of(corpus, split, PAIR, frames=1000, everywhere=False)
     rows = windows.read(np.arange(len(windows)))
     return [
         [codes[codes[:, 0] >= 0].tolist() for codes in track] for track in zip(*rows.values(), strict=True)
@@ -122,7 +122,7 @@ def test_the_command_knows_paired_folders_and_refuses_their_flags_for_other_data
 
 def test_training_windows_start_once_at_every_frame_and_stop_at_their_track(tmp_path):
     corpus = prepare(write_folders(tmp_path / "codes"), tmp_path / "out")
-    windows = PairedWindows.of(corpus, "train", PAIR, frames=4, everywhere=True)
+    windows = PairedDataset.of(corpus, "train", PAIR, frames=4, everywhere=True)
     rows = windows.read(np.arange(len(windows)))
     read = [[codes[codes[:, 0] >= 0].tolist() for codes in pair] for pair in zip(*rows.values(), strict=True)]
     tracks = stored_tracks(corpus, "train")

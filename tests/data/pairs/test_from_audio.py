@@ -5,10 +5,10 @@ import pytest
 
 import raytrainer
 from raytrainer import UserError
-from raytrainer.data.pairs.windows import PairedWindows
+from raytrainer.data.pairs.windows import PairedDataset
 from raytrainer.tokenizers import stored
 from raytrainer.tokenizers.audio.codec import Codec
-from raytrainer.tokenizers.audio.layout import Layout
+from raytrainer.tokenizers.audio.layout import CodecLayout
 from raytrainer.tokenizers.audio.reading import read_audio
 from tests.music import songs, write_song
 from tests.pairs import SHAPES, tiny_fine, write_folders
@@ -27,7 +27,7 @@ def test_audio_becomes_two_streams_of_the_same_instants(corpus):
     assert (pair.coarse[:2], pair.fine[:2]) == ((2, 8), (3, 10))
     (held_out,) = (song for song in songs().iterdir() if song.name in corpus.manifest["summary"]["held out"])
     sound = read_audio(held_out, 24_000)
-    window = PairedWindows.of(corpus, "val", pair, frames=10, everywhere=False).read(np.array([3]))
+    window = PairedDataset.of(corpus, "val", pair, frames=10, everywhere=False).read(np.array([3]))
     assert np.array_equal(window["coarse"][0], pair.coarse.codec.encode(sound)[30:40])
     assert np.array_equal(window["fine"][0], pair.fine.codec.encode(sound)[120:160])
 
@@ -74,7 +74,7 @@ class Steps(Codec):
     """A user's own codec, whose sound is its first code."""
 
     kind = "steps"
-    sample_rate, group_samples, layout = 8000, 160, Layout((1, 1, 1), 10)
+    sample_rate, group_samples, layout = 8000, 160, CodecLayout((1, 1, 1), 10)
 
     def encode_piece(self, sound):
         return np.repeat((sound[::160, None] * 10).round().clip(0, 9), 3, axis=1).astype(int)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from raytrainer.config.data import DataConfig
 from raytrainer.data.documents import read_spans
 from raytrainer.data.files import find_files
-from raytrainer.data.survey import survey
+from raytrainer.data.survey import scan_files
 from tests.data.support import documents, texts, tokens, write
 from tests.support import made_up_text
 
@@ -136,7 +136,7 @@ def test_a_task_can_begin_at_any_span(tmp_path, small_pieces, held, encoding):
     forms = {"a.txt": "".join(held), "a.csv": table(["text"], rows), "a.json": json.dumps(rows, indent=1)}
     for name, text in forms.items():
         write(tmp_path, {name: text.replace("\n", "\r\n").encode(encoding)})
-        spans = survey(find_files([tmp_path / name]), DataConfig()).spans
+        spans = scan_files(find_files([tmp_path / name]), DataConfig()).spans
         assert all(span.bookmark for span in spans[1:])
         read = [passage.content for span in spans for passage in next(read_spans([span]))]
         assert "".join(read) == "".join(held)

@@ -4,7 +4,7 @@ import pytest
 from raytrainer import UserError, load, load_config, prepare, train
 from raytrainer.config.data import DataConfig
 from raytrainer.data.sources import open_data
-from raytrainer.tokenizers.audio.layout import Layout
+from raytrainer.tokenizers.audio.layout import CodecLayout
 from tests.music import FOUR_LEVELS, random_codes
 from tests.support import TINY, events
 from tests.tokenizers.audio.test_snac import saved
@@ -37,7 +37,7 @@ def test_tokens_are_kept_from_the_first_separator(tmp_path, monkeypatch):
     assert (corpus.tokenizer().sample_rate, corpus.tokenizer().vocab_size) == (32_000, 16389)
 
 
-@pytest.mark.parametrize(("layout", "rate"), [(FOUR_LEVELS, 44_100), (Layout((1, 2, 4), 4096), 24_000)])
+@pytest.mark.parametrize(("layout", "rate"), [(FOUR_LEVELS, 44_100), (CodecLayout((1, 2, 4), 4096), 24_000)])
 def test_an_unnamed_codec_follows_the_levels(tmp_path, caplog, layout, rate):
     write_shards(tmp_path / "in", layout)
     assert prepare(tmp_path / "in", tmp_path / "data", workers=0).tokenizer().sample_rate == rate
@@ -53,7 +53,7 @@ def test_shards_train_with_no_download_and_a_failed_sample_is_reported(tmp_path)
 
 
 def test_a_model_of_shards_fetches_its_codec_to_make_sound(tmp_path, monkeypatch):
-    write_shards(tmp_path / "in", Layout((1, 2, 4), 4096))
+    write_shards(tmp_path / "in", CodecLayout((1, 2, 4), 4096))
     values = {
         "data.path": tmp_path / "in",
         "run.dir": tmp_path / "run",

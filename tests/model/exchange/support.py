@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from raytrainer.config import Config, settle
+from raytrainer.config import Config, resolve_defaults
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.stored import StoredModel
 from raytrainer.model.transformer import Transformer
@@ -28,7 +28,7 @@ def scramble(module):
 
 def tiny_stored(tokenizer, **keys):
     keys = {"layers": 2, "width": 32, "heads": 4, "context": 48, **keys}
-    config = settle(Config().with_values({"model": keys}))
+    config = resolve_defaults(Config().with_values({"model": keys}))
     model = scramble(Transformer(Architecture.from_config(config, tokenizer.vocab_size)))
     return StoredModel(config, tokenizer, model.weights(), step=7)
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrainer.generation.engine import Engine
-from raytrainer.generation.jobs import Job
+from raytrainer.generation.jobs import GenerationRequest
 from raytrainer.generation.reference import run_uncached
 from raytrainer.generation.sampling import Sampler
 from raytrainer.tasks.fine.delay import NO_CODE
@@ -26,7 +26,7 @@ def stretch(codes, start, frames):
 def test_every_generated_window_is_what_training_would_make_of_the_result(length, hop, lag):
     """So windows agree where they overlap, and pads stand where training puts them."""
     task, coarse = fine_task(hop=hop, delay=lag), coarse_codes(length)
-    job, context = Job(task.prompt(coarse), Sampler(), seed=0), task.config.model.context
+    job, context = GenerationRequest(task.prompt(coarse), Sampler(), seed=0), task.config.model.context
     while not job.finish:
         job.take_logits(len(job.tokens), torch.zeros(3, 10))
     fine = task.sound(job.prompt, job.generated).codes
@@ -49,8 +49,8 @@ def test_cached_generation_in_a_batch_equals_the_reference(pair, keys):
     task = fine_task(pair, **keys)
     model = randomize(task.build_model())
     prompts = [task.prompt(coarse_codes(frames, pair.coarse.books)) for frames in (1, 4, 11)]
-    ours, expected = ([Job(prompt, Sampler(), seed=3) for prompt in prompts] for _ in "ab")
-    Engine.for_jobs(model, ours).run()
+    ours, expected = ([GenerationRequest(prompt, Sampler(), seed=3) for prompt in prompts] for _ in "ab")
+    Engine.for_requests(model, ours).run()
     for job in expected:
         run_uncached(model, job)
     assert [job.tokens for job in ours] == [job.tokens for job in expected]

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 
 import raytrainer
 from raytrainer import UserError, load_config
-from raytrainer.config import settle
-from raytrainer.data.randomness import Draws
+from raytrainer.config import resolve_defaults
+from raytrainer.data.randomness import KeyedRNG
 from raytrainer.model.losses import IGNORE
 from raytrainer.tasks import make_task
 from raytrainer.tasks.fine.delay import NO_CODE, undelay
@@ -30,7 +30,7 @@ def coarse_shown(task, batch):
 
 def test_the_default_layout_is_325_positions():
     pair = CodePair(Codebooks(12, 4096), Codebooks(16, 1024), ratio=4)
-    task, rows = make_task(settle(load_config("fine")), pair), rows_of(1, 50, pair)
+    task, rows = make_task(resolve_defaults(load_config("fine")), pair), rows_of(1, 50, pair)
     batch, layout = task.batch(rows, None), task.layout
     assert task.config.model.context == 325
     assert (layout.coarse.vocabulary, layout.fine.vocabulary) == (4160, 1152)
@@ -98,7 +98,7 @@ def test_training_weights_the_codebooks_and_validation_does_not(pad_vocab):
 )
 def test_options_hide_coarse_codes_in_training_and_generation_alike(keys, kept):
     task, rows = fine_task(**keys), rows_of()
-    batch = task.batch(rows, Draws(0, 0, range(3)))
+    batch = task.batch(rows, KeyedRNG(0, 0, range(3)))
     assert np.array_equal(coarse_shown(task, batch), np.where(kept, rows["coarse"], NO_CODE))
     assert task.prompt(rows["coarse"][0]).tokens == batch["inputs"][0, :5].tolist()
 
@@ -106,17 +106,17 @@ def test_options_hide_coarse_codes_in_training_and_generation_alike(keys, kept):
 def test_training_alone_corrupts_coarse_codes_by_their_place_in_the_batch():
     task, rows = fine_task(corrupt=0.4), rows_of(500)
     rows["coarse"][:, 3] = NO_CODE
-    shown = coarse_shown(task, task.batch(rows, Draws(0, 7, range(500))))
+    shown = coarse_shown(task, task.batch(rows, KeyedRNG(0, 7, range(500))))
     assert (shown != rows["coarse"])[:, :3].mean() == pytest.approx(0.4 * 7 / 8, abs=0.03)
     assert set(shown[:, :3].flat) == set(range(8)) and set(shown[:, 3].flat) == {NO_CODE}
-    some = task.batch({name: codes[20:30] for name, codes in rows.items()}, Draws(0, 7, range(20, 30)))
+    some = task.batch({name: codes[20:30] for name, codes in rows.items()}, KeyedRNG(0, 7, range(20, 30)))
     assert np.array_equal(coarse_shown(task, some), shown[20:30])
     assert np.array_equal(coarse_shown(task, task.batch(rows, None)), rows["coarse"])
 
 
 def test_the_coarse_stream_as_the_fine_one_is_predicted_whole_and_clean():
     task, rows = fine_task(coarse_as_fine=True, corrupt=1, drop_codebooks=1), rows_of()
-    batch = task.batch(rows, Draws(0, 0, range(3)))
+    batch = task.batch(rows, KeyedRNG(0, 0, range(3)))
     assert np.array_equal(undelay(batch["targets"].numpy(), 2), rows["coarse"])
     assert randomize(task.build_model()).logits(batch).shape == (3, 4 + 4 + 2, 2, 8)
 

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from raytrainer.tokenizers.audio.codec import Codec
-from raytrainer.tokenizers.audio.layout import Layout
+from raytrainer.tokenizers.audio.layout import CodecLayout
 
 
 class Smoothing(Codec):
     """A codec as a user would write it. Both of its directions read beyond a group."""
 
     kind = "smoothing"
-    sample_rate, group_samples, layout = 8000, 4, Layout((4,), 256)
+    sample_rate, group_samples, layout = 8000, 4, CodecLayout((4,), 256)
     context_groups = 2
 
     def __init__(self, piece_groups):

@@ -4,10 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raytrainer.errors import UserError
-from raytrainer.tokenizers.audio.layout import SEPARATOR_LEVEL, Layout
+from raytrainer.tokenizers.audio.layout import SEPARATOR_LEVEL, CodecLayout
 
 layouts = st.builds(
-    Layout,
+    CodecLayout,
     st.lists(st.integers(1, 8), min_size=1, max_size=5).map(tuple),
     st.integers(2, 5000),
     st.integers(1, 9),
@@ -15,7 +15,7 @@ layouts = st.builds(
 
 
 def test_the_numbers_of_snac():
-    three, four = Layout((1, 2, 4), 4096), Layout((1, 2, 4, 8), 4096)
+    three, four = CodecLayout((1, 2, 4), 4096), CodecLayout((1, 2, 4, 8), 4096)
     assert (three.group_tokens, three.vocab_size) == (7, 12292)
     assert (four.group_tokens, four.vocab_size, four.chunk_tokens) == (15, 16389, 2161)
     assert (four.separator, four.offsets) == (4097, (0, 4099, 8196, 12293))
@@ -51,7 +51,7 @@ def test_levels_share_no_id(layout):
 
 
 def test_what_does_not_fit_is_named():
-    layout = Layout((1, 2), 8, chunk_groups=2)
+    layout = CodecLayout((1, 2), 8, chunk_groups=2)
     tokens = layout.flatten(np.zeros((4, 3), int))
     tokens[9] = 0
     with pytest.raises(UserError, match=r"val\.npy has 0 at position 9, where 11 to 18 belongs"):

@@ -9,7 +9,7 @@ import torch
 from raytrainer.errors import UserError
 from raytrainer.tokenizers.audio.mel import MelCodec, MelSettings
 from raytrainer.tokenizers.audio.spectrum import MelSpectrum, log_mel_error
-from raytrainer.tokenizers.stored import pack, unpack
+from raytrainer.tokenizers.stored import pack_tokenizer, unpack_tokenizer
 
 SMALL = MelSettings(codebook_size=64, fit_rounds=1)
 
@@ -75,8 +75,8 @@ def test_any_codes_decode_the_same_for_a_seed(codec, groups):
     sound = codec.decode(codes, seed=1)
     assert sound.shape == (groups * 2048,)
     assert np.isfinite(sound).all()
-    entry, files = pack(codec)
-    for again in (unpack(entry, files.__getitem__), pickle.loads(pickle.dumps(codec))):
+    entry, files = pack_tokenizer(codec)
+    for again in (unpack_tokenizer(entry, files.__getitem__), pickle.loads(pickle.dumps(codec))):
         np.testing.assert_array_equal(again.decode(codes, seed=1), sound)
     assert not np.array_equal(codec.decode(codes, seed=2), sound)
 

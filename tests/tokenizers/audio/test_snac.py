@@ -9,7 +9,7 @@ from snac import SNAC
 from raytrainer.errors import UserError
 from raytrainer.tokenizers.audio.published import PUBLISHED
 from raytrainer.tokenizers.audio.snac import SnacCodec
-from raytrainer.tokenizers.stored import pack, unpack
+from raytrainer.tokenizers.stored import pack_tokenizer, unpack_tokenizer
 
 # The published rates, strides and attention, in narrower layers.
 NARROW = {"encoder_dim": 4, "decoder_dim": 64, "codebook_size": 4096, "codebook_dim": 8}
@@ -63,8 +63,8 @@ def test_decoding_is_seeded_and_survives_storage(tmp_path):
     state = torch.get_rng_state()
     sound = codec.decode(codes, seed=1)
     assert not np.array_equal(sound, codec.decode(codes, seed=2))
-    entry, files = pack(codec)
-    for copy in (unpack(entry, files.__getitem__), pickle.loads(pickle.dumps(codec))):
+    entry, files = pack_tokenizer(codec)
+    for copy in (unpack_tokenizer(entry, files.__getitem__), pickle.loads(pickle.dumps(codec))):
         assert copy.fingerprint() == codec.fingerprint()
         np.testing.assert_array_equal(copy.decode(codes, seed=1), sound)
     assert torch.equal(torch.get_rng_state(), state)
