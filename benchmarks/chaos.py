@@ -17,8 +17,8 @@ import ray
 from commands import SMALL_MODEL, metrics, timed, train_command
 
 import raytrainer
-from raytrainer.cluster.connection import connect
-from raytrainer.model.stored import StoredModel
+from raytrainer.cluster.connect import connect
+from raytrainer.model.io import StoredModel
 from raytrainer.storage import MANIFEST, Damaged, Folder
 from raytrainer.storage.checkpoints import CHECKPOINTS, checkpoint_names, committed
 

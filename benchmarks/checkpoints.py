@@ -9,7 +9,7 @@ from pathlib import Path
 from commands import metrics
 
 import raytrainer
-from raytrainer.model.stored import StoredModel
+from raytrainer.model.io import StoredModel
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import checkpoint_name, committed
 

@@ -15,21 +15,21 @@ from pathlib import Path
 import numpy as np
 
 import raytrainer
+from raytrainer.audio.io import write_audio
+from raytrainer.audio.sound import spectrogram_png
+from raytrainer.audio.spectrum import log_mel_error
+from raytrainer.audio.tracks import Library
 from raytrainer.data.corpus import Corpus
+from raytrainer.data.dataset import Dataset, Examples
 from raytrainer.data.files import find_files
-from raytrainer.data.tracks import Library
-from raytrainer.data.windows import Dataset, Examples
+from raytrainer.distributed.world import World
+from raytrainer.evaluation.loss import Evaluator
 from raytrainer.generation.engine import Engine
-from raytrainer.generation.jobs import GenerationRequest
-from raytrainer.generation.loaded import Model
+from raytrainer.generation.model import Model
+from raytrainer.generation.request import GenerationRequest
 from raytrainer.generation.sampling import Sampler
 from raytrainer.storage import Folder
-from raytrainer.tokenizers.audio.picture import spectrogram_png
-from raytrainer.tokenizers.audio.spectrum import log_mel_error
-from raytrainer.tokenizers.audio.writing import write_audio
-from raytrainer.training.run_folder import RunState
-from raytrainer.training.scoring import Evaluator
-from raytrainer.training.world import World
+from raytrainer.training.run_dir import RunState
 
 EXCERPT_S, EXCERPTS_A_TRACK = 6, 4
 

@@ -13,13 +13,12 @@ from pathlib import Path
 
 import numpy as np
 
-from raytrainer.tokenizers.audio.excerpts import excerpts
-from raytrainer.tokenizers.audio.mel import MelCodec, MelSettings
-from raytrainer.tokenizers.audio.picture import spectrogram_png
-from raytrainer.tokenizers.audio.reading import read_audio, stream_audio
-from raytrainer.tokenizers.audio.spectrum import log_mel_error
-from raytrainer.tokenizers.audio.suffixes import AUDIO_SUFFIXES
-from raytrainer.tokenizers.audio.writing import write_audio
+from raytrainer.audio.codecs.mel import MelCodec, MelSettings
+from raytrainer.audio.io import read_audio, stream_audio, write_audio
+from raytrainer.audio.sound import spectrogram_png
+from raytrainer.audio.spectrum import log_mel_error
+from raytrainer.audio.tracks import excerpts
+from raytrainer.data.files import AUDIO_SUFFIXES
 
 VARIANTS = {
     "default": MelSettings(),

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import raytrainer
-from raytrainer.model.sources import read_model
+from raytrainer.convert.loading import read_model
 from raytrainer.model.transformer import Transformer
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")

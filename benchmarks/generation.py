@@ -20,10 +20,10 @@ import transformers
 
 import raytrainer
 from raytrainer.generation.engine import Engine
-from raytrainer.generation.jobs import GenerationRequest
-from raytrainer.generation.packing import pack_for_batches
+from raytrainer.generation.mkldnn_linear import pack_for_batches
+from raytrainer.generation.request import GenerationRequest
 from raytrainer.generation.sampling import Sampler
-from raytrainer.tasks.prompts import Prompt
+from raytrainer.tasks.base import Prompt
 
 Ids = list[list[int]]
 PROMPT_TOKENS, WINDOW = 16, 256

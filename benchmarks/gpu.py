@@ -23,10 +23,11 @@ import torch
 from commands import metrics
 
 import raytrainer
-from raytrainer.api.forecast import dry_run
+from raytrainer.api.dry_run import dry_run
 from raytrainer.config import Config
+from raytrainer.model import devices
 from raytrainer.storage import Folder
-from raytrainer.training import hardware, memory
+from raytrainer.training import memory
 from raytrainer.training.planning import plan_new
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -60,13 +61,13 @@ def theirs(config: Config, compiled: bool) -> list[float]:
     model.to(DEVICE).train()
     optimizer = torch.optim.AdamW(model.parameters(), config.optim.lr, fused=True)
     forward = torch.compile(model, dynamic=False) if compiled else model
-    dtype, speeds = hardware.pick_precision("auto", DEVICE), []
+    dtype, speeds = devices.pick_precision("auto", DEVICE), []
     scaler = torch.amp.GradScaler(DEVICE.type, enabled=dtype == torch.float16)
     for _ in range(plan.steps):
         began = time.perf_counter()
         batch = torch.randint(arch.vocab_size, (config.train.batch_size, arch.context), device=DEVICE)
         for ids in batch.split(plan.micro_batch_size):
-            with hardware.autocast(DEVICE, dtype):
+            with devices.autocast(DEVICE, dtype):
                 loss = forward(input_ids=ids, labels=ids).loss * len(ids) / len(batch)
             scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
@@ -96,7 +97,7 @@ def measure(trainer, config: Config, compiled: bool) -> tuple[list[float], int] 
 
 def rows_of(preset: str, config: Config, modes: list[bool]) -> list[str]:
     plan, rows = dry_run(config), []
-    peak = hardware.peak_flops(DEVICE, hardware.pick_precision("auto", DEVICE))
+    peak = devices.peak_flops(DEVICE, devices.pick_precision("auto", DEVICE))
     trainers = {"raytrainer": ours} | ({"transformers": theirs} if config.model.style == "classic" else {})
     for name, trainer in trainers.items():
         for compiled in modes:

@@ -10,15 +10,15 @@ import torch
 from commands import SMALL_MODEL
 
 import raytrainer
-from raytrainer.model.ends import Batch
+from raytrainer.distributed.world import World
+from raytrainer.model.transformer import Batch
 from raytrainer.storage import Folder
 from raytrainer.training.guards import StepDecision
-from raytrainer.training.job import TrainSpec
 from raytrainer.training.messages import LocalChannel
 from raytrainer.training.planning import plan_new
-from raytrainer.training.run import TrainModule
-from raytrainer.training.session import Trainer
-from raytrainer.training.world import World
+from raytrainer.training.spec import TrainSpec
+from raytrainer.training.train_module import TrainModule
+from raytrainer.training.trainer import Trainer
 
 STEPS = 3000
 # By batch, like a fault in the data or a glitch in time: a run that passes over them leaves them behind.

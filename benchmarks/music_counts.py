@@ -13,10 +13,10 @@ import itertools
 import numpy as np
 
 import raytrainer
+from raytrainer.convert.loading import read_model
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.sources import open_data
-from raytrainer.model.sources import read_model
-from raytrainer.tokenizers.audio.layout import CodecLayout
+from raytrainer.data.mixture import open_data
+from raytrainer.tokenizers.codec import CodecLayout
 
 _WEIGHTS = np.linspace(0, 1, 41)[:-1]
 _PSEUDO_COUNTS = (0.1, 1, 10, 30, 100)

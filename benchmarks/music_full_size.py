@@ -19,12 +19,11 @@ import torch
 from music_head import prepare_made_up_music
 
 import raytrainer
-from raytrainer.generation.engine import Engine
-from raytrainer.generation.jobs import GenerationRequest
-from raytrainer.generation.reference import run_uncached
+from raytrainer.audio.codecs.named import SNAC_44KHZ, PublishedSnac
+from raytrainer.audio.music import MusicPrompt, MusicTask
+from raytrainer.generation.engine import Engine, run_uncached
+from raytrainer.generation.request import GenerationRequest
 from raytrainer.generation.sampling import Sampler
-from raytrainer.tasks.music import MusicPrompt, MusicTask
-from raytrainer.tokenizers.audio.published import SNAC_44KHZ, PublishedSnac
 
 _TIMED_POSITIONS = 8
 

@@ -15,7 +15,7 @@ import numpy as np
 from turns import Step, ratio, start_run, take_turns
 
 import raytrainer
-from raytrainer.tokenizers.audio.published import SNAC_44KHZ, PublishedSnac
+from raytrainer.audio.codecs.named import SNAC_44KHZ, PublishedSnac
 
 _LAST_CHUNK = {"music.curriculum": True, "music.last_chunk_share": 1}
 VARIANTS = {

@@ -14,14 +14,14 @@ from pathlib import Path
 import torch
 
 import raytrainer
+from raytrainer.distributed.world import World
+from raytrainer.evaluation.loss import Evaluator
 from raytrainer.storage import Folder
-from raytrainer.training.loop import train_steps
 from raytrainer.training.messages import LocalChannel
 from raytrainer.training.planning import plan_new
-from raytrainer.training.run import TrainModule
-from raytrainer.training.scoring import Evaluator
+from raytrainer.training.train_module import TrainModule
+from raytrainer.training.trainer import train_steps
 from raytrainer.training.warm_start import start_weights
-from raytrainer.training.world import World
 
 TASKS = ("text", "wave")
 WARMING_STEPS, TRIAL_STEPS = 10, 100

@@ -18,11 +18,11 @@ import numpy as np
 
 import raytrainer
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.feed import RankShard, segment_batches
-from raytrainer.data.mixed_order import MixedDataset, batch_sampler_for
+from raytrainer.data.dataset import Dataset, TokenDataset
+from raytrainer.data.loader import RankShard, segment_batches
+from raytrainer.data.sampler import MixedDataset, batch_sampler_for
 from raytrainer.data.shards import write_shard
-from raytrainer.data.windows import Dataset, TokenDataset
-from raytrainer.model.stored import StoredModel
+from raytrainer.model.io import StoredModel
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import committed
 from raytrainer.tokenizers.text import CharTokenizer

@@ -18,14 +18,14 @@ import torch.distributed as dist
 from commands import metrics
 
 import raytrainer
-import raytrainer.training.sharded  # here, so that the code's own memory is not counted
-from raytrainer.api.forecast import dry_run
+import raytrainer.distributed.fsdp  # here, so that the code's own memory is not counted
+from raytrainer.api.dry_run import dry_run
+from raytrainer.distributed.world import World
 from raytrainer.storage import Folder
-from raytrainer.training.job import TrainSpec
 from raytrainer.training.messages import LocalChannel
 from raytrainer.training.planning import plan_new
-from raytrainer.training.session import run_training
-from raytrainer.training.world import World
+from raytrainer.training.spec import TrainSpec
+from raytrainer.training.trainer import run_training
 
 KEYS = {
     "model": {"layers": 12, "width": 512, "context": 128},

@@ -20,7 +20,7 @@ from typing import Any
 from commands import SMALL_MODEL
 
 import raytrainer
-from raytrainer.cluster.connection import connect
+from raytrainer.cluster.connect import connect
 from raytrainer.sweeps.findings import SweepResult
 
 STEPS = 180

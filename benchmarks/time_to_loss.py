@@ -27,7 +27,7 @@ TURNS, BASELINE_STEPS_A_TURN = 10, 10
 
 def our_turns(preset: str, values: Mapping[str, Any], folder: Path) -> Step:
     """All the turns of a run, and then one that returns its held-out loss."""
-    from raytrainer.training.scoring import Evaluator
+    from raytrainer.evaluation.loss import Evaluator
 
     run, steps = start_run(preset, values, folder)
 

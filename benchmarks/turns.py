@@ -67,13 +67,13 @@ def start_run(preset: str | None, values: Mapping[str, Any], folder: Path) -> tu
     """A `TrainModule` and the steps of the real loop, without the validation and saving between them."""
     import torch
 
+    from raytrainer.distributed.world import World
     from raytrainer.storage import Folder
-    from raytrainer.training.loop import train_steps
     from raytrainer.training.messages import LocalChannel
     from raytrainer.training.planning import plan_new
-    from raytrainer.training.run import TrainModule
+    from raytrainer.training.train_module import TrainModule
+    from raytrainer.training.trainer import train_steps
     from raytrainer.training.warm_start import start_weights
-    from raytrainer.training.world import World
 
     os.environ["RAYTRAINER_CACHE"] = str(folder / "cache")
     job = plan_new(raytrainer.load_config(preset, values), Folder.at(folder / "run")).spec()

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from raytrainer.config import Config, preset_names, resolve_defaults
 from raytrainer.config.changes import is_fixed, is_free
-from raytrainer.config.help import section_help
-from raytrainer.config.schema import section_types
+from raytrainer.config.schema import section_help, section_types
 
 INTRODUCTION = """# Keys and presets
 

@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 import raytrainer
-from raytrainer.data.randomness import KeyedRNG
-from raytrainer.data.windows import Examples
+from raytrainer.data.dataset import Examples
+from raytrainer.data.rng import KeyedRNG
 from raytrainer.model.architecture import Architecture
-from raytrainer.model.ends import Batch, LMHead, LossOutput
-from raytrainer.model.losses import IGNORE
-from raytrainer.model.transformer import Transformer
+from raytrainer.model.loss import IGNORE
+from raytrainer.model.transformer import Batch, LMHead, LossOutput, Transformer
 from raytrainer.tasks.text import TextTask
 from raytrainer.tokenizers.base import Tokenizer
 

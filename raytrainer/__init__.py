@@ -16,15 +16,15 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 _HOMES = {
     "Config": "config",
-    "Model": "generation.loaded",
+    "Model": "generation.model",
     "RunFailed": "errors",
-    "RunStatus": "training.status",
+    "RunStatus": "training.run_dir",
     "SweepResult": "sweeps.findings",
     "Task": "tasks",
     "UserError": "errors",
-    "evaluate": "api.scoring",
+    "evaluate": "api.evaluation",
     "export": "api.export",
-    "load": "generation.loaded",
+    "load": "generation.model",
     "load_config": "config",
     "main": "cli",
     "prepare": "api.data",
@@ -33,19 +33,19 @@ _HOMES = {
     "resume": "api.runs",
     "round_trip": "api.round_trip",
     "serve": "api.serving",
-    "status": "training.status",
+    "status": "training.run_dir",
     "train": "api.runs",
     "tune": "api.sweeps",
 }
 
 if TYPE_CHECKING:
     from raytrainer.api.data import prepare as prepare
+    from raytrainer.api.evaluation import evaluate as evaluate
     from raytrainer.api.export import export as export
     from raytrainer.api.report import report as report
     from raytrainer.api.round_trip import round_trip as round_trip
     from raytrainer.api.runs import resume as resume
     from raytrainer.api.runs import train as train
-    from raytrainer.api.scoring import evaluate as evaluate
     from raytrainer.api.serving import serve as serve
     from raytrainer.api.sweeps import tune as tune
     from raytrainer.cli import main as main
@@ -53,13 +53,13 @@ if TYPE_CHECKING:
     from raytrainer.config import load_config as load_config
     from raytrainer.errors import RunFailed as RunFailed
     from raytrainer.errors import UserError as UserError
-    from raytrainer.generation.loaded import Model as Model
-    from raytrainer.generation.loaded import load as load
+    from raytrainer.generation.model import Model as Model
+    from raytrainer.generation.model import load as load
     from raytrainer.sweeps.findings import SweepResult as SweepResult
     from raytrainer.tasks import Task as Task
     from raytrainer.tasks import register_task as register_task
-    from raytrainer.training.status import RunStatus as RunStatus
-    from raytrainer.training.status import status as status
+    from raytrainer.training.run_dir import RunStatus as RunStatus
+    from raytrainer.training.run_dir import status as status
 else:
     __all__ = list(_HOMES)
 

@@ -49,7 +49,7 @@ def ray_cluster():
     """One private cluster for all tests. Its value is the environment in which a command joins it."""
     import ray
 
-    from raytrainer.cluster.connection import connect
+    from raytrainer.cluster.connect import connect
 
     with connect(cpus=2):
         environment = {**os.environ, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from raytrainer import load_config, prepare
-from raytrainer.tokenizers.audio.layout import CodecLayout
-from raytrainer.tokenizers.audio.writing import write_audio
+from raytrainer.audio.io import write_audio
+from raytrainer.tokenizers.codec import CodecLayout
 from tests.support import TINY
 
 FOUR_LEVELS = CodecLayout((1, 2, 4, 8), 4096)

@@ -3,9 +3,9 @@
 import numpy as np
 
 from raytrainer import load_config
+from raytrainer.audio.coarse_to_fine.pair import Codebooks, CodePair
 from raytrainer.config import resolve_defaults
 from raytrainer.tasks import make_task
-from raytrainer.tokenizers.pair import Codebooks, CodePair
 from tests.support import TINY
 
 PAIR = CodePair(Codebooks(2, 8), Codebooks(3, 10), ratio=2)

@@ -4,7 +4,7 @@ import socket
 import sys
 import time
 
-from raytrainer.model.stored import StoredModel
+from raytrainer.model.io import StoredModel
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import committed
 

@@ -8,7 +8,7 @@ from raytrainer.data.corpus import Corpus
 from raytrainer.data.sources import plan_preparation
 from raytrainer.errors import UserError
 from raytrainer.storage import output_folder
-from raytrainer.tokenizers.pair import CodePair
+from raytrainer.tokenizers.registry import PAIRED
 
 Location = str | os.PathLike[str]
 
@@ -35,9 +35,9 @@ def prepare(
     data |= {"column": column, "encoding": encoding}
     streams = {"coarse": coarse, "fine": fine, "frame_ratio": frame_ratio}
     if given := {key: value for key, value in streams.items() if value is not None}:
-        if tokenizer not in (None, CodePair.kind):
+        if tokenizer not in (None, PAIRED):
             raise UserError(f"{next(iter(given))} describes paired streams; drop it, or the tokenizer")
-        data |= given | {"tokenizer": CodePair.kind}
+        data |= given | {"tokenizer": PAIRED}
     config = Config().with_values({"data": data, "run.workers": min(workers or 0, 1)})
     plan = plan_preparation([inputs] if isinstance(inputs, str | os.PathLike) else inputs, config.data)
     folder = output_folder(out)
@@ -47,8 +47,8 @@ def prepare(
     if workers == 0:
         return plan.build(folder)
     plan.tokenizer()  # a failure to fit it should not wait for Ray
-    from raytrainer.cluster.connection import connect
-    from raytrainer.cluster.datasets import map_on_cluster
+    from raytrainer.cluster.connect import connect
+    from raytrainer.cluster.data import map_on_cluster
 
     with connect():
         return plan.build(folder, lambda function, items: map_on_cluster(function, items, workers))

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from raytrainer.config import Config
+from raytrainer.convert.export import ExportFormat, open_repository, push_export, write_export
+from raytrainer.convert.hf import require_text_task
+from raytrainer.convert.loading import is_torch_file, read_model
 from raytrainer.errors import UserError
-from raytrainer.model.exchange.exports import ExportFormat, open_repository, push_export, write_export
-from raytrainer.model.exchange.hf_export import require_text_task
-from raytrainer.model.sources import is_torch_file, read_model
 from raytrainer.storage import Folder, output_folder
 
 

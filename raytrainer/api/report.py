@@ -7,7 +7,7 @@ from raytrainer.reporting.rendering import SIGNATURE
 from raytrainer.reporting.runs_page import runs_page
 from raytrainer.storage import Folder, output_folder
 from raytrainer.storage.checkpoints import best_trial
-from raytrainer.storage.files import write_file
+from raytrainer.storage.folder import write_file
 from raytrainer.storage.formats import RUN, SWEEP
 
 DEFAULT_OUT = "report.html"

@@ -6,20 +6,20 @@ from functools import partial
 
 import numpy as np
 
+from raytrainer.audio.codecs.named import DEFAULT_CODEC, choose_codec
+from raytrainer.audio.io import probe, read_audio
+from raytrainer.audio.sound import Sound
+from raytrainer.audio.spectrum import log_mel_error
+from raytrainer.audio.tracks import excerpts
+from raytrainer.convert.loading import read_model
 from raytrainer.data.corpus import Corpus
 from raytrainer.errors import UserError
-from raytrainer.generation.devices import choose_device
-from raytrainer.model.sources import read_model
+from raytrainer.model.devices import choose_device
 from raytrainer.storage import Folder
-from raytrainer.storage.files import local_file
+from raytrainer.storage.folder import local_file
 from raytrainer.storage.formats import DATA, MODEL, RUN
-from raytrainer.tokenizers.audio.choice import DEFAULT_CODEC, choose_codec
-from raytrainer.tokenizers.audio.codec import Codec
-from raytrainer.tokenizers.audio.excerpts import excerpts
-from raytrainer.tokenizers.audio.reading import probe, read_audio
-from raytrainer.tokenizers.audio.sound import Sound
-from raytrainer.tokenizers.audio.spectrum import log_mel_error
 from raytrainer.tokenizers.base import Tokenizer
+from raytrainer.tokenizers.codec import Codec
 
 
 @dataclass(frozen=True, eq=False)

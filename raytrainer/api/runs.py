@@ -1,36 +1,51 @@
-"""Starts a run, or goes on with one."""
+"""Starts or resumes a run, in this process or on Ray."""
 
 import contextlib
 import dataclasses
 import os
-from collections.abc import Collection, Mapping
-from typing import Any, Literal
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Protocol
 
-from raytrainer.api.runners import cache_for, runner_for
+import torch
+
 from raytrainer.config import Config
 from raytrainer.config.loading import ConfigLike, as_config
+from raytrainer.distributed.world import World
 from raytrainer.errors import UserError
+from raytrainer.model.devices import choose_device, using_threads
 from raytrainer.storage import Folder, output_folder
+from raytrainer.storage.folder import caching_beside
 from raytrainer.storage.formats import RUN
-from raytrainer.training.checkpoints import recover
-from raytrainer.training.job import TrainSpec
-from raytrainer.training.journal import RunLogger
-from raytrainer.training.listeners.audience import tracking
-from raytrainer.training.listeners.display import ConsoleTracker
-from raytrainer.training.listeners.hub_push import checked_repository
-from raytrainer.training.messages import Event
+from raytrainer.training.checkpoint import recover
+from raytrainer.training.messages import Ending, Event, Listener, LocalChannel
 from raytrainer.training.planning import RunPlan, plan_new, plan_resumed
-from raytrainer.training.run_folder import RunState, choose_folder, command_lock, read_config, writer_lock
-from raytrainer.training.status import RunStatus, read_status
+from raytrainer.training.run_dir import (
+    RunState,
+    RunStatus,
+    choose_folder,
+    command_lock,
+    read_config,
+    read_status,
+    writer_lock,
+)
+from raytrainer.training.run_logger import RunLogger
+from raytrainer.training.spec import TrainSpec
 from raytrainer.training.stopping import StopSignal
+from raytrainer.training.trackers.base import tracking
+from raytrainer.training.trackers.console import ConsoleTracker
+from raytrainer.training.trackers.hub import checked_repository
+from raytrainer.training.trainer import run_training
 
-Reset = Literal["optimizer", "schedule", "both"]
 _RESET_PARTS = {
     None: [],
     "optimizer": ["optimizer"],
     "schedule": ["schedule"],
     "both": ["optimizer", "schedule"],
 }
+
+
+Reset = Literal["optimizer", "schedule", "both"]
 
 
 def train(
@@ -106,3 +121,46 @@ def _state_of(plan: RunPlan, spec: TrainSpec) -> RunState:
     if plan.earlier:
         state.id, state.starts = plan.earlier.id, plan.earlier.starts
     return state
+
+
+class Runner(Protocol):
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]: ...
+
+    def train(self, spec: TrainSpec, logger: RunLogger, stop: StopSignal) -> Ending: ...
+
+
+def local_device(config: Config) -> torch.device:
+    device = choose_device("cuda" if config.run.gpus_per_worker else config.run.device)
+    return torch.device("cpu") if config.run.gpus_per_worker == 0 and device.type == "cuda" else device
+
+
+class LocalRunner:
+    def __init__(self, config: Config) -> None:
+        self._device = local_device(config)
+
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]:
+        return map(function, items)
+
+    def train(self, spec: TrainSpec, logger: RunLogger, stop: StopSignal) -> Ending:
+        with using_threads(spec.config.run.threads), stop.on_signals():
+            return run_training(spec, World(self._device), LocalChannel(logger.listener, stop.wanted))
+
+
+def cache_for(config: Config, folder: Folder) -> contextlib.AbstractContextManager[None]:
+    """On the user's own cluster, other nodes must reach the prepared data."""
+    if config.run.workers == 0 or not ("ray" in sys.modules or os.environ.get("RAY_ADDRESS")):
+        return contextlib.nullcontext()
+    from raytrainer.cluster.connect import joins_cluster
+
+    return caching_beside(folder) if joins_cluster() else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def runner_for(config: Config, display: Listener) -> Iterator[Runner]:
+    if config.run.workers == 0:
+        yield LocalRunner(config)
+    else:
+        from raytrainer.cluster.train.runner import RayRunner
+
+        with contextlib.closing(RayRunner(config, display)) as runner:
+            yield runner

@@ -48,8 +48,8 @@ def _require_address(settings: ServeSettings) -> None:
 
 def _require_model(settings: ServeSettings, as_typed: str | os.PathLike[str]) -> None:
     """This also downloads it once, for all the replicas on this machine."""
+    from raytrainer.convert.loading import read_model
     from raytrainer.generation.int8 import require_int8
-    from raytrainer.model.sources import read_model
     from raytrainer.tasks import task_class
 
     if settings.quantize:

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
-from raytrainer.api.runners import cache_for, local_device
+from raytrainer.api.runs import cache_for, local_device
 from raytrainer.config import Config
 from raytrainer.config.loading import ConfigLike, as_config
 from raytrainer.errors import RunFailed
-from raytrainer.sweeps.design import SweepPlan
 from raytrainer.sweeps.findings import SweepResult, findings
-from raytrainer.sweeps.ledger import SweepState, earlier_state, sweep_folder, sweep_lock
-from raytrainer.sweeps.legs import Outcome, TrialSegment, in_this_process, train_segment
+from raytrainer.sweeps.plan import SweepPlan
+from raytrainer.sweeps.segments import Outcome, TrialSegment, in_this_process, train_segment
+from raytrainer.sweeps.state import SweepState, earlier_state, sweep_folder, sweep_lock
 from raytrainer.sweeps.sweep import PRUNED, STOPPED, Pruner, Sweep
 from raytrainer.sweeps.table import SweepDisplay, tally
 from raytrainer.training.planning import plan_new
@@ -91,7 +91,7 @@ def _tuner_for(config: Config, say: Callable[[str], None]) -> Iterator[Tuner]:
     if config.run.workers == 0:
         yield LocalTuner(config)
     else:
-        from raytrainer.cluster.tuner import RayTuner
+        from raytrainer.cluster.tune.tuner import RayTuner
 
         with contextlib.closing(RayTuner(config, say)) as tuner:
             yield tuner
@@ -100,7 +100,7 @@ def _tuner_for(config: Config, say: Callable[[str], None]) -> Iterator[Tuner]:
 def _pruner_for(sweep_plan: SweepPlan) -> Pruner | None:
     if not sweep_plan.prunes:
         return None
-    from raytrainer.cluster.tune_pruner import Asha
+    from raytrainer.cluster.tune.hooks import Asha
 
     return Asha(sweep_plan.config.tune)
 

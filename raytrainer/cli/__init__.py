@@ -1,4 +1,4 @@
-"""The `raytrainer` command. Each subcommand is a module with `add_arguments` and `run`."""
+"""The `raytrainer` command, with a module for each family of commands."""
 
 from raytrainer.cli.entry import main
 

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from raytrainer.config import preset_names
-from raytrainer.config.help import section_help
-from raytrainer.config.schema import key_types, require_key, section_types
+from raytrainer.config.schema import key_types, require_key, section_help, section_types
 from raytrainer.config.values import named_values
 from raytrainer.errors import UserError, did_you_mean
 

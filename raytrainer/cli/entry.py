@@ -1,29 +1,45 @@
-"""Picks the subcommand, and turns a user's mistake into one line."""
+"""Picks the command, turns a user's mistake into one line, and completes commands in a shell."""
 
 import argparse
 import logging
 import os
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from importlib.metadata import version
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+import argcomplete
 
 from raytrainer.cli.arguments import Parser
 from raytrainer.errors import RunFailed, UserError, did_you_mean
 
+
+class Command(NamedTuple):
+    """A command NAME, whose module has the functions `NAME_arguments` and `run_NAME`."""
+
+    module: str
+    summary: str
+
+    def function(self, name: str) -> Any:
+        return resolve_name(f"raytrainer.cli.{self.module}:{name}")
+
+
 COMMANDS = {
-    "prepare": "tokenize files into a folder of shards",
-    "roundtrip": "take an audio file through a codec and back, to hear the best a model can do",
-    "train": "train a model, or go on with the run that the same command began",
-    "resume": "go on with a run, extend it, or change it",
-    "tune": "search for the best learning rate, weight decay or any other keys",
-    "status": "show where a run stands",
-    "report": "draw runs or a sweep on one HTML page",
-    "eval": "score a model on held-out data",
-    "sample": "generate from a model",
-    "serve": "serve a model over HTTP, in OpenAI's protocol",
-    "export": "write a model for inference or for transformers, or upload it",
-    "completion": "print the script that completes these commands in bash, zsh or fish",
+    "prepare": Command("data", "tokenize files into a folder of shards"),
+    "roundtrip": Command(
+        "data", "take an audio file through a codec and back, to hear the best a model can do"
+    ),
+    "train": Command("runs", "train a model, or go on with the run that the same command began"),
+    "resume": Command("runs", "go on with a run, extend it, or change it"),
+    "tune": Command("sweeps", "search for the best learning rate, weight decay or any other keys"),
+    "status": Command("reports", "show where a run stands"),
+    "report": Command("reports", "draw runs or a sweep on one HTML page"),
+    "eval": Command("models", "score a model on held-out data"),
+    "sample": Command("generate", "generate from a model"),
+    "serve": Command("generate", "serve a model over HTTP, in OpenAI's protocol"),
+    "export": Command("models", "write a model for inference or for transformers, or upload it"),
+    "completion": Command("entry", "print the script that completes these commands in bash, zsh or fish"),
 }
 
 
@@ -33,7 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         _complete()
     logger = logging.getLogger("raytrainer")
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    handler.setFormatter(_LogFormatter())
+    level = logger.level
+    logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
@@ -48,6 +66,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+class _LogFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + super().format(record)
 
 
 def _dispatch(words: list[str]) -> int:
@@ -56,12 +80,12 @@ def _dispatch(words: list[str]) -> int:
     name = words[0]
     if name not in COMMANDS:
         raise UserError(f"unknown command {name}{did_you_mean(name, COMMANDS) or '; see raytrainer --help'}")
-    command = import_module(f"raytrainer.cli.{name}")
+    command = COMMANDS[name]
     parser = Parser(
-        prog=f"raytrainer {name}", description=f"{COMMANDS[name][0].upper()}{COMMANDS[name][1:]}."
+        prog=f"raytrainer {name}", description=f"{command.summary[0].upper()}{command.summary[1:]}."
     )
-    getattr(command, f"{name}_arguments")(parser)
-    return getattr(command, f"run_{name}")(parser.parse(words[1:])) or 0
+    command.function(f"{name}_arguments")(parser)
+    return command.function(f"run_{name}")(parser.parse(words[1:])) or 0
 
 
 def _complete() -> None:
@@ -70,10 +94,10 @@ def _complete() -> None:
 
     parser = Parser(prog="raytrainer")
     commands, typed = parser.add_subparsers(), os.environ["COMP_LINE"].split()
-    for name, text in COMMANDS.items():
-        subparser = commands.add_parser(name, help=text)
+    for name, command in COMMANDS.items():
+        subparser = commands.add_parser(name, help=command.summary)
         if name in typed:
-            import_module(f"raytrainer.cli.{name}").__dict__[f"{name}_arguments"](subparser)
+            command.function(f"{name}_arguments")(subparser)
     argcomplete.autocomplete(parser, always_complete_options=False)
 
 
@@ -81,8 +105,21 @@ def _overview() -> Parser:
     parser = Parser(
         prog="raytrainer",
         usage="raytrainer COMMAND [--help] ...",
-        description="commands:\n" + "\n".join(f"  {name:<12}{text}" for name, text in COMMANDS.items()),
+        description="commands:\n"
+        + "\n".join(f"  {name:<12}{command.summary}" for name, command in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=version("raytrainer"))
     return parser
+
+
+def completion_arguments(parser: Parser) -> None:
+    parser.add_argument("shell", choices=["bash", "zsh", "fish"])
+    parser.epilog = (
+        'Put eval "$(raytrainer completion bash)" in ~/.bashrc, the same for zsh in ~/.zshrc, '
+        "or raytrainer completion fish | source in ~/.config/fish/config.fish."
+    )
+
+
+def run_completion(args: argparse.Namespace) -> None:
+    print(argcomplete.shellcode(["raytrainer"], shell=args.shell))

@@ -7,10 +7,10 @@ import ray
 from ray._private import state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raytrainer.cluster.settings import node_settings
+from raytrainer.cluster.connect import node_settings
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
-from raytrainer.storage.sharing import Probe, require_visible
+from raytrainer.storage.folder import Probe, require_visible
 
 Resources = Mapping[str, float]
 

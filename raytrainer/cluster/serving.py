@@ -13,11 +13,10 @@ from fastapi import FastAPI
 from prometheus_client import Metric
 from ray import serve
 
-from raytrainer.cluster.connection import connect, is_private, joins_cluster
-from raytrainer.cluster.settings import node_settings
+from raytrainer.cluster.connect import connect, is_private, joins_cluster, node_settings
 from raytrainer.errors import RunFailed, UserError
-from raytrainer.generation.devices import choose_device
 from raytrainer.generation.engine import SLOTS
+from raytrainer.model.devices import choose_device
 from raytrainer.serving.app import create_app
 from raytrainer.serving.service import Service
 from raytrainer.serving.settings import API_KEY_VARIABLE, ServeSettings, configured_key_digest

@@ -1,13 +1,15 @@
 """Fills in the keys whose default depends on other keys."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
-from raytrainer.config.dial import rate_factor
+from raytrainer.config.model import rate_factor
 from raytrainer.config.schema import LENGTH_KEYS, Config
 from raytrainer.errors import UserError
 
 _STEPS = 600
+_MICRO_BATCH_TOKENS = 2**14
 _SIZE = {
     "layers": 2,
     "width": 96,
@@ -19,6 +21,7 @@ _SIZE = {
     "pad_vocab": False,
 }
 _PARTS = ("positions", "norm", "qk_norm", "bias", "mlp", "tied", "start", "token_shift")
+
 _STYLES = {
     "modern": dict(zip(_PARTS, ("rotary", "rms", True, False, "relu2", False, "zero", True), strict=True)),
     "classic": dict(zip(_PARTS, ("learned", "layer", False, True, "gelu", True, "gpt2", False), strict=True)),
@@ -71,3 +74,9 @@ def _check_model(model: Mapping[str, Any]) -> None:
         raise UserError(f"rotary positions need an even head size, not {head_size}; set model.head_size")
     if round(model["mlp_ratio"] * width) < 1:
         raise UserError(f"model.mlp_ratio ({model['mlp_ratio']}) leaves the MLP no channels; raise it")
+
+
+def micro_batch_size(config: Config, workers: int | None = None) -> int:
+    """With `workers`, no more than the largest share of a training batch."""
+    size = config.train.micro_batch_size or max(1, _MICRO_BATCH_TOKENS // config.model.context)
+    return min(size, math.ceil(config.train.batch_size / workers)) if workers else size

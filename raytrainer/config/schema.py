@@ -1,25 +1,23 @@
-"""The whole config. It is checked as it is made, so a Config that exists is a possible one."""
+"""The whole config, with each key's type and help. It is validated as it is made."""
 
+import ast
 import dataclasses
 import functools
-from collections.abc import Mapping
+import inspect
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self, get_type_hints
+from typing import Any, NamedTuple, Self, get_type_hints
 
 import yaml
 
 from raytrainer.config import guards, outputs
-from raytrainer.config.data import SOURCE_KEYS, DataConfig, TaskConfig
-from raytrainer.config.dial import sized_keys
-from raytrainer.config.fine import FineConfig
-from raytrainer.config.model import InitConfig, ModelConfig
-from raytrainer.config.music import MusicConfig
-from raytrainer.config.optim import OptimConfig, ScheduleConfig
-from raytrainer.config.run import RunConfig
-from raytrainer.config.train import TrainConfig
+from raytrainer.config.data import SOURCE_KEYS, DataConfig
+from raytrainer.config.model import InitConfig, ModelConfig, sized_keys
+from raytrainer.config.tasks import FineConfig, MusicConfig, TaskConfig, WaveConfig
+from raytrainer.config.train import OptimConfig, RunConfig, ScheduleConfig, TrainConfig
 from raytrainer.config.tune import TuneConfig
-from raytrainer.config.values import convert
-from raytrainer.config.wave import WaveConfig
+from raytrainer.config.values import convert, describe
 from raytrainer.errors import UserError, did_you_mean
 
 LENGTH_KEYS = ("train.steps", "train.tokens", "train.epochs")
@@ -172,3 +170,26 @@ def _nest(flat: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         section, name = key.split(".")
         nested.setdefault(section, {})[name] = value
     return nested
+
+
+class KeyHelp(NamedTuple):
+    key: str
+    takes: str
+    default: Any
+    text: str
+
+
+def section_help(name: str) -> Iterator[KeyHelp]:
+    defaults = Config().flat()
+    for attribute, text in field_help(section_types()[name]):
+        key = f"{name}.{attribute}"
+        yield KeyHelp(key, describe(key_types()[key]), defaults[key], text)
+
+
+def field_help(section: type) -> Iterator[tuple[str, str]]:
+    definition = ast.parse(inspect.getsource(section)).body[0]
+    assert isinstance(definition, ast.ClassDef)
+    for statement, following in itertools.pairwise(definition.body):
+        match statement, following:
+            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                yield name, text

@@ -1,9 +1,45 @@
-"""The length of a run, and how a step is computed."""
+"""The keys of a run: where it runs, how long, how a step is computed, the optimizer and its schedule."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from raytrainer.config.values import Count, Positive
+from raytrainer.config.values import BelowOne, Count, Fraction, Natural, NonNegative, Positive, Range, UpToOne
+
+Seed = Annotated[int, Range(0, 2**32 - 1)]
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """Where the run lives, and what it runs on."""
+
+    dir: str | None = None
+    """The run folder. By default one under runs/, named from the config, so a repeat finds it again."""
+    seed: Seed = 0
+    """Decides the starting weights, the order of the data and every random draw."""
+    workers: Natural | tuple[Count, Count] = 1
+    """Ray Train workers, or FEWEST,MOST to follow the nodes that come and go. 0 runs without Ray."""
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """What a worker computes on. A named device is never swapped for another."""
+    gpus_per_worker: Fraction | None = None
+    """GPUs that a worker asks Ray for. By default 1 if the cluster has any now."""
+    accelerator: str | None = None
+    """The Ray accelerator type that a worker asks for, such as H100."""
+    threads: Count | None = None
+    """CPU threads of a worker. By default an even share of the cores."""
+    max_restarts: Natural = 20
+    """How often dead workers are replaced before the command gives up. A lost node does not count."""
+    hang_seconds: Positive = 900
+    """Workers that make no progress for this long are restarted."""
+    ray_logs: bool = False
+    """Show Ray's own log lines."""
+
+    @property
+    def fewest_workers(self) -> int:
+        return self.workers if isinstance(self.workers, int) else self.workers[0]
+
+    @property
+    def most_workers(self) -> int:
+        return self.workers if isinstance(self.workers, int) else self.workers[1]
 
 
 @dataclass(frozen=True)
@@ -43,3 +79,45 @@ class TrainConfig:
             return 1 if self.sharding == "none" else workers
         fewest = min(self.shard_group or on_a_node, workers)
         return next(size for size in range(fewest, workers + 1) if workers % size == 0)
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    """The optimizer."""
+
+    name: Literal["muon", "adamw"] | None = None
+    """muon (AdamW outside the blocks) or adamw. By default muon for a new modern model, else adamw."""
+    lr: Positive | None = None
+    """The peak rate of the block matrices. By default 0.02 (muon), 1e-3 (adamw), a tenth with init.model."""
+    embedding_lr_scale: NonNegative | None = None
+    """The rate of the embedding tables over lr. By default 7.5 for a modern model with muon."""
+    other_lr_scale: NonNegative | None = None
+    """The rate of the head, norms and biases over lr. By default 1 for a modern model."""
+    weight_decay: NonNegative = 0.0
+    """Decoupled weight decay."""
+    decay_on: Literal["matrices", "everything"] = "matrices"
+    """What decays. Embeddings and the head count as matrices only with adamw."""
+    betas: tuple[BelowOne, BelowOne] | None = None
+    """AdamW's betas. By default 0.9,0.95, or 0.8,0.95 beside muon."""
+    momentum: BelowOne = 0.85
+    """Muon's Nesterov momentum."""
+
+
+@dataclass(frozen=True)
+class ScheduleConfig:
+    """The learning rate over time, as a share of its peak."""
+
+    kind: Literal["wsd", "cosine", "constant"] = "wsd"
+    """After warm-up: flat and then falling linearly (wsd), a cosine, or flat."""
+    warmup_steps: Natural | None = None
+    """The length of warm-up. By default warmup_share of the run."""
+    warmup_share: BelowOne = 0.02
+    """The share of the run that warms up, unless warmup_steps is set."""
+    start: UpToOne = 0.07
+    """The share of the peak at the first step."""
+    end: Fraction = 0.015
+    """The share of the peak when decay has ended."""
+    decay_share: UpToOne = 0.6
+    """With wsd, the share of the steps over which the rate falls."""
+    decay_end_step: Count | None = None
+    """The step at which decay ends. By default the run's last."""

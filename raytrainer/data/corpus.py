@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from raytrainer.data.shards import Shard
-from raytrainer.data.stream import TokenStream
-from raytrainer.data.token_files.shard import IdRules, TokenFile
+from raytrainer.data.dataset import TokenStream
+from raytrainer.data.shards import IdRules, Shard, TokenFile
 from raytrainer.storage import Damaged, Folder
 from raytrainer.storage.formats import DATA
-from raytrainer.tokenizers import stored as stored_tokenizers
+from raytrainer.tokenizers import registry
 from raytrainer.tokenizers.base import Tokenizer
 
 SPLITS = ("train", "val")
@@ -55,7 +54,7 @@ class Corpus:
         **more: Any,
     ) -> Self:
         """Make the written `shards` a corpus. `summary` is what the user is told about it."""
-        entry, files = stored_tokenizers.pack_tokenizer(tokenizer)
+        entry, files = registry.pack_tokenizer(tokenizer)
         for name, content in files.items():
             folder.write(name, content)
         splits = {split: [dataclasses.asdict(shard) for shard in shards.get(split, ())] for split in SPLITS}
@@ -83,10 +82,10 @@ class Corpus:
         return {f"the source {name}": part for name, (part, _) in self.sources.items()} or {"the data": self}
 
     def tokenizer(self) -> Tokenizer:
-        return stored_tokenizers.unpack_tokenizer(self.manifest["tokenizer"], self.folder.read)
+        return registry.unpack_tokenizer(self.manifest["tokenizer"], self.folder.read)
 
     def tokenizer_class(self) -> type[Tokenizer]:
-        return stored_tokenizers.tokenizer_class(self.manifest["tokenizer"]["kind"])
+        return registry.tokenizer_class(self.manifest["tokenizer"]["kind"])
 
     def shards(self, split: str) -> tuple[Shard, ...]:
         entries = self.manifest["splits"][split]

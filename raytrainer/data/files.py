@@ -15,10 +15,13 @@ from raytrainer.storage.formats import DATA, MODEL, RUN, SWEEP
 
 UNFINISHED = ".unfinished"
 """The subfolder that marks a preparation as begun and not ended, and holds its receipts."""
-
-_OWN_FORMATS = (DATA, MODEL, RUN, SWEEP)
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
 _WILDCARD = re.compile(r"[*?[]")
+
+AUDIO_SUFFIXES = frozenset({".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a"})
+
+
+_OWN_FORMATS = (DATA, MODEL, RUN, SWEEP)
 
 Parts = tuple[str, ...]
 """A path below the folder that is searched."""

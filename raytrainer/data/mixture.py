@@ -5,8 +5,12 @@ from collections.abc import Iterator, Mapping
 
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.preparation import Mapper, Preparation, fingerprint_of
-from raytrainer.data.sources import holds_token_files, open_data
+from raytrainer.data.prepare.base import Mapper, Preparation, fingerprint_of
+from raytrainer.data.sources import (
+    holds_token_files,
+    open_source,
+    use_cache,
+)
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.storage.formats import DATA
@@ -23,7 +27,7 @@ class Mixture(Preparation):
         self._tokenizer = given or self._agree(configs)
         for name in configs.keys() - self._sources.keys():
             with _about(name):
-                self._sources[name] = open_data(configs[name], self._tokenizer)
+                self._sources[name] = open_source(configs[name], self._tokenizer)
         self.entries = {
             name: {
                 "folder": str(source.folder if isinstance(source, Corpus) else source.cache),
@@ -88,7 +92,7 @@ class Mixture(Preparation):
 
     def _open(self, name: str, config: DataConfig) -> Corpus | Preparation:
         with _about(name):
-            self._sources[name] = open_data(config)
+            self._sources[name] = open_source(config)
         return self._sources[name]
 
 
@@ -114,3 +118,11 @@ def _about(name: str) -> Iterator[None]:
         yield
     except UserError as error:
         raise type(error)(f"source {name} of data.mix: {error}") from None
+
+
+def open_data(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus | Preparation:
+    """Open what the data keys name: a mixture or a single source, prepared or still to be prepared.
+
+    `tokenizer` is that of a model which the data must suit.
+    """
+    return use_cache(Mixture(config, tokenizer)) if config.mix else open_source(config, tokenizer)

@@ -1,7 +1,8 @@
-"""One shard: a file for each named token stream, and one of document offsets.
+"""Shards: the files of token streams that `prepare` writes, and users' own token files read in place.
 
-A stream is a `.npy` array of small frames, each with a checksum. Every token thus lies at a known byte,
-and a reader fetches only the frames that it wants: no index, no footer.
+A shard has a file for each named token stream, and one of document offsets. A stream is a `.npy` array of
+small frames, each with a checksum. Every token thus lies at a known byte, and a reader fetches only the
+frames that it wants: no index, no footer.
 """
 
 import contextlib
@@ -9,16 +10,20 @@ import io
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raytrainer.errors import UserError
 from raytrainer.storage import Damaged, Folder
+from raytrainer.tokenizers.codec import CodecLayout
 
 FRAME = 64
 """Tokens in a frame, the least that a reader fetches."""
 _HEADER = 128
+
 
 Span = tuple[int, int]
 """The first of some neighbouring tokens, and the one after their last."""
@@ -131,3 +136,71 @@ def _reading(folder: Folder, file: str) -> Iterator[None]:
     except (OSError, ValueError, pa.ArrowException) as error:
         why = getattr(error, "strerror", None) or str(error).splitlines()[0]
         raise Damaged(f"cannot read {folder}/{file} ({why}); prepare the data again") from None
+
+
+@dataclass(frozen=True)
+class IdRules:
+    """Which ids may stand in the files, and what they mean to the tokenizer."""
+
+    vocab_size: int
+    layout: CodecLayout | None = None
+    """Of a codec, whose ids depend on their position too."""
+    renumbered: Sequence[int] | None = None
+    """The tokenizer's id for each of the files', where the two differ."""
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        layout = stored["layout"] and CodecLayout(**stored["layout"])
+        return cls(stored["vocab_size"], layout, stored["renumbered"])
+
+    def apply(self, ids: np.ndarray, file: str, position: int, skipped: int) -> np.ndarray:
+        """`ids` start at `position` of the file, whose first `skipped` tokens are left out."""
+        if self.layout:
+            self.layout.check_tokens(ids, file, position, phase=position - skipped)
+        elif len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < self.vocab_size:
+            at = int(np.argmax((ids < 0) | (ids >= self.vocab_size)))
+            raise UserError(
+                f"{file} has the id {ids[at]} at position {position + at}, outside the vocabulary of "
+                f"{self.vocab_size:,}; name the tokenizer that made it as data.tokenizer, or mend the file"
+            )
+        return ids if self.renumbered is None else np.array(self.renumbered)[ids]
+
+
+@dataclass(frozen=True)
+class TokenFile(Shard):
+    """Its `name` is a path or a URI. It has no document borders, so it counts as one document."""
+
+    header: int
+    """Bytes before the first token."""
+    skipped: int = 0
+    """Tokens before the first that is used."""
+    rules: IdRules | None = None
+
+    def __len__(self) -> int:
+        return self.lengths["tokens"]
+
+    def files(self, folder: Folder) -> list[tuple[Folder, str]]:
+        return [Folder.locate(self.name)]
+
+    def read(self, folder: Folder, stream: str, spans: Sequence[Span]) -> list[np.ndarray]:
+        parts = self.read_unchecked(spans)
+        return [self.checked(part, low) for (low, _), part in zip(spans, parts, strict=True)]
+
+    def starts(self, folder: Folder, stream: str) -> np.ndarray:
+        return np.zeros(1, dtype=np.int64)
+
+    def checked(self, ids: np.ndarray, first: int) -> np.ndarray:
+        assert self.rules
+        return self.rules.apply(ids, self.name, self.skipped + first, self.skipped)
+
+    def read_unchecked(self, spans: Sequence[Span]) -> list[np.ndarray]:
+        kind, (folder, name) = np.dtype(self.types["tokens"]), Folder.locate(self.name)
+        start = self.header + self.skipped * kind.itemsize
+        ranges = [(start + low * kind.itemsize, (high - low) * kind.itemsize) for low, high in spans]
+        try:
+            contents = folder.read_ranges(name, ranges)
+        except (FileNotFoundError, PermissionError) as error:
+            raise UserError(f"cannot read {self.name} ({error.strerror}); put it back") from None
+        if [len(content) for content in contents] != [size for _, size in ranges]:
+            raise UserError(f"{self.name} has become shorter since it was opened; put it back")
+        return [np.frombuffer(content, kind) for content in contents]

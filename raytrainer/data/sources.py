@@ -3,25 +3,33 @@
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pkgutil import resolve_name
 from typing import Any
 
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.files import UNFINISHED, InputFile, find_files, standard_library
-from raytrainer.data.pairs.arrays import find_tracks
-from raytrainer.data.preparation import Preparation
+from raytrainer.data.files import AUDIO_SUFFIXES, UNFINISHED, InputFile, find_files, standard_library
+from raytrainer.data.prepare.base import Preparation
+from raytrainer.data.prepare.random_tokens import RandomTokens
+from raytrainer.data.prepare.text import TextPreparation
+from raytrainer.data.prepare.token_files import CopiedTokenFiles, TokenFiles
+from raytrainer.data.prepare.token_formats import is_token_file, split_of
 from raytrainer.data.readers.formats import seems_text
-from raytrainer.data.text import TextPreparation
-from raytrainer.data.token_files.formats import is_token_file, split_of
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.storage.formats import DATA
-from raytrainer.tokenizers.audio.suffixes import AUDIO_SUFFIXES
 from raytrainer.tokenizers.base import Tokenizer
-from raytrainer.tokenizers.pair import CodePair
+from raytrainer.tokenizers.registry import PAIRED, codec_named
 from raytrainer.tokenizers.text import TextTokenizer
 
 _TEXT_KINDS = ("byte", "char", "subword")
+# Named, not imported: audio builds on this package, and text should never wait for an audio library.
+_AUDIO = {
+    "find pairs": "raytrainer.audio.coarse_to_fine.arrays:find_tracks",
+    "paired arrays": "raytrainer.audio.coarse_to_fine.arrays:ArrayPreparation",
+    "paired audio": "raytrainer.audio.coarse_to_fine.prepare:PairedAudioPreparation",
+    "music": "raytrainer.audio.prepare:AudioPreparation",
+}
 
 
 def plan_preparation(
@@ -32,41 +40,26 @@ def plan_preparation(
 ) -> Preparation:
     """With `in_place`, files that hold tokens already are listed and not copied."""
     files, where = find_files(inputs), ", ".join(map(str, inputs))
-    paired = (tokenizer.kind if tokenizer else config.tokenizer) == CodePair.kind
-    # Imported only when needed, so that text never waits for an audio library.
-    if tracks := find_tracks(inputs, expected=paired):
-        from raytrainer.data.pairs.from_arrays import ArrayPreparation
-
-        return ArrayPreparation(tracks, config, tokenizer)
+    paired = (tokenizer.kind if tokenizer else config.tokenizer) == PAIRED
+    if tracks := resolve_name(_AUDIO["find pairs"])(inputs, expected=paired):
+        return resolve_name(_AUDIO["paired arrays"])(tracks, config, tokenizer)
     if paired:
-        from raytrainer.data.pairs.from_audio import PairedAudioPreparation
-
-        return PairedAudioPreparation(files, where, config, tokenizer)
+        return resolve_name(_AUDIO["paired audio"])(files, where, config, tokenizer)
     match _content(files, config.tokenizer, tokenizer):
         case "audio":
-            from raytrainer.data.audio import AudioPreparation
-
-            return AudioPreparation(files, where, config, tokenizer)
+            return resolve_name(_AUDIO["music"])(files, where, config, tokenizer)
         case "tokens":
-            from raytrainer.data.token_files.preparation import CopiedTokenFiles, TokenFiles
-
             return (TokenFiles if in_place else CopiedTokenFiles)(files, where, config, tokenizer)
     return TextPreparation(files, where, config, tokenizer)
 
 
-def open_data(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus | Preparation:
-    """`tokenizer` is that of a model which the data must suit. Raw files prepared before are a Corpus."""
+def open_source(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus | Preparation:
+    """Open one source of data. Raw files that were prepared before are a Corpus."""
     plan: Preparation
-    if config.mix:
-        from raytrainer.data.mixture import Mixture
-
-        plan = Mixture(config, tokenizer)
-    elif config.random:
-        from raytrainer.data.random_tokens import RandomTokens
-
+    if config.random:
         plan = RandomTokens(config, tokenizer)
     elif config.path is None:
-        if config.tokenizer == CodePair.kind:
+        if config.tokenizer == PAIRED:
             raise UserError("there is no built-in paired data; give audio or .npy streams as --data.path")
         plan = TextPreparation(standard_library(), "Python's standard library", config, tokenizer)
     elif DATA.is_in(folder := Folder.at(config.path)):
@@ -77,6 +70,11 @@ def open_data(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus 
         raise UserError(f"{folder} was not prepared to the end; repeat its raytrainer prepare command")
     else:
         plan = plan_preparation([config.path], config, tokenizer, in_place=True)
+    return use_cache(plan)
+
+
+def use_cache(plan: Preparation) -> Corpus | Preparation:
+    """The corpus that an earlier command made from `plan`, or else `plan`."""
     if cached := plan.existing(plan.cache):
         return plan.current(cached)
     plan.cache.require_writable("RAYTRAINER_CACHE")
@@ -138,15 +136,13 @@ def _check_tokenizer(corpus: Corpus, named: str | None, required: Tokenizer | No
 
 def _is_named(entry: Mapping[str, Any], named: str) -> bool:
     """Whether a user's name could stand for the stored tokenizer."""
-    if CodePair.kind in (entry["kind"], named):
+    if PAIRED in (entry["kind"], named):
         return entry["kind"] == named
     if entry["kind"] in _TEXT_KINDS:
         return entry["kind"] == (named if named in ("byte", "char") else "subword") and named != "mel"
     if entry["kind"] == named:
         return True
-    from raytrainer.tokenizers.audio.choice import choose_codec
-
-    codec = choose_codec(named)
+    codec = codec_named(named)
     if not isinstance(codec, Tokenizer):
         return False
     return (codec.with_weights() if entry["kind"] == "snac" else codec).fingerprint() == entry["fingerprint"]

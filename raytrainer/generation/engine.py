@@ -1,4 +1,4 @@
-"""Continuous batching: jobs join and leave between tokens, and each step is one forward pass."""
+"""Continuous batching: requests join and leave between tokens, and each step is one forward pass."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,8 +8,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from raytrainer.generation.cache import KVCache
-from raytrainer.generation.jobs import GenerationRequest
+from raytrainer.generation.kv_cache import KVCache
+from raytrainer.generation.request import GenerationRequest
 from raytrainer.model.transformer import Transformer
 
 SLOTS = 16
@@ -150,3 +150,15 @@ class Engine:
             for row, predicted in zip(wanted, logits, strict=True):
                 piece, index = rows[row]
                 yield piece.request, index + 1, predicted
+
+
+@torch.inference_mode()
+def run_uncached(model: Transformer, request: GenerationRequest) -> None:
+    """Reads the whole window again for each token."""
+    device = next(model.parameters()).device
+    while not request.finish:
+        request.slide(model.arch.context)
+        window = {"inputs": torch.tensor(request.tokens[request.start :])}
+        window |= request.prompt.extra_inputs(request.tokens, request.start)
+        hidden = model.hidden({name: part[None].to(device) for name, part in window.items()})
+        request.take_logits(len(request.tokens), model.head.logits(hidden[:, -1:])[0, 0].float().cpu())

@@ -1,13 +1,19 @@
-"""Operations that Liger does faster on CUDA, each beside its plain form."""
+"""Faster forms of the model's operations: Liger's on CUDA, and custom backward passes on a CPU."""
 
+import functools
 import logging
+import math
 from types import ModuleType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 log = logging.getLogger(__name__)
+
+LONGEST_PLAIN_ATTENTION = 256
+
 
 _liger: ModuleType | None = None
 
@@ -53,3 +59,63 @@ def swiglu(gate: Tensor, value: Tensor) -> Tensor:
     if liger := _eager_liger_for(gate):
         return liger.liger_swiglu(gate, value)
     return F.silu(gate) * value
+
+
+def is_eager_cpu_training(x: Tensor) -> bool:
+    """Only eager training gains: the compiler fuses the plain forms itself."""
+    return x.is_cpu and x.requires_grad and not torch.compiler.is_compiling()
+
+
+@functools.cache
+def has_bfloat16_products() -> bool:
+    """Whether this CPU multiplies bfloat16 in hardware. Without that it is far slower than float32."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+def prefers_matmul_attention(values: Tensor) -> bool:
+    """On short windows in bfloat16, two plain products take half the time of torch's flash kernel."""
+    short = values.shape[2] <= LONGEST_PLAIN_ATTENTION
+    return is_eager_cpu_training(values) and values.dtype == torch.bfloat16 and short
+
+
+def matmul_attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None) -> Tensor:
+    """Each is (B, its heads, T, D). `visible` is (B, 1, T, T), or None for all earlier positions."""
+    _, heads, length, size = queries.shape
+    if visible is None:
+        visible = torch.ones(length, length, dtype=torch.bool).tril()
+    if (sharing := heads // keys.shape[1]) > 1:
+        keys, values = keys.repeat_interleave(sharing, 1), values.repeat_interleave(sharing, 1)
+    scores = (queries * size**-0.5).to(values.dtype) @ keys.to(values.dtype).mT
+    return scores.add_(torch.where(visible, 0, -math.inf).to(scores.dtype)).softmax(-1) @ values
+
+
+class CPURMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        scale = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, scale = ctx.saved_tensors
+        upstream = upstream.contiguous()
+        # LayerNorm has a fused kernel. Told that the mean is 0, it differs only in centring the gradient.
+        centred, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(
+            upstream, x, weight.shape, torch.zeros_like(scale), scale, weight, None, (True, True, False)
+        )
+        return centred.add_((upstream @ weight)[..., None].mul_(scale).div_(len(weight))), weight_grad, None
+
+
+class CPUSquaredReLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        positive = x.relu()
+        ctx.save_for_backward(positive)
+        return positive * positive
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        (positive,) = ctx.saved_tensors
+        return torch.addcmul(upstream.new_zeros(()), upstream, positive, value=2)

@@ -9,10 +9,12 @@ from typing import Literal
 import numpy as np
 
 from raytrainer.reporting.records import RunRecord
-from raytrainer.reporting.thinning import extremes, trend
 
 COLOURS = ("#2f6fde", "#e8792b", "#1f9d74", "#b455c9", "#d6455d", "#17a2b8", "#a68a1c", "#8a6a55")
 GREY = "#9094a0"
+_AXES = {"step": "step", "tokens": "data/tokens", "time": "time/train_s"}
+_TREND_POINTS, _LEAST_TO_SMOOTH, _MOST_MARKS = 120, 100, 150
+
 MARKS = {
     "rollback": ("#d6455d", "◀"),
     "restart": (GREY, "▶"),
@@ -23,8 +25,6 @@ MARKS = {
     "grokfast": ("#1f9d74", "◆"),
     "exploit": ("#17a2b8", "◆"),
 }
-_AXES = {"step": "step", "tokens": "data/tokens", "time": "time/train_s"}
-_TREND_POINTS, _LEAST_TO_SMOOTH, _MOST_MARKS = 120, 100, 150
 
 Style = Literal["line", "faint", "dashed", "points", "ring", "dot", "cross", "star"]
 
@@ -146,3 +146,29 @@ def scale_for(curves: list[Curve]) -> Scale:
     if usual > 10 * min(float(np.median(values)) for values in series):
         return Scale(log=True)
     return Scale(ceiling=1.25 * usual) if max(map(max, series)) > 2.5 * usual else Scale()
+
+
+def extremes(values: np.ndarray, stretches: int) -> np.ndarray:
+    """The places of both ends, and of the lowest and highest value of each stretch, so no spike is lost."""
+    if len(values) <= 2 * stretches:
+        return np.arange(len(values))
+    kept = [0, len(values) - 1]
+    for part in _cut(len(values), stretches):
+        kept += [part.start + int(values[part].argmin()), part.start + int(values[part].argmax())]
+    return np.unique(kept)
+
+
+def trend(values: np.ndarray, stretches: int) -> tuple[np.ndarray, np.ndarray]:
+    """The middle place and the median of each stretch. Unlike a mean, no spike bends it."""
+    parts = _cut(len(values), min(stretches, len(values)))
+    places = np.array([(part.start + part.stop - 1) // 2 for part in parts], dtype=int)
+    return places, np.array([np.median(values[part]) for part in parts])
+
+
+def spread(count: int, most: int) -> list[int]:
+    """At most `most` places among `count`, evenly apart, the last among them."""
+    return sorted({round(place) for place in np.linspace(count - 1, 0, min(count, most))})
+
+
+def _cut(length: int, stretches: int) -> list[slice]:
+    return [slice(length * at // stretches, length * (at + 1) // stretches) for at in range(stretches)]

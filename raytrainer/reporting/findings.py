@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from raytrainer.reporting.curves import trend
 from raytrainer.reporting.records import ACTIVITIES, RunRecord
-from raytrainer.reporting.thinning import trend
-from raytrainer.reporting.words import amount, counted, duration
+from raytrainer.reporting.tables import amount, counted, duration
 
 _REAL_CHANGE = 0.01  # of a validation loss
 _SPIKE_RATIO, _SPIKE_DEVIATIONS = 1.5, 10

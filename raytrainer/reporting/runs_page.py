@@ -1,14 +1,25 @@
-"""The page of one run, or of several overlaid."""
+"""The page of one run, or of several overlaid: which charts and samples it shows."""
 
-from collections.abc import Sequence
+import base64
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 
 from raytrainer.reporting import findings, tables
-from raytrainer.reporting.charts import charts_of
-from raytrainer.reporting.curves import colour_of
+from raytrainer.reporting.curves import COLOURS, Chart, Curve, Pen, Scale, colour_of, scale_for, spread
 from raytrainer.reporting.records import RunRecord, distinct_names
 from raytrainer.reporting.rendering import render
-from raytrainer.reporting.samples import gallery
 from raytrainer.storage import Folder
+from raytrainer.training.run_dir import SAMPLES
+
+_STRETCHES, _LEAST_STRETCHES = 2000, 200
+
+_FILE = re.compile(r"step-(\d+)-([^/]+)\.(txt|wav|png)")
+_MEDIA = {"wav": "audio/wav", "png": "image/png"}
+_MOST_STEPS, _MOST_BYTES = 9, 24 * 2**20
 
 
 def runs_page(folders: Sequence[Folder]) -> bytes:
@@ -37,3 +48,124 @@ def runs_page(folders: Sequence[Folder]) -> bytes:
         differing=tables.differing_keys(runs),
         config=list(tables.shared_keys([run.config for run in runs])),
     )
+
+
+_LEARNING_RATE = Scale(from_zero=True)
+_SPEED, _MFU = Scale(from_zero=True, format=".3~s"), Scale(from_zero=True, format=".3~p")
+
+
+def charts_of(runs: Sequence[RunRecord]) -> list[Chart]:
+    stretches = max(_LEAST_STRETCHES, _STRETCHES // len(runs))
+    pens = [Pen(run, colour_of(number), stretches) for number, run in enumerate(runs)]
+    charts = _alone(pens[0]) if len(pens) == 1 else _overlaid(pens)
+    return [chart for chart in charts if chart.curves]
+
+
+def _alone(pen: Pen) -> Iterator[Chart]:
+    marks = list(pen.marks())
+    losses = [
+        *pen.noisy("train/loss", "train/loss"),
+        *pen.plain("train_eval/loss", "train_eval/loss", COLOURS[2], "dashed"),
+        *pen.plain("val/loss", "val/loss", COLOURS[1], "points"),
+    ]
+    yield Chart("Loss", losses, scale_for(losses), marks, legend=True, wide=True)
+    yield Chart("Learning rate", pen.plain("optim/lr", "optim/lr"), _LEARNING_RATE, marks)
+    norms = pen.noisy("optim/grad_norm", "norm") + pen.plain("optim/clip", "clip", COLOURS[4], "dashed")
+    yield Chart("Gradient norm", norms, scale_for(norms), marks, legend=True)
+    yield Chart("Tokens a second", pen.noisy("speed/tokens_per_s", "tokens a second"), _SPEED, marks)
+    yield Chart("MFU", pen.noisy("speed/mfu", "MFU"), _MFU, marks)
+    for title, names in _parts_of_loss(pen.run).items():
+        parts = _each([pen.plain(key, names[key], colour_of(at), "points") for at, key in enumerate(names)])
+        yield Chart(title, parts, scale_for(parts), legend=True)
+    layers = [key for key in pen.run.metrics.columns if key.startswith("grad_norm/")]
+    norms = _each([pen.smooth(key, key.partition("/")[2], colour_of(at)) for at, key in enumerate(layers)])
+    yield Chart("Gradient norm by layer", norms, Scale(log=True), legend=len(layers) <= len(COLOURS))
+
+
+def _overlaid(pens: Sequence[Pen]) -> Iterator[Chart]:
+    marks = [marks for pen in pens for marks in pen.marks(f"{pen.run.name}, ")]
+    held_out = _each([pen.plain("val/loss", style="points") for pen in pens])
+    yield Chart("Validation loss", held_out, scale_for(held_out), marks, wide=True)
+    seen = _each([pen.noisy("train/loss") for pen in pens])
+    yield Chart("Training loss", seen, scale_for(seen), marks)
+    bits = _each([pen.plain("val/bits_per_byte", style="points") for pen in pens])
+    yield Chart("Bits per byte", bits, scale_for(bits))
+    yield Chart("Learning rate", _each([pen.plain("optim/lr") for pen in pens]), _LEARNING_RATE)
+    norms = _each([pen.noisy("optim/grad_norm") for pen in pens])
+    norms += _each([pen.plain("optim/clip", f"{pen.run.name}, clip", style="dashed") for pen in pens])
+    yield Chart("Gradient norm, with the clip dashed", norms, scale_for(norms))
+    yield Chart("Tokens a second", _each([pen.noisy("speed/tokens_per_s") for pen in pens]), _SPEED)
+    yield Chart("MFU", _each([pen.noisy("speed/mfu") for pen in pens]), _MFU)
+
+
+def _parts_of_loss(run: RunRecord) -> dict[str, dict[str, str]]:
+    """The validation losses that a task or a mixture adds: by the title of a chart, each key's label."""
+    columns = run.metrics.columns
+    charts: dict[str, dict[str, str]] = defaultdict(dict)
+    for key, column in columns.items():
+        same = np.array_equal(column, columns.get("val/loss", ()), equal_nan=True)
+        if numbered := re.fullmatch(r"val/loss_([a-z]+)_(\d+)", key):
+            charts[f"Validation loss by {numbered[1]}"][key] = f"{numbered[1]} {numbered[2]}"
+        elif source := re.fullmatch(r"val/(.+)/loss", key):
+            charts["Validation loss by source"][key] = source[1]
+        elif re.fullmatch(r"val/loss_\w+", key) and not same:
+            charts["Other validation losses"][key] = key
+    return charts
+
+
+def _each(curves: list[list[Curve]]) -> list[Curve]:
+    return [curve for some in curves for curve in some]
+
+
+# A young model writes control characters, which a browser would drop or hide.
+_VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"}
+
+
+@dataclass(frozen=True)
+class GalleryItem:
+    step: int
+    name: str
+    parts: dict[str, str]
+    """By the file's ending: text as it is, and sound and pictures as data URIs."""
+
+
+@dataclass(frozen=True)
+class Gallery:
+    samples: list[GalleryItem]
+    left_out: int
+
+
+def gallery(run: RunRecord, runs: int = 1) -> Gallery:
+    """A run that shares the page with others shows only its last samples."""
+    folder = run.folder / SAMPLES
+    files: dict[tuple[int, str], dict[str, int]] = defaultdict(dict)
+    for file, size in folder.walk():
+        if (found := _FILE.fullmatch(file)) and int(found[1]) <= run.status.step:
+            files[int(found[1]), found[2]][file] = size
+    sizes = {sample: sum(parts.values()) for sample, parts in files.items()}
+    chosen = _within(sizes, _MOST_STEPS if runs == 1 else 1, _MOST_BYTES // runs)
+    samples = [
+        GalleryItem(*sample, dict(_embedded(file, folder.read(file)) for file in files[sample]))
+        for sample in chosen
+    ]
+    return Gallery(samples, len(files) - len(samples))
+
+
+def _within(sizes: dict[tuple[int, str], int], most_steps: int, most_bytes: int) -> list[tuple[int, str]]:
+    """Fewer steps until they fit, and then fewer of the last step's samples, down to one."""
+    steps = sorted({step for step, _ in sizes})
+    for count in range(most_steps, 0, -1):
+        shown = {steps[at] for at in spread(len(steps), count)}
+        chosen = sorted(sample for sample in sizes if sample[0] in shown)
+        if sum(map(sizes.__getitem__, chosen)) <= most_bytes:
+            break
+    while len(chosen) > 1 and sum(map(sizes.__getitem__, chosen)) > most_bytes:
+        chosen.pop()
+    return chosen
+
+
+def _embedded(file: str, content: bytes) -> tuple[str, str]:
+    ending = file.rpartition(".")[2]
+    if ending in _MEDIA:
+        return ending, f"data:{_MEDIA[ending]};base64,{base64.b64encode(content).decode()}"
+    return ending, content.decode(errors="replace").translate(_VISIBLE)

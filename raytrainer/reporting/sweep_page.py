@@ -7,15 +7,13 @@ from raytrainer.reporting.curves import COLOURS, GREY, Chart, Curve, Pen, Scale,
 from raytrainer.reporting.findings import Finding
 from raytrainer.reporting.records import RunRecord
 from raytrainer.reporting.rendering import render
-from raytrainer.reporting.tables import Figure, shared_keys
-from raytrainer.reporting.words import amount, counted, duration, energy
+from raytrainer.reporting.tables import Figure, amount, counted, duration, energy, shared_keys
 from raytrainer.storage import Folder
 from raytrainer.storage.formats import RUN
 from raytrainer.sweeps import population
-from raytrainer.sweeps.findings import edge_warnings
-from raytrainer.sweeps.importance import importance
-from raytrainer.sweeps.ledger import SweepState
+from raytrainer.sweeps.findings import edge_warnings, importance
 from raytrainer.sweeps.space import Interval, Options, Space, default_space, listed, parse_space, show
+from raytrainer.sweeps.state import SweepState
 from raytrainer.sweeps.table import tally
 from raytrainer.sweeps.trials import Trial, best_of, ranked
 

@@ -10,20 +10,18 @@ from fastapi import APIRouter, Depends, FastAPI, Response
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric
 
-from raytrainer.serving import responses
+from raytrainer.serving import protocol
 from raytrainer.serving.audio import audio_routes
-from raytrainer.serving.errors import add_error_handlers
-from raytrainer.serving.gate import AuthMiddleware
-from raytrainer.serving.intake import require_model
+from raytrainer.serving.completions import answer, require_model
 from raytrainer.serving.metrics import metrics_page
+from raytrainer.serving.middleware import AuthMiddleware, add_error_handlers
 from raytrainer.serving.pages import add_playground
-from raytrainer.serving.replies import answer
-from raytrainer.serving.requests import ChatRequest, CompletionRequest
+from raytrainer.serving.protocol import ChatRequest, CompletionRequest
 from raytrainer.serving.service import Service
 
 _ERRORS: dict[int | str, dict[str, Any]] = {
-    "4XX": {"model": responses.Error, "description": "The request is refused."},
-    "5XX": {"model": responses.Error, "description": "The server is full (503), or generation failed."},
+    "4XX": {"model": protocol.Error, "description": "The request is refused."},
+    "5XX": {"model": protocol.Error, "description": "The server is full (503), or generation failed."},
 }
 _MAY_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 
@@ -51,7 +49,7 @@ def create_app(
     add_playground(app, service.served.model.makes_sound)
 
     @app.get("/health")
-    async def health() -> responses.Health:
+    async def health() -> protocol.Health:
         return {"status": "ok"}
 
     @app.get("/metrics", response_class=Response, dependencies=documented_key)
@@ -66,21 +64,21 @@ def create_app(
 def _openai_routes(service: Service) -> APIRouter:
     routes = APIRouter(prefix="/v1")
 
-    @routes.post("/completions", response_model=responses.Completion, responses=_MAY_STREAM)
+    @routes.post("/completions", response_model=protocol.Completion, responses=_MAY_STREAM)
     async def completions(request: CompletionRequest) -> Response:
         return await answer(service.served, request)
 
-    @routes.post("/chat/completions", response_model=responses.ChatCompletion, responses=_MAY_STREAM)
+    @routes.post("/chat/completions", response_model=protocol.ChatCompletion, responses=_MAY_STREAM)
     async def chat_completions(request: ChatRequest) -> Response:
         """For a model whose tokenizer has a chat template."""
         return await answer(service.served, request)
 
     @routes.get("/models")
-    async def list_models() -> responses.ModelList:
+    async def list_models() -> protocol.ModelList:
         return {"object": "list", "data": [service.served.card()]}
 
     @routes.get("/models/{name:path}")
-    async def retrieve_model(name: str) -> responses.ModelCard:
+    async def retrieve_model(name: str) -> protocol.ModelCard:
         require_model(service.served, name)
         return service.served.card()
 

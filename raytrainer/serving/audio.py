@@ -10,17 +10,14 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.types import Receive, Scope, Send
 from typing_extensions import TypedDict
 
+from raytrainer.audio.io import FORMATS, Upload
+from raytrainer.audio.sound import require_decodable
 from raytrainer.errors import UserError
-from raytrainer.generation.jobs import GenerationRequest
-from raytrainer.serving.batcher import RequestGroup
-from raytrainer.serving.errors import ApiError
-from raytrainer.serving.gate import UPLOAD_PATH
-from raytrainer.serving.intake import require_model
-from raytrainer.serving.served import ServedModel
-from raytrainer.serving.service import Service
-from raytrainer.tokenizers.audio.reading import Upload
-from raytrainer.tokenizers.audio.sound import require_decodable
-from raytrainer.tokenizers.audio.writing import FORMATS
+from raytrainer.generation.request import GenerationRequest
+from raytrainer.serving.completions import require_model
+from raytrainer.serving.middleware import UPLOAD_PATH, ApiError
+from raytrainer.serving.scheduler import RequestGroup
+from raytrainer.serving.service import ServedModel, Service
 
 _MEDIA_TYPES = {ending[1:]: known.media_type for ending, known in FORMATS.items()} | {
     "npy": "application/octet-stream"

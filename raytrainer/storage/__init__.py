@@ -1,7 +1,7 @@
 """Where files live, and how a set of them is committed."""
 
 from raytrainer.storage.folder import Folder, cache_folder, is_uri, local_cache_folder, output_folder
-from raytrainer.storage.manifest import MANIFEST, Damaged, Format
+from raytrainer.storage.formats import MANIFEST, Damaged, Format
 
 __all__ = [
     "MANIFEST",

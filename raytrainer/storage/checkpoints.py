@@ -7,8 +7,7 @@ from typing import Any
 
 from raytrainer.errors import UserError
 from raytrainer.storage.folder import Folder
-from raytrainer.storage.formats import MODEL, SWEEP
-from raytrainer.storage.manifest import MANIFEST, Damaged
+from raytrainer.storage.formats import MANIFEST, MODEL, SWEEP, Damaged
 
 log = logging.getLogger(__name__)
 

@@ -3,17 +3,22 @@
 import contextlib
 import json
 import os
+import socket
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, BinaryIO
 
 from raytrainer.errors import UserError
 
 PARTIAL = ".partial"
 """The suffix of a file that is being written."""
+
+# Named, not imported: both build on this module, and the remote one is slow to load.
+_LOCAL, _REMOTE = "raytrainer.storage.local:LocalFolder", "raytrainer.storage.remote:RemoteFolder"
 _SHARED_CACHE: "ContextVar[Folder | None]" = ContextVar("shared_cache", default=None)
 
 
@@ -30,12 +35,8 @@ class Folder(ABC):
     def at(location: str | os.PathLike[str]) -> "Folder":
         """A path, or an s3:// or gs:// URI."""
         if is_uri(location):
-            from raytrainer.storage.remote import RemoteFolder
-
-            return RemoteFolder.parse(str(location))
-        from raytrainer.storage.local import LocalFolder
-
-        return LocalFolder(Path(os.path.normpath(Path(location).expanduser().absolute())))
+            return resolve_name(_REMOTE).parse(str(location))
+        return resolve_name(_LOCAL)(Path(os.path.normpath(Path(location).expanduser().absolute())))
 
     @staticmethod
     def locate(file: str | os.PathLike[str]) -> tuple["Folder", str]:
@@ -188,3 +189,34 @@ def local_cache_folder() -> Folder:
     if (chosen := os.environ.get("RAYTRAINER_CACHE")) and not is_uri(chosen):
         return Folder.at(chosen)
     return Folder.at(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "raytrainer"
+
+
+def write_file(file: str | os.PathLike[str], content: bytes) -> None:
+    folder, name = Folder.locate(file)
+    try:
+        folder.write(name, content)
+    except OSError as error:
+        raise UserError(f"cannot write {file} ({error.strerror}); choose another place") from None
+
+
+def local_file(file: str | os.PathLike[str]) -> Path:
+    """A path as it was given, or the local copy of what a URI names."""
+    if not is_uri(file):
+        return Path(file).expanduser()
+    folder, name = Folder.locate(file)
+    if not folder.has(name):
+        raise UserError(f"{file} does not exist; check the URI")
+    return folder.local_copy(name)
+
+
+Probe = tuple[Folder, str]
+"""A folder, and the name of something in it."""
+
+
+def require_visible(probes: Iterable[Probe]) -> None:
+    for folder, name in probes:
+        if not folder.has(name):
+            raise UserError(
+                f"the node {socket.gethostname()} cannot see {folder}; "
+                "put it in a bucket, or on a file system that all nodes mount"
+            )

@@ -15,10 +15,9 @@ from typing import Any, BinaryIO, Self, cast
 import pyarrow as pa
 
 from raytrainer.errors import UserError
-from raytrainer.storage import growing
+from raytrainer.storage.append_log import PARTS, SUFFIXES, AppendLog, append_log
 from raytrainer.storage.bucket import Bucket, Entry, open_bucket
 from raytrainer.storage.folder import PARTIAL, Folder, local_cache_folder
-from raytrainer.storage.growing import AppendLog, append_log
 from raytrainer.storage.lease import check_leases, is_leased, lease
 
 _MOST_AHEAD = 2**23
@@ -68,7 +67,7 @@ class RemoteFolder(Folder):
         return self._grown(name) is not None or self.bucket.entry(self._key(name)) is not None
 
     def names(self) -> list[str]:
-        names = {entry.name.removesuffix(growing.PARTS) for entry in self.bucket.list(self.key)}
+        names = {entry.name.removesuffix(PARTS) for entry in self.bucket.list(self.key)}
         return sorted(name for name in names if not name.endswith(PARTIAL))
 
     def walk(self) -> Iterator[tuple[str, int]]:
@@ -115,10 +114,10 @@ class RemoteFolder(Folder):
     def write(self, name: str, content: bytes) -> None:
         self.bucket.put(self._key(name), content, self._check(name))
         if self._grown(name):
-            self.bucket.delete(self._key(name) + growing.PARTS, self._check(name))
+            self.bucket.delete(self._key(name) + PARTS, self._check(name))
 
     def append(self, name: str, line: str) -> None:
-        assert name.endswith(growing.SUFFIXES)
+        assert name.endswith(SUFFIXES)
         append_log(self.bucket, self._key(name)).append(line)
 
     def sync(self, name: str) -> None:
@@ -140,7 +139,7 @@ class RemoteFolder(Folder):
 
     def remove(self, name: str) -> None:
         if self._grown(name):
-            self.bucket.delete(self._key(name) + growing.PARTS, self._check(name))
+            self.bucket.delete(self._key(name) + PARTS, self._check(name))
         self.bucket.delete(self._key(name), self._check(name))
 
     def lock(self, name: str, wait_s: float) -> contextlib.AbstractContextManager[None]:
@@ -159,7 +158,7 @@ class RemoteFolder(Folder):
 
     def _grown(self, name: str) -> AppendLog | None:
         """The file, if lines have been appended that its plain object lacks."""
-        if name.endswith(growing.SUFFIXES) and (file := append_log(self.bucket, self._key(name))).has_parts():
+        if name.endswith(SUFFIXES) and (file := append_log(self.bucket, self._key(name))).has_parts():
             return file
         return None
 

@@ -1,7 +1,10 @@
 """What a sweep found: the ranking, which keys mattered, and what to distrust."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from raytrainer.config import Config
 from raytrainer.config.schema import key_types
@@ -9,13 +12,14 @@ from raytrainer.config.values import convert
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.sweeps import population
-from raytrainer.sweeps.importance import importance
 from raytrainer.sweeps.space import Interval, Options, Space, Values, show
 from raytrainer.sweeps.sweep import Sweep
 from raytrainer.sweeps.trials import Trial, best_of, ranked
-from raytrainer.training.journal import METRICS, lines_backwards
+from raytrainer.training.run_logger import METRICS, lines_backwards
 
 _EDGE = 0.1  # of a range
+
+_LEAST_TRIALS, _MOST_TRIALS, _DRAWS = 6, 300, 1000
 
 
 @dataclass(frozen=True)
@@ -95,3 +99,50 @@ def _can_pass(key: str, dimension: Interval | Options, value: float, side: str) 
     except UserError:
         return False
     return key != "run.seed"
+
+
+def importance(space: Space, trials: Sequence[Trial]) -> dict[str, float]:
+    """Shares of 1, the largest first."""
+    gaps = _gaps([trial for trial in trials if trial.values.keys() == space.keys()][:_MOST_TRIALS], trials)
+    needed = max(_LEAST_TRIALS, 2 * len(space) + 1)  # with fewer, any key could explain the losses
+    if len(gaps) < needed or len(space) < 2 or len({gap for _, gap in gaps}) < 2:
+        return {}
+    from sklearn.gaussian_process import GaussianProcessRegressor, kernels  # slow to import
+
+    def features(columns: dict[str, list]) -> np.ndarray:
+        return np.hstack([_encoded(space[key], columns[key]) for key in space])
+
+    tried = features({key: [trial.values[key] for trial, _ in gaps] for key in space})
+    smooth = kernels.Matern(np.ones(tried.shape[1]), (0.2, 100), nu=2.5)
+    kernel = kernels.ConstantKernel(1, (0.1, 10)) * smooth + kernels.WhiteKernel(0.01, (1e-4, 1))
+    model = GaussianProcessRegressor(kernel, normalize_y=True, n_restarts_optimizer=2, random_state=0)
+    with warnings.catch_warnings(action="ignore"):  # an idle key's length scale ends at its bound
+        model.fit(tried, [gap for _, gap in gaps])
+
+    random = np.random.default_rng(0)
+    first, second = (
+        {key: list(map(space[key].at, random.random(_DRAWS))) for key in space} for _ in range(2)
+    )
+    before = model.predict(features(first))
+    effects = {
+        key: np.mean((model.predict(features(first | {key: second[key]})) - before) ** 2) for key in space
+    }
+    total = sum(effects.values()) or 1
+    return {key: float(effects[key] / total) for key in sorted(space, key=lambda key: -effects[key])}
+
+
+def _gaps(chosen: Sequence[Trial], trials: Sequence[Trial]) -> list[tuple[Trial, float]]:
+    """How far each trial was behind the best at its last check. A diverged one is as far as any."""
+    best, gaps = best_of(trials), []
+    for trial in chosen:
+        if best and best.loss is not None and trial.loss is not None:
+            then = best.loss if trial.state == "finished" else best.losses[: len(trial.losses)][-1]
+            gaps.append((trial, min(trial.loss - then, abs(then))))  # capped, as it may be about to diverge
+    worst = max((gap for _, gap in gaps), default=0)
+    return gaps + [(trial, worst) for trial in chosen if trial.state == "diverged"]
+
+
+def _encoded(dimension: Interval | Options, values: list) -> np.ndarray:
+    if isinstance(dimension, Interval):
+        return np.array([[dimension.place(value)] for value in values])
+    return np.array([[value == option for option in dimension.values] for value in values], dtype=float)

@@ -13,8 +13,8 @@ from raytrainer.storage import MANIFEST, Folder
 from raytrainer.storage.checkpoints import CHECKPOINTS, committed
 from raytrainer.sweeps.space import Interval, Options, Space, Values
 from raytrainer.sweeps.trials import Round, Trial, ranked
-from raytrainer.training.journal import METRICS
-from raytrainer.training.progress import needed_checkpoints
+from raytrainer.training.run_logger import METRICS
+from raytrainer.training.state import needed_checkpoints
 
 _REPLACED_SHARE = 0.25
 _RESAMPLED_SHARE = 0.25

@@ -8,14 +8,14 @@ from raytrainer.config import Config
 from raytrainer.errors import UserError
 from raytrainer.storage.formats import RUN
 from raytrainer.sweeps import population
-from raytrainer.sweeps.design import SweepPlan, with_lasting_data
-from raytrainer.sweeps.ledger import BEST, SweepState
-from raytrainer.sweeps.legs import Outcome, TrialSegment, new_state
+from raytrainer.sweeps.plan import SweepPlan, with_lasting_data
+from raytrainer.sweeps.segments import Outcome, TrialSegment, new_state
 from raytrainer.sweeps.space import listed
+from raytrainer.sweeps.state import BEST, SweepState
 from raytrainer.sweeps.trials import Trial, best_of, trial_name
-from raytrainer.training.job import TrainSpec
-from raytrainer.training.journal import RunLogger
-from raytrainer.training.run_folder import CONFIG
+from raytrainer.training.run_dir import CONFIG
+from raytrainer.training.run_logger import RunLogger
+from raytrainer.training.spec import TrainSpec
 
 # Why a leg was halted, as the state of its run gives it.
 PRUNED, STOPPED = "ASHA", "the stop of its sweep"

@@ -12,7 +12,7 @@ from rich.text import Text
 from raytrainer.sweeps.space import show
 from raytrainer.sweeps.sweep import Sweep
 from raytrainer.sweeps.trials import Trial, ranked
-from raytrainer.training.journal import METRICS, lines_backwards
+from raytrainer.training.run_logger import METRICS, lines_backwards
 
 _BELOW_THE_TABLE = 5  # lines of the terminal that are not rows of trials
 

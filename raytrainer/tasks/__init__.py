@@ -1,7 +1,7 @@
 """What differs between kinds of model: how a window becomes a batch, the model's ends, the metrics."""
 
-from importlib import import_module
 from importlib.metadata import entry_points
+from pkgutil import resolve_name
 
 from raytrainer.config import Config
 from raytrainer.errors import UserError, did_you_mean
@@ -12,8 +12,8 @@ __all__ = ["Task", "make_task", "register_task", "registered_tasks", "task_class
 
 _BUILT_IN = {
     "text": "raytrainer.tasks.text:TextTask",
-    "music": "raytrainer.tasks.music:MusicTask",
-    "fine": "raytrainer.tasks.fine.task:FineTask",
+    "music": "raytrainer.audio.music:MusicTask",
+    "fine": "raytrainer.audio.coarse_to_fine.task:FineTask",
     "wave": "raytrainer.tasks.wave:WaveTask",
 }
 _registered: dict[str, type[Task]] = {}
@@ -38,8 +38,7 @@ def task_class(name: str) -> type[Task]:
     if name in _registered:
         return _registered[name]
     if name in _BUILT_IN:
-        module, attribute = _BUILT_IN[name].split(":")
-        return getattr(import_module(module), attribute)
+        return resolve_name(_BUILT_IN[name])
     declared = entry_points(group="raytrainer.tasks")
     if name not in declared.names:
         hint = did_you_mean(name, [*_BUILT_IN, *_registered, *declared.names])

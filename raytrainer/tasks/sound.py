@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from raytrainer.tasks.base import Task
-from raytrainer.tasks.prompts import Prompt, Token
+from raytrainer.tasks.base import Prompt, Task, Token
 
 if TYPE_CHECKING:  # so that text never waits for an audio library
-    from raytrainer.tokenizers.audio.codec import Codec
-    from raytrainer.tokenizers.audio.reading import AudioSource
-    from raytrainer.tokenizers.audio.sound import Sound
+    from raytrainer.audio.io import AudioSource
+    from raytrainer.audio.sound import Sound
+    from raytrainer.tokenizers.codec import Codec
 
 
 @dataclass(frozen=True)

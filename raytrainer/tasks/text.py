@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from raytrainer.data.corpus import SCORED, Corpus
-from raytrainer.data.randomness import KeyedRNG
-from raytrainer.data.windows import Dataset, Examples, TokenDataset
-from raytrainer.model.ends import Batch
-from raytrainer.model.losses import IGNORE
-from raytrainer.model.transformer import Transformer
-from raytrainer.tasks.base import Task
-from raytrainer.tasks.prompts import Prompt, Token
+from raytrainer.data.dataset import Dataset, Examples, TokenDataset
+from raytrainer.data.rng import KeyedRNG
+from raytrainer.model.loss import IGNORE
+from raytrainer.model.transformer import Batch, Transformer
+from raytrainer.tasks.base import Prompt, Task, Token
 from raytrainer.tokenizers.text import TextTokenizer
 
 

@@ -2,8 +2,10 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import ClassVar, Self
+
+import numpy as np
 
 
 class Tokenizer(ABC):
@@ -23,6 +25,10 @@ class Tokenizer(ABC):
     @classmethod
     @abstractmethod
     def from_files(cls, files: Mapping[str, bytes]) -> Self: ...
+
+    def random_streams(self, count: int, draw: Callable[[int, int], np.ndarray]) -> dict[str, np.ndarray]:
+        """About `count` random tokens by stream. `draw(size, below)` gives random whole numbers."""
+        return {"tokens": draw(count, self.vocab_size)}
 
     def fingerprint(self) -> str:
         """Equal for two tokenizers that give the same ids."""

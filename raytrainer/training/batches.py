@@ -6,12 +6,13 @@ import time
 import numpy as np
 import torch
 
-from raytrainer.data.feed import DataLoader
-from raytrainer.data.randomness import KeyedRNG
-from raytrainer.model.ends import Batch
-from raytrainer.training.job import TrainSpec
-from raytrainer.training.progress import TrainerState
-from raytrainer.training.scoring import micro_batch_size, to_device
+from raytrainer.config.defaults import micro_batch_size
+from raytrainer.data.loader import DataLoader
+from raytrainer.data.rng import KeyedRNG
+from raytrainer.model.devices import to_device
+from raytrainer.model.transformer import Batch
+from raytrainer.training.spec import TrainSpec
+from raytrainer.training.state import TrainerState
 
 
 class MicroBatches:

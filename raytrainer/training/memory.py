@@ -9,15 +9,15 @@ from pathlib import Path
 import torch
 
 from raytrainer.config import Config
+from raytrainer.config.defaults import micro_batch_size
+from raytrainer.distributed.world import World
 from raytrainer.errors import RunFailed
 from raytrainer.model.architecture import Architecture
-from raytrainer.model.cpu_kernels import LONGEST_PLAIN_ATTENTION
-from raytrainer.model.lazy import PIECE_VALUES
-from raytrainer.model.losses import CHUNK_LOGITS
+from raytrainer.model.kernels import LONGEST_PLAIN_ATTENTION
+from raytrainer.model.loss import CHUNK_LOGITS
+from raytrainer.model.tensors import PIECE_VALUES
 from raytrainer.model.transformer import Transformer
-from raytrainer.training.scoring import micro_batch_size
-from raytrainer.training.whole_matrices import TURN_VALUES
-from raytrainer.training.world import World
+from raytrainer.optim.muon import TURN_VALUES
 
 _SAYS_OUT_OF_MEMORY = re.compile(
     "out of memory|can't allocate memory|not enough memory|ALLOC_FAILED|std::bad_alloc", re.IGNORECASE

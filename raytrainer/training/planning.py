@@ -1,6 +1,7 @@
 """Everything that can be checked about a run before any worker starts."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -11,22 +12,77 @@ from raytrainer.config.changes import allows, change_refused, inherit, refuse_ch
 from raytrainer.config.data import SOURCE_KEYS
 from raytrainer.config.schema import LENGTH_KEYS
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.mixture import describe_change
-from raytrainer.data.preparation import Mapper, Preparation
-from raytrainer.data.sources import is_gone, open_data
+from raytrainer.data.mixture import describe_change, open_data
+from raytrainer.data.prepare.base import Mapper, Preparation
+from raytrainer.data.sources import is_gone
 from raytrainer.errors import UserError
-from raytrainer.model.stored import read_tokenizer
+from raytrainer.model.io import StoredModel, read_tokenizer
+from raytrainer.optim.schedule import Schedule
 from raytrainer.storage import Folder
+from raytrainer.storage.checkpoints import checkpoint_name
 from raytrainer.storage.formats import DATA, MODEL
 from raytrainer.tasks import Task, task_class
 from raytrainer.tokenizers.base import Tokenizer
-from raytrainer.training.job import TrainSpec, too_short
-from raytrainer.training.resets import StateReset
-from raytrainer.training.run_folder import RunState
-from raytrainer.training.schedule import Schedule
+from raytrainer.training.checkpoint import find_anchor
+from raytrainer.training.guards import GuardState
+from raytrainer.training.run_dir import RunState
+from raytrainer.training.run_logger import METRICS, RunLogger
+from raytrainer.training.spec import TrainSpec, too_short
+from raytrainer.training.state import TrainerState
 from raytrainer.training.warm_start import fitting_weights, read_source
 
 _RESCORING = ("eval.windows", "eval.weighted", "data.within_documents")
+
+_DONE = {
+    "divergence": "went back to the last healthy checkpoint, since the run had diverged",
+    "optimizer": "reset the optimizer",
+    "schedule": "reset the schedule",
+    "data": "forgot the best loss, since the data has changed",
+    "windows": "forgot the best loss, since other windows are scored",
+    "batch": "kept the place in the epoch, whose rest the new batch size orders anew",
+}
+
+
+@dataclass(frozen=True)
+class StateReset:
+    checkpoint: Folder
+    parts: Sequence[str]
+    """Keys of `_DONE`."""
+    batch_ratio: float
+    """The old batch size over the new."""
+
+    def apply(self, logger: RunLogger) -> None:
+        parts, run = set(self.parts), logger.folder
+        manifest = MODEL.read_committed(self.checkpoint)
+        progress, guards = TrainerState(**manifest["progress"]), GuardState.from_json(manifest["guards"])
+        source = self.checkpoint
+        if "divergence" in parts:
+            source = find_anchor(run, progress.anchor) or source
+            manifest = MODEL.read_committed(source)
+            then = TrainerState(**manifest["progress"])
+            progress.step, progress.batch, progress.tokens = then.step, then.batch, then.tokens
+            guards = GuardState().with_windows_of(GuardState.from_json(manifest["guards"]))
+        stored = StoredModel.read(source, optimizer="optimizer" not in parts, lazy=True)
+        progress.timeline += 1
+        progress.batch = math.ceil(progress.batch * self.batch_ratio)
+        if parts & {"optimizer", "data", "batch"}:
+            guards = guards.with_windows_of(GuardState())
+        if parts & {"schedule", "data", "windows"}:  # the best so far no longer competes, but is not lost
+            progress.kept += [mark["checkpoint"] for mark in (progress.best, progress.best_train) if mark]
+            progress.best = progress.best_train = None
+        if "schedule" in parts:
+            progress.step = progress.batch = progress.tokens = 0
+            guards = GuardState().with_windows_of(guards)
+            guards.grokfast.since = None
+            if run.has(METRICS):
+                run.write(f"metrics-before-t{progress.timeline}.jsonl", run.read(METRICS))
+        progress.anchor, progress.next_anchor = checkpoint_name(progress.step, progress.timeline), None
+        dataclasses.replace(stored, step=progress.step).write(
+            source.parent / progress.anchor,
+            progress=dataclasses.asdict(progress),
+            guards=dataclasses.asdict(guards),
+        )
+        logger.event("reset", "; ".join(_DONE[part] for part in self.parts), progress.step)
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,12 @@ from torch import Tensor
 
 from raytrainer.config import Config
 from raytrainer.config.model import InitConfig
+from raytrainer.convert.loading import read_model
+from raytrainer.convert.weights import VOCABULARY_TABLES
 from raytrainer.errors import UserError
-from raytrainer.model.exchange.layout import VOCABULARY_TABLES
-from raytrainer.model.lazy import LazyTensors, Shapes
-from raytrainer.model.rows import local
-from raytrainer.model.sources import read_model
-from raytrainer.model.stored import StoredModel
-from raytrainer.training.run import TrainModule
+from raytrainer.model.io import StoredModel
+from raytrainer.model.tensors import LazyTensors, Shapes, local
+from raytrainer.training.train_module import TrainModule
 
 _POSITIONS = "positions.weight"
 

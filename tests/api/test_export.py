@@ -6,11 +6,11 @@ import torch
 
 import raytrainer
 from raytrainer.cli import main
+from raytrainer.convert.loading import read_model
 from raytrainer.errors import UserError
-from raytrainer.model.sources import read_model
 from raytrainer.storage import Folder
 from raytrainer.tokenizers.text import ByteTokenizer
-from tests.model.exchange.support import assert_same_weights, tiny_stored
+from tests.convert.support import assert_same_weights, tiny_stored
 from tests.storage.hub_server import READER, WRITER, Repo, stand_in_hub
 
 

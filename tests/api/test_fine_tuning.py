@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import raytrainer
+from raytrainer.convert.hf import write_hf
+from raytrainer.convert.loading import read_model
 from raytrainer.errors import UserError
-from raytrainer.model.exchange.hf_export import write_hf
-from raytrainer.model.sources import read_model
 from raytrainer.storage import Folder
-from tests.model.exchange.support import tiny_bpe, tiny_stored
-from tests.model.exchange.their_gpt import TheirGPT
+from tests.convert.support import tiny_bpe, tiny_stored
+from tests.convert.their_gpt import TheirGPT
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import pytest
 
 import raytrainer
 from raytrainer import UserError
-from raytrainer.model.sources import read_model
+from raytrainer.convert.loading import read_model
 from raytrainer.storage import Folder
-from raytrainer.training.run_folder import command_lock, default_name
+from raytrainer.training.run_dir import command_lock, default_name
 from tests.support import assert_same_run, events, json_lines, made_up_text, series
 
 

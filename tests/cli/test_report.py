@@ -8,7 +8,7 @@ import pytest
 import raytrainer
 from raytrainer import main
 from raytrainer.storage import Folder
-from raytrainer.training.run_folder import command_lock
+from raytrainer.training.run_dir import command_lock
 from tests.reporting.support import plain_run, rewritten
 
 

@@ -1,10 +1,10 @@
 import pytest
+from tests.tokenizers.audio.test_snac import saved
 
 from raytrainer import main, prepare, round_trip
-from raytrainer.tokenizers.audio.reading import read_audio
+from raytrainer.audio.io import read_audio
 from tests.generation.models import write_tiny
 from tests.music import music_run, prepared_songs, songs, write_song
-from tests.tokenizers.audio.test_snac import saved
 
 
 def test_a_stored_codec_keeps_the_length_and_the_sound(tmp_path, capsys):

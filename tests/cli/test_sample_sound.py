@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from raytrainer import UserError, load, main
+from raytrainer.audio.io import read_audio
 from raytrainer.storage import Folder
-from raytrainer.tokenizers.audio.reading import read_audio
 from tests.generation.models import write_tiny
 from tests.music import music_run, write_song
 from tests.pairs import made_up_tracks, tiny_fine, write_folders

@@ -9,16 +9,16 @@ import ray
 
 import raytrainer
 from raytrainer.cluster.resources import size_request
-from raytrainer.cluster.supervisor import Heartbeat
-from raytrainer.cluster.watchdog import Watchdog
-from raytrainer.config.run import RunConfig
-from raytrainer.data import survey
+from raytrainer.cluster.train.channel import Heartbeat
+from raytrainer.cluster.train.monitor import Watchdog
+from raytrainer.config.train import RunConfig
+from raytrainer.data.prepare import scan
 from tests.cluster.support import config_file, running
 from tests.support import events, made_up_text, wait_for
 
 
 def test_ray_data_prepares_the_same_files_as_one_process(ray_cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "SHARD_BYTES", 3000)
+    monkeypatch.setattr(scan, "SHARD_BYTES", 3000)
     (tmp_path / "in").mkdir()
     for seed in range(8):
         (tmp_path / "in" / f"{seed}.txt").write_text(made_up_text(2000, seed))

@@ -1,11 +1,11 @@
 import pytest
 
 from raytrainer import UserError, load_config
-from raytrainer.cluster.groups import WorkerGroups
-from raytrainer.cluster.regrouping import SETTLING_S, Regrouping
 from raytrainer.cluster.resources import size_request
-from raytrainer.cluster.supervisor import Commands, Heartbeat, Supervisor
-from raytrainer.config.run import RunConfig
+from raytrainer.cluster.train.channel import Commands, Heartbeat
+from raytrainer.cluster.train.monitor import SETTLING_S, Regrouping, WorkerGroups
+from raytrainer.cluster.train.supervisor import Supervisor
+from raytrainer.config.train import RunConfig
 
 GPU_NODE = {"CPU": 8, "GPU": 1}
 

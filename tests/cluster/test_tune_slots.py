@@ -1,8 +1,8 @@
 import pytest
 
 from raytrainer import UserError
-from raytrainer.cluster.tune_slots import size_slots
-from raytrainer.config.run import RunConfig
+from raytrainer.cluster.resources import size_slots
+from raytrainer.config.train import RunConfig
 
 LAPTOP, SERVER, GPUS = [{"CPU": 2}], [{"CPU": 16}], [{"CPU": 2, "GPU": 2}]
 

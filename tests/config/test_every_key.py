@@ -21,8 +21,8 @@ import raytrainer
 from raytrainer.cluster.resources import size_request
 from raytrainer.config.schema import flatten, key_types
 from raytrainer.model.transformer import Transformer
+from raytrainer.optim.schedule import Schedule
 from raytrainer.training.guards import Guards
-from raytrainer.training.schedule import Schedule
 from tests.conftest import ROOT
 from tests.music import tiny_music
 from tests.pairs import made_up_tracks, tiny_fine, write_folders
@@ -47,7 +47,7 @@ def inputs():
     Path(RECORDS).write_text("".join(json.dumps(record) + "\n" for record in records))
     write_folders(Path(PAIRS))
     write_folders(HOME / "short", made_up_tracks([2, 2, 2]))  # so short that two ratios fit
-    with mock.patch("raytrainer.training.hardware.peak_flops", return_value=1e9), mock.patch("os.fsync"):
+    with mock.patch("raytrainer.model.devices.peak_flops", return_value=1e9), mock.patch("os.fsync"):
         raytrainer.train(text_config(EARLIER, CLASSIC))
         yield
 
@@ -118,7 +118,7 @@ def requested(values):
 
 
 def energy(values):
-    with mock.patch("raytrainer.training.energy.time") as clock:
+    with mock.patch("raytrainer.training.callbacks.speed.time") as clock:
         clock.monotonic.side_effect = range(1000)
         return raytrainer.train(text_config(tempfile.mkdtemp(dir=HOME), values)).kwh
 
@@ -138,10 +138,10 @@ def told_to_ray(values):
 def trials_at_once(values):
     """What a sweep on eight cores announces before it asks anything of Ray."""
     with (
-        mock.patch("raytrainer.cluster.tuner.RayTuner._start"),
-        mock.patch("raytrainer.cluster.tuner.nodes", **{"all_resources.return_value": [{"CPU": 8}]}),
+        mock.patch("raytrainer.cluster.tune.tuner.RayTuner._start"),
+        mock.patch("raytrainer.cluster.tune.tuner.nodes", **{"all_resources.return_value": [{"CPU": 8}]}),
         mock.patch("ray.init", side_effect=InterruptedError),
-        mock.patch("raytrainer.cluster.tuner._this_node", side_effect=InterruptedError),
+        mock.patch("raytrainer.cluster.tune.tuner._this_node", side_effect=InterruptedError),
         contextlib.redirect_stderr(io.StringIO()) as said,
         pytest.raises(InterruptedError),
     ):

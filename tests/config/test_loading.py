@@ -7,9 +7,8 @@ import pytest
 from raytrainer import Config, UserError, load_config
 from raytrainer.config import preset_names, resolve_defaults
 from raytrainer.config.changes import inherit
-from raytrainer.config.help import section_help
 from raytrainer.config.model import ModelConfig
-from raytrainer.config.schema import key_types, section_types
+from raytrainer.config.schema import key_types, section_help, section_types
 
 
 def from_yaml(tmp_path, text, encoding="utf-8"):

@@ -1,13 +1,13 @@
 import pytest
 
-from raytrainer.data import survey
+from raytrainer.data.prepare import scan
 from raytrainer.data.readers import streams
 
 
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr(streams, "BLOCK", 100)
-    monkeypatch.setattr(survey, "SHARD_BYTES", 1000)
+    monkeypatch.setattr(scan, "SHARD_BYTES", 1000)
 
 
 @pytest.fixture

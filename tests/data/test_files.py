@@ -5,7 +5,8 @@ import pytest
 from raytrainer import UserError, load_config, prepare
 from raytrainer.config.data import DataConfig
 from raytrainer.data.files import find_files
-from raytrainer.data.sources import open_data, plan_preparation
+from raytrainer.data.mixture import open_data
+from raytrainer.data.sources import plan_preparation
 from raytrainer.storage import Folder
 from tests.data.readers.test_formats import PLAIN, RECORDS
 from tests.data.support import stored_files, write
@@ -54,7 +55,7 @@ def test_an_object_store_gives_the_files_that_a_disk_gives(s3, tmp_path, small_p
     files = {name: (RECORDS | PLAIN)[name] for name in names}
     for name, content in files.items():
         Folder.at(s3).write(f"in/{name}", content)
-    monkeypatch.setattr("raytrainer.data.survey.SHARD_BYTES", 2500)
+    monkeypatch.setattr("raytrainer.data.prepare.scan.SHARD_BYTES", 2500)
     local = prepare(write(tmp_path / "in", files), tmp_path / "out", workers=0)
     assert stored_files(prepare(f"{s3}/in", f"{s3}/out", workers=0).folder) == stored_files(local.folder)
 

@@ -7,9 +7,9 @@ import pytest
 from raytrainer import UserError, evaluate, export, load_config, prepare, resume, train
 from raytrainer.config import Config
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.mixed_order import batch_sampler_for
+from raytrainer.data.sampler import batch_sampler_for
 from raytrainer.storage import Folder
-from raytrainer.training.run_folder import read_config
+from raytrainer.training.run_dir import read_config
 from tests.support import TINY, assert_same_run, json_lines, made_up_text, series
 from tests.training.support import spec_of, train_here, train_on_gloo
 

@@ -9,8 +9,9 @@ import pytest
 
 from raytrainer import UserError, prepare
 from raytrainer.config.data import DataConfig
-from raytrainer.data import survey
-from raytrainer.data.sources import open_data, plan_preparation
+from raytrainer.data.mixture import open_data
+from raytrainer.data.prepare import scan
+from raytrainer.data.sources import plan_preparation
 from raytrainer.storage import Folder
 from tests.data.support import stored_files, write
 from tests.music import prepared_songs, songs
@@ -30,7 +31,7 @@ main(["prepare", sys.argv[1], "--out", sys.argv[2], "--run.workers", "0"])
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
-    monkeypatch.setattr(survey, "SHARD_BYTES", 1000)
+    monkeypatch.setattr(scan, "SHARD_BYTES", 1000)
 
 
 def interrupted(plan, folder, tasks):

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from raytrainer.data.dataset import TokenStream
 from raytrainer.data.shards import write_shard
-from raytrainer.data.stream import TokenStream
 from raytrainer.storage import Damaged, Folder
 
 

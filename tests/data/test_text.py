@@ -4,8 +4,8 @@ import pytest
 from raytrainer import UserError, prepare
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.sources import open_data
-from raytrainer.data.windows import TokenDataset
+from raytrainer.data.dataset import TokenDataset
+from raytrainer.data.mixture import open_data
 from tests.data.support import texts, tokens, write
 from tests.support import made_up_text
 

@@ -3,7 +3,7 @@
 import torch
 
 from raytrainer.config import Config, resolve_defaults
-from raytrainer.model.stored import StoredModel
+from raytrainer.model.io import StoredModel
 from raytrainer.storage import Folder
 from raytrainer.tasks import make_task
 from raytrainer.tokenizers.text import ByteTokenizer

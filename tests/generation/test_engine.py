@@ -4,12 +4,11 @@ import pytest
 import torch
 from torch import nn
 
-from raytrainer.generation.engine import Engine
-from raytrainer.generation.jobs import GenerationRequest
-from raytrainer.generation.reference import run_uncached
+from raytrainer.generation.engine import Engine, run_uncached
+from raytrainer.generation.request import GenerationRequest
 from raytrainer.generation.sampling import BrokenLogits, Sampler
 from raytrainer.model.transformer import Transformer
-from raytrainer.tasks.prompts import Prompt
+from raytrainer.tasks.base import Prompt
 from tests.generation.models import VARIANTS, randomize, tiny_model, tiny_task
 
 

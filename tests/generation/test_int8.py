@@ -5,10 +5,10 @@ from torch import nn
 import raytrainer
 from raytrainer.generation.engine import Engine
 from raytrainer.generation.int8 import Int8Linear, quantize
-from raytrainer.generation.jobs import GenerationRequest
-from raytrainer.generation.loaded import Model
+from raytrainer.generation.model import Model
+from raytrainer.generation.request import GenerationRequest
 from raytrainer.generation.sampling import Sampler
-from raytrainer.tasks.prompts import Prompt
+from raytrainer.tasks.base import Prompt
 from tests.generation.models import VARIANTS, tiny_model, tiny_stored
 
 pytestmark = pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="needs an x86 CPU")

@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from raytrainer.generation.request import TextRequest
 from raytrainer.generation.sampling import Sampler
-from raytrainer.generation.text import TextRequest
-from raytrainer.tasks.prompts import Prompt
+from raytrainer.tasks.base import Prompt
 from raytrainer.tokenizers.text import ByteTokenizer
 
 

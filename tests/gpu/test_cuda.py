@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import raytrainer
-from raytrainer.training.world import World
+from raytrainer.distributed.world import World
 from tests.support import json_lines, series
 from tests.training.support import on_nccl, spec_of, started, traced, train_in
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from raytrainer.model import cpu_kernels
+from raytrainer.model import kernels
 
 
 def assert_alike(ours, plain, *shapes, dtype=torch.float32, **tolerance):
@@ -18,7 +18,7 @@ def assert_alike(ours, plain, *shapes, dtype=torch.float32, **tolerance):
 
 def test_rms_norm_equals_torchs_also_on_a_slice():
     assert_alike(
-        lambda x, weight: cpu_kernels.CPURMSNorm.apply(x[:, :, 1:], weight, 0.1).transpose(1, 2),
+        lambda x, weight: kernels.CPURMSNorm.apply(x[:, :, 1:], weight, 0.1).transpose(1, 2),
         lambda x, weight: F.rms_norm(x[:, :, 1:], (8,), weight, 0.1).transpose(1, 2),
         (2, 5, 3, 8),
         (8,),
@@ -26,7 +26,7 @@ def test_rms_norm_equals_torchs_also_on_a_slice():
 
 
 def test_squared_relu_equals_the_plain_one():
-    assert_alike(cpu_kernels.CPUSquaredReLU.apply, lambda x: x.relu().square(), (4, 9))
+    assert_alike(kernels.CPUSquaredReLU.apply, lambda x: x.relu().square(), (4, 9))
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -34,7 +34,7 @@ def test_squared_relu_equals_the_plain_one():
 def test_attention_equals_torchs(kv_heads, masked):
     visible = torch.ones(2, 1, 6, 6).tril().triu(-2).bool() if masked else None
     assert_alike(
-        lambda *qkv: cpu_kernels.matmul_attention(*qkv, visible),
+        lambda *qkv: kernels.matmul_attention(*qkv, visible),
         lambda *qkv: F.scaled_dot_product_attention(*qkv, visible, is_causal=not masked, enable_gqa=True),
         (2, 4, 6, 8),
         *[(2, kv_heads, 6, 8)] * 2,

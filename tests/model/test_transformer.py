@@ -5,9 +5,8 @@ import torch
 
 from raytrainer import load_config
 from raytrainer.model.architecture import Architecture
-from raytrainer.model.dropout import dropout
-from raytrainer.model.past import FullSequenceContext
-from raytrainer.model.transformer import Transformer
+from raytrainer.model.attention import FullSequenceContext
+from raytrainer.model.transformer import Transformer, dropout
 
 VARIANTS = [
     {},

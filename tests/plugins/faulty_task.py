@@ -2,8 +2,7 @@
 
 import torch
 
-from raytrainer.model.ends import LossOutput
-from raytrainer.model.transformer import Transformer
+from raytrainer.model.transformer import LossOutput, Transformer
 from raytrainer.tasks.text import TextTask
 
 LONE_NAN, LONE_SPIKE, LASTING_NAN = 12, 36, range(48, 58)

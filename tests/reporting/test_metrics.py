@@ -1,16 +1,16 @@
 import numpy as np
 import pytest
 
-from raytrainer.reporting import metrics
-from raytrainer.reporting.metrics import MetricsTable
-from raytrainer.reporting.thinning import extremes, spread
+from raytrainer.reporting import records
+from raytrainer.reporting.curves import extremes, spread
+from raytrainer.reporting.records import MetricsTable
 from raytrainer.storage import Folder
 
 
 @pytest.mark.parametrize("chunk", [7, 50, 2**24])
 @pytest.mark.parametrize("damage", [b"", b'{"step": 9, "train/lo\0\0\0\n', b"[1]\n\n", b"\xff\xfe\n"])
 def test_whole_lines_are_read_whatever_lies_between_them(damage, chunk, tmp_path, monkeypatch):
-    monkeypatch.setattr(metrics, "_CHUNK_BYTES", chunk)
+    monkeypatch.setattr(records, "_CHUNK_BYTES", chunk)
     (tmp_path / "metrics.jsonl").write_bytes(
         b'{"step": 0, "val/loss": 4}\n{"step": 1, "train/loss": null}\n'
         + damage

@@ -1,4 +1,4 @@
-from raytrainer.reporting import samples
+from raytrainer.reporting import runs_page
 from tests.reporting.support import record, rewritten
 
 
@@ -11,8 +11,8 @@ def test_samples_spread_over_the_run_and_stay_within_a_size(tmp_path, monkeypatc
             (run / "samples" / f"step-{step:08d}-{name}.wav").write_bytes(bytes(100))
 
     def shown(most_bytes):
-        monkeypatch.setattr(samples, "_MOST_BYTES", most_bytes)
-        found = samples.gallery(record(run))
+        monkeypatch.setattr(runs_page, "_MOST_BYTES", most_bytes)
+        found = runs_page.gallery(record(run))
         assert len(found.samples) + found.left_out == 50
         return [(sample.step, sample.name) for sample in found.samples]
 

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import raytrainer
-from raytrainer.tokenizers.audio.reading import Upload, probe
-from raytrainer.tokenizers.audio.writing import audio_bytes
+from raytrainer.audio.io import Upload, audio_bytes, probe
 from tests.music import melody, music_run, write_song
 from tests.serving.servers import serving
 from tests.support import wait_for

@@ -4,8 +4,8 @@ import pytest
 from raytrainer.errors import UserError
 from raytrainer.tokenizers.chat import ChatTemplate
 from raytrainer.tokenizers.subword import SubwordTokenizer
+from tests.convert.support import cached_model
 from tests.generation.models import write_tiny
-from tests.model.exchange.support import cached_model
 from tests.serving.servers import chat_tokenizer, serving
 
 MESSAGES = [{"role": "system", "content": "there"}, {"role": "user", "content": "hello"}]

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from raytrainer.convert.loading import read_model
 from raytrainer.errors import UserError
-from raytrainer.model.sources import read_model
 from raytrainer.storage.hub import HubRepo
 from tests.storage.hub_server import Repo, stand_in_hub
 

@@ -4,7 +4,7 @@ import pytest
 
 from raytrainer import UserError
 from raytrainer.storage import Damaged, Folder, Format, output_folder
-from raytrainer.storage.manifest import read_checked
+from raytrainer.storage.formats import read_checked
 
 THING = Format("thing", 2)
 

@@ -4,8 +4,7 @@ import math
 from collections import Counter
 from statistics import median
 
-from raytrainer.sweeps.findings import edge_warnings
-from raytrainer.sweeps.importance import importance
+from raytrainer.sweeps.findings import edge_warnings, importance
 from raytrainer.sweeps.proposals import Proposer
 from raytrainer.sweeps.space import Interval, Options
 from raytrainer.sweeps.trials import Trial, best_of, ranked

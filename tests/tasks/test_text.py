@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from raytrainer import UserError, evaluate, train
 from raytrainer.data.corpus import Corpus
 from raytrainer.data.shards import write_documents
-from raytrainer.model.losses import IGNORE
+from raytrainer.model.loss import IGNORE
 from raytrainer.storage import Folder
 from raytrainer.tokenizers.text import ByteTokenizer
 from tests.support import events, json_lines, last_weights, series

@@ -8,13 +8,12 @@ import torch
 import raytrainer
 from raytrainer import UserError, load_config
 from raytrainer.config import resolve_defaults
-from raytrainer.data.randomness import KeyedRNG
-from raytrainer.generation.engine import Engine
-from raytrainer.generation.jobs import GenerationRequest
-from raytrainer.generation.reference import run_uncached
+from raytrainer.data.rng import KeyedRNG
+from raytrainer.generation.engine import Engine, run_uncached
+from raytrainer.generation.request import GenerationRequest
 from raytrainer.generation.sampling import Sampler
-from raytrainer.model.wave import ABSENT
 from raytrainer.tasks import make_task
+from raytrainer.tasks.wave import ABSENT
 from raytrainer.tokenizers.text import ByteTokenizer
 from tests.generation.models import VARIANTS, randomize, tiny_task
 from tests.serving.servers import serving

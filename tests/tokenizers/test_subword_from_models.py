@@ -8,9 +8,9 @@ import transformers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from raytrainer.config.data import DataConfig
-from raytrainer.data.sources import open_data
+from raytrainer.data.mixture import open_data
 from raytrainer.tokenizers.subword import SubwordTokenizer
-from tests.model.exchange.support import TEXT, cached_model
+from tests.convert.support import TEXT, cached_model
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrainer import UserError
-from raytrainer.tokenizers.stored import pack_tokenizer, unpack_tokenizer
+from raytrainer.tokenizers.registry import pack_tokenizer, unpack_tokenizer
 from raytrainer.tokenizers.subword import END_OF_TEXT, SubwordTokenizer
 from raytrainer.tokenizers.text import ByteTokenizer, CharTokenizer
 from tests.support import made_up_text

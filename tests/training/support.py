@@ -11,13 +11,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from raytrainer.distributed.world import World
 from raytrainer.storage import Folder
-from raytrainer.training.loop import train_steps
 from raytrainer.training.messages import LocalChannel, Measured
 from raytrainer.training.planning import plan_new
-from raytrainer.training.run import TrainModule
-from raytrainer.training.session import run_training
-from raytrainer.training.world import World
+from raytrainer.training.train_module import TrainModule
+from raytrainer.training.trainer import run_training, train_steps
 
 # Thresholds at which every guard acts within some eighty steps of the faulty task.
 EVERY_GUARD = {
@@ -35,7 +34,7 @@ EVERY_GUARD = {
 
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
-    ["torch._dynamo", "raytrainer.training.session", "raytrainer.training.sharded"]
+    ["torch._dynamo", "raytrainer.training.trainer", "raytrainer.distributed.fsdp"]
 )
 
 

@@ -12,15 +12,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import raytrainer
-from raytrainer.api.forecast import dry_run
-from raytrainer.model import lazy
+from raytrainer.api.dry_run import dry_run
+from raytrainer.distributed.world import World
+from raytrainer.model import tensors
 from raytrainer.tasks.text import TextTask
-from raytrainer.training.checkpoints import Checkpointer
-from raytrainer.training.loop import train_steps
+from raytrainer.training.checkpoint import Checkpointer
 from raytrainer.training.messages import LocalChannel
-from raytrainer.training.run import TrainModule
+from raytrainer.training.train_module import TrainModule
+from raytrainer.training.trainer import train_steps
 from raytrainer.training.warm_start import start_weights
-from raytrainer.training.world import World
 from tests.cluster.support import config_file
 from tests.support import events, json_lines, last_weights
 from tests.training.support import on_gloo, spec_of
@@ -91,7 +91,7 @@ def _growth(work):
 
 
 def _start_save_and_load(world, first, warm):
-    lazy.PIECE_VALUES = 2**18  # as small beside this model as the real one is beside a large model
+    tensors.PIECE_VALUES = 2**18  # as small beside this model as the real one is beside a large model
 
     def start(spec):
         run = TrainModule(spec, world, LocalChannel())

@@ -10,7 +10,7 @@ import pytest
 import raytrainer
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import checkpoint_names
-from raytrainer.training.journal import RunLogger
+from raytrainer.training.run_logger import RunLogger
 from tests.cluster.support import config_file, running, wait_for_step
 from tests.support import COMMAND, assert_same_run, events, json_lines, last_weights, series
 from tests.training.support import EVERY_GUARD, spec_of, train_here, train_on_gloo

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from raytrainer.training import hardware
-from raytrainer.training.loop import train_steps
+from raytrainer.distributed.world import World
+from raytrainer.model import devices
 from raytrainer.training.messages import LocalChannel
-from raytrainer.training.run import TrainModule
-from raytrainer.training.world import World
+from raytrainer.training.train_module import TrainModule
+from raytrainer.training.trainer import train_steps
 from tests.support import assert_same_run, made_up_text
 from tests.training.support import spec_of, train_here
 
@@ -60,5 +60,5 @@ def test_ngrams_in_bfloat16_resume_bit_for_bit(tiny):
     ],
 )
 def test_a_cpu_trains_in_bfloat16_only_where_that_is_faster(tiny, monkeypatch, capable, keys, expected):
-    monkeypatch.setattr(hardware, "has_bfloat16_products", lambda: capable)
-    assert hardware.training_precision(tiny({"model.width": 64} | keys), torch.device("cpu")) == expected
+    monkeypatch.setattr(devices, "has_bfloat16_products", lambda: capable)
+    assert devices.training_precision(tiny({"model.width": 64} | keys), torch.device("cpu")) == expected

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import raytrainer
-from raytrainer.training.world import World
+from raytrainer.distributed.world import World
 from tests.cluster.support import config_file
 from tests.music import tiny_music
 from tests.pairs import tiny_fine, write_folders

@@ -8,9 +8,8 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raytrainer.data.readers.faults import check_expansion
 from raytrainer.data.readers.records import Bookmark, Record, RecordReader
-from raytrainer.data.readers.streams import FileStream
+from raytrainer.data.readers.streams import FileStream, check_expansion
 from raytrainer.errors import UserError
 
 ARROW_FILE, PARQUET = b"ARROW1", b"PAR1"

@@ -7,8 +7,7 @@ from dataclasses import replace
 from raytrainer.data.files import InputFile
 from raytrainer.data.readers.columnar import ARROW_FILE, PARQUET, columnar_reader
 from raytrainer.data.readers.json_records import JsonReader
-from raytrainer.data.readers.plain import PlainReader
-from raytrainer.data.readers.records import RecordReader
+from raytrainer.data.readers.records import PlainReader, RecordReader
 from raytrainer.data.readers.streams import FileStream, encodings, sniff
 from raytrainer.data.readers.tables import table_readers
 from raytrainer.errors import UserError

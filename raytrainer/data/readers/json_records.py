@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO
 
-from raytrainer.data.readers import faults, streams
-from raytrainer.data.readers.faults import BadRecord, too_long
+from raytrainer.data.readers import streams
 from raytrainer.data.readers.records import Bookmark, Record, RecordReader
+from raytrainer.data.readers.streams import BadRecord, too_long
 
 # Files that were joined keep their byte-order marks, and people leave commas between or after records.
 _GAP = re.compile(r"[\s\ufeff,\x1a\x1e]*")
@@ -48,7 +48,7 @@ class JsonReader(RecordReader):
             except json.JSONDecodeError as error:
                 # Nothing in JSON spans lines, so more text cannot mend a fault that a line feed follows.
                 hopeless = window.text.find("\n", error.pos) >= 0
-                if not hopeless and len(window.text) - window.at > faults.RECORD_CHARACTERS:
+                if not hopeless and len(window.text) - window.at > streams.RECORD_CHARACTERS:
                     raise too_long(where(window.line)) from None
                 later = window.text.count("\n", window.at, error.pos)
                 if hopeless or not window.extend():
@@ -61,7 +61,7 @@ class JsonReader(RecordReader):
                 raise _too_deep(where(window.line)) from None
             except ValueError:
                 raise BadRecord(f"{where(window.line)}: a number has too many digits; quote it") from None
-        if end - window.at > faults.RECORD_CHARACTERS:
+        if end - window.at > streams.RECORD_CHARACTERS:
             raise too_long(where(window.line))
         if _is_too_deep(value):
             raise _too_deep(where(window.line))
@@ -103,7 +103,7 @@ class _Window:
 
 def _is_too_deep(value: Any) -> bool:
     level = [value] if isinstance(value, dict | list) else []
-    for _ in range(faults.NESTING):
+    for _ in range(streams.NESTING):
         inner = (item for held in level for item in (held.values() if isinstance(held, dict) else held))
         if not (level := [item for item in inner if type(item) in (dict, list)]):
             return False
@@ -111,4 +111,4 @@ def _is_too_deep(value: Any) -> bool:
 
 
 def _too_deep(where: str) -> BadRecord:
-    return BadRecord(f"{where}: the record is nested more than {faults.NESTING} deep; flatten or remove it")
+    return BadRecord(f"{where}: the record is nested more than {streams.NESTING} deep; flatten or remove it")

@@ -1,11 +1,17 @@
-"""What the readers of all formats have in common."""
+"""The interface of all record readers, and the reader of plain text files."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from raytrainer.data.readers.streams import FileStream
+from raytrainer.data.readers import streams
+from raytrainer.data.readers.streams import FileStream, binary_file
+
+# After a lone line feed, or failing that before a lone space, no common tokenizer joins the two sides.
+_CLEAN_CUTS = (re.compile(r"\S\n(?=\S)"), re.compile(r"\S(?= \S)"))
+
 
 Bookmark = tuple[int, ...]
 """A place in a file, in its reader's own terms."""
@@ -38,3 +44,47 @@ class RecordReader(ABC):
         self, start: Bookmark | None = None, columns: Sequence[str] | None = None
     ) -> Iterator[Record]:
         """Fields other than `columns` may be left out."""
+
+
+class TextPiece(NamedTuple):
+    text: str
+    offset: int
+    """The characters of the document before it."""
+    closes: bool
+
+
+@dataclass(frozen=True)
+class PlainReader(RecordReader):
+    """Each record is a `TextPiece`. The cuts depend on the text alone, and not on how it is stored."""
+
+    def records(
+        self, start: Bookmark | None = None, columns: Sequence[str] | None = None
+    ) -> Iterator[Record]:
+        position, offset = start or (0, 0)
+
+        def bookmark() -> Bookmark:
+            return position, offset
+
+        with self.stream.text(position) as text:
+            block = text.read(streams.BLOCK)
+            rest = block[_clean_cut(block) :] if start else block
+            while block:
+                if "\0" in block:
+                    raise binary_file(self.stream.file)
+                position = text.tell() if self.seeks else 0
+                block = text.read(streams.BLOCK)
+                cut = _clean_cut(block)
+                piece = TextPiece(rest + block[:cut], offset, closes=not block)
+                rest, offset = block[cut:], offset + len(piece.text)
+                yield Record(piece, 1, bookmark)
+
+
+def cut_up(text: str) -> list[str]:
+    """A long record, in the pieces that it would have as a file."""
+    size = streams.BLOCK
+    cuts = [0, *(at + _clean_cut(text[at : at + size]) for at in range(size, len(text), size))]
+    return [text[start:stop] for start, stop in zip(cuts, [*cuts[1:], len(text)], strict=True)]
+
+
+def _clean_cut(block: str) -> int:
+    return next((found.end() for pattern in _CLEAN_CUTS if (found := pattern.search(block))), len(block))

@@ -1,4 +1,4 @@
-"""A file as bytes, whatever its compression, and as text, whatever its encoding and line ends."""
+"""Opens a file as bytes or text, whatever its compression, and names what can be wrong with it."""
 
 import codecs
 import contextlib
@@ -11,13 +11,58 @@ from typing import Any, BinaryIO, TextIO, cast
 import pyarrow as pa
 
 from raytrainer.data.files import InputFile
-from raytrainer.data.readers.faults import Undecodable, UnreadableFile, check_expansion
 from raytrainer.errors import UserError
+
+RECORD_CHARACTERS = 2**26
+NESTING = 100
+EXPANSION = 200
+"""How many times its stored size a file may grow, beyond `FREE_EXPANSION` bytes."""
+FREE_EXPANSION = 2**26
 
 BLOCK = 2**18
 """The characters that are read, and tokenized, at a time."""
 
 _COMPRESSIONS = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
+_SEVEN_BIT = ("iso2022", "hz", "utf-7")  # any text in these would pass for UTF-8
+_SHIFTED = re.compile(rb"\x1b\$(?:[@B]|\)C)")
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+class UnreadableFile(UserError):
+    """A whole file that cannot be read. In a folder it may be skipped, and `reason` then says why."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class Undecodable(UnreadableFile):
+    """Another encoding may read it."""
+
+
+class NoText(UserError):
+    """Records, or something like them, in which no column is the obvious one."""
+
+
+class BadRecord(UserError):
+    """Its message names the file and the line."""
+
+
+def too_long(where: str) -> BadRecord:
+    return BadRecord(
+        f"{where}: the record is longer than {RECORD_CHARACTERS:,} characters; "
+        "check its quotes and brackets, or split it"
+    )
+
+
+def check_expansion(file: object, stored: int, expanded: int) -> None:
+    if expanded > FREE_EXPANSION + EXPANSION * stored:
+        raise UserError(
+            f"{file} expands to more than {EXPANSION} times its size, which real text does not; "
+            "if you trust it, unpack it first"
+        )
+
+
 _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
     codecs.BOM_UTF32_LE: "utf-32",  # it begins like UTF-16's
@@ -25,9 +70,6 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_SEVEN_BIT = ("iso2022", "hz", "utf-7")  # any text in these would pass for UTF-8
-_SHIFTED = re.compile(rb"\x1b\$(?:[@B]|\)C)")
-_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True)

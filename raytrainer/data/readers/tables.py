@@ -9,11 +9,10 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from raytrainer.data.readers import faults
-from raytrainer.data.readers.faults import BadRecord, NoText, too_long
-from raytrainer.data.readers.layout import names_text, plain_name
+from raytrainer.data.readers import streams
 from raytrainer.data.readers.records import Bookmark, Record, RecordReader
-from raytrainer.data.readers.streams import FileStream
+from raytrainer.data.readers.schema import names_text, plain_name
+from raytrainer.data.readers.streams import BadRecord, FileStream, NoText, too_long
 
 _SEPARATORS = ",\t;|"
 _SAMPLE_CHARACTERS, _SAMPLE_ROWS, _TITLE_ROWS = 2**20, 200, 20
@@ -40,9 +39,9 @@ class TableReader(RecordReader):
 
             def lines() -> Iterator[str]:
                 nonlocal line, size
-                while read := text.readline(faults.RECORD_CHARACTERS + 1):
+                while read := text.readline(streams.RECORD_CHARACTERS + 1):
                     line, size = line + 1, size + len(read)
-                    if size > faults.RECORD_CHARACTERS:
+                    if size > streams.RECORD_CHARACTERS:
                         raise too_long(self.where(first))
                     yield read
 
@@ -126,4 +125,4 @@ def _is_name(cell: str) -> bool:
 
 
 def _allow_long_cells() -> None:
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * faults.RECORD_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * streams.RECORD_CHARACTERS))

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from raytrainer import UserError
-from raytrainer.data.readers import faults
+from raytrainer.data.readers import streams
 
 GOOD = '{"text": "fine"}\n'
 
@@ -20,8 +20,8 @@ def parquet(**columns):
 
 @pytest.fixture(autouse=True)
 def low_limits(monkeypatch, small_pieces):
-    monkeypatch.setattr(faults, "RECORD_CHARACTERS", 5000)
-    monkeypatch.setattr(faults, "FREE_EXPANSION", 10_000)
+    monkeypatch.setattr(streams, "RECORD_CHARACTERS", 5000)
+    monkeypatch.setattr(streams, "FREE_EXPANSION", 10_000)
 
 
 FAULTS = [

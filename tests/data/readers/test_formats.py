@@ -12,9 +12,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from raytrainer.config.data import DataConfig
-from raytrainer.data.documents import read_spans
 from raytrainer.data.files import find_files
-from raytrainer.data.survey import scan_files
+from raytrainer.data.prepare.documents import read_spans
+from raytrainer.data.prepare.scan import scan_files
 from tests.data.support import documents, texts, tokens, write
 from tests.support import made_up_text
 

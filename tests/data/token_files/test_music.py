@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
+from tests.tokenizers.audio.test_snac import saved
 
 from raytrainer import UserError, load, load_config, prepare, train
 from raytrainer.config.data import DataConfig
-from raytrainer.data.sources import open_data
-from raytrainer.tokenizers.audio.layout import CodecLayout
+from raytrainer.data.mixture import open_data
+from raytrainer.tokenizers.codec import CodecLayout
 from tests.music import FOUR_LEVELS, random_codes
 from tests.support import TINY, events
-from tests.tokenizers.audio.test_snac import saved
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def write_shards(folder, layout=FOUR_LEVELS, chunks=5):
 
 
 def test_tokens_are_kept_from_the_first_separator(tmp_path, monkeypatch):
-    monkeypatch.setattr("raytrainer.data.token_files.preparation._SHARD_TOKENS", 5000)
+    monkeypatch.setattr("raytrainer.data.prepare.token_files._SHARD_TOKENS", 5000)
     tokens = write_shards(tmp_path / "in")
     corpus = prepare(tmp_path / "in", tmp_path / "data", tokenizer="snac_32khz", workers=0)
     for split, expected in {"train": tokens, "val": tokens[2161 : 2 * 2161 + 5]}.items():
@@ -88,7 +88,7 @@ def test_a_shard_that_breaks_the_layout_is_named(tmp_path, spoil, message):
 
 
 def test_a_break_in_the_middle_of_a_large_shard_is_named_when_it_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("raytrainer.data.token_files.preparation._SAMPLE_TOKENS", 0)
+    monkeypatch.setattr("raytrainer.data.prepare.token_files._SAMPLE_TOKENS", 0)
     tokens = write_shards(tmp_path)
     np.save(tmp_path / "festival_train_000.npy", changed(tokens, 4323, 9000)[7:])
     plan = open_data(DataConfig(str(tmp_path)))

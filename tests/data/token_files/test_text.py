@@ -4,14 +4,14 @@ import shutil
 
 import numpy as np
 import pytest
+from tests.convert.test_inert import Call
 
 from raytrainer import UserError, evaluate, load, prepare, resume, train
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.sources import open_data
+from raytrainer.data.mixture import open_data
 from raytrainer.storage import Folder
 from raytrainer.tokenizers.subword import SubwordTokenizer
-from tests.model.exchange.test_inert import Call
 from tests.support import assert_same_run, made_up_text
 
 TEXT = made_up_text(9000)
@@ -135,7 +135,7 @@ def test_moved_shards_resume_and_changed_ones_do_not(tmp_path, tiny):
 @pytest.mark.parametrize(("kind", "wrong"), [("u2", 257), ("i2", -1), ("u8", 2**63 + 5)])
 @pytest.mark.parametrize("position", [10, 2500], ids=["at the start", "once it is read"])
 def test_an_id_beyond_the_vocabulary_names_its_shard(tmp_path, tiny, monkeypatch, kind, wrong, position):
-    monkeypatch.setattr("raytrainer.data.token_files.preparation._SAMPLE_TOKENS", 0)
+    monkeypatch.setattr("raytrainer.data.prepare.token_files._SAMPLE_TOKENS", 0)
     ids = IDS.astype(kind)
     ids[3000 + position] = wrong
     values = {"data.path": write_shards(tmp_path / "in", npy(kind), ids), "data.tokenizer": "byte"}

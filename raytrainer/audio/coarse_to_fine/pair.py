@@ -1,0 +1,152 @@
+"""Two code streams of the same audio, and the codecs that make them if those are known."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from raytrainer.audio.codecs.named import choose_codec
+from raytrainer.errors import UserError
+from raytrainer.tokenizers import registry
+from raytrainer.tokenizers.base import Tokenizer
+from raytrainer.tokenizers.codec import Codec
+
+STREAMS = ("coarse", "fine")
+_DESCRIPTION = "pair.json"
+_USUAL_COARSE_RATE = 25.0  # only ever turns a length in seconds into frames
+
+
+class Codebooks(NamedTuple):
+    """The shape of one stream, whose codes are arrays of (frames, books)."""
+
+    books: int
+    size: int
+    codec: Codec | None = None
+
+    @classmethod
+    def of(cls, codec: Codec) -> Self:
+        return cls(codec.layout.group_tokens, codec.layout.codebook_size, codec)
+
+    def describe(self) -> str:
+        return f"{self.books}x{self.size} ({self.codec.kind if self.codec else 'codec unknown'})"
+
+    def check(self, codes: np.ndarray, name: str, remedy: str) -> None:
+        if codes.ndim != 2 or codes.shape[1] != self.books or codes.dtype.kind not in "iu":
+            raise UserError(
+                f"{name} is {codes.dtype} of shape {codes.shape}, "
+                f"not integers of shape (frames, {self.books}); {remedy}"
+            )
+        if not len(codes):
+            raise UserError(f"{name} has no frames; leave it out")
+        if codes.min() < 0 or codes.max() >= self.size:
+            frame, book = np.argwhere((codes < 0) | (codes >= self.size))[0]
+            raise UserError(
+                f"{name} has the code {codes[frame, book]} in frame {frame}, codebook {book}, "
+                f"outside 0 to {self.size - 1}; {remedy}"
+            )
+
+
+@dataclass(frozen=True)
+class CodePair(Tokenizer):
+    kind = registry.PAIRED
+    preset = "fine-tiny"
+
+    coarse: Codebooks
+    fine: Codebooks
+    ratio: int
+    """Fine frames to a coarse one."""
+
+    @property
+    def vocab_size(self) -> int:
+        return self.fine.size
+
+    @property
+    def coarse_rate(self) -> float:
+        """Frames a second."""
+        if self.coarse.codec:
+            return self.coarse.codec.groups_per_second
+        return self.fine.codec.groups_per_second / self.ratio if self.fine.codec else _USUAL_COARSE_RATE
+
+    def coarse_frames(self, seconds: float) -> int:
+        return max(1, math.ceil(round(seconds * self.coarse_rate, 6)))
+
+    def describe(self) -> str:
+        return (
+            f"coarse {self.coarse.describe()}, fine {self.fine.describe()}, "
+            f"{self.ratio} fine frames to a coarse one"
+        )
+
+    def files(self) -> dict[str, bytes]:
+        description = {}
+        files: dict[str, bytes] = {}
+        for name, stream in zip(STREAMS, (self.coarse, self.fine), strict=True):
+            entry, own = registry.pack_tokenizer(stream.codec) if stream.codec else (None, {})
+            description[name] = {"books": stream.books, "size": stream.size, "codec": entry}
+            files |= {f"{name}.{file}": content for file, content in own.items()}
+        return {**files, _DESCRIPTION: json.dumps({**description, "ratio": self.ratio}).encode()}
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, bytes]) -> Self:
+        description = json.loads(files[_DESCRIPTION])
+
+        def stream(name: str) -> Codebooks:
+            fields = description[name]
+            codec = fields["codec"] and registry.unpack_tokenizer(
+                fields["codec"], lambda file: files[f"{name}.{file}"]
+            )
+            assert codec is None or isinstance(codec, Codec)
+            return Codebooks(fields["books"], fields["size"], codec)
+
+        return cls(stream("coarse"), stream("fine"), description["ratio"])
+
+    def random_streams(self, count: int, draw: Callable[[int, int], np.ndarray]) -> dict[str, np.ndarray]:
+        coarse, fine = self.coarse, self.fine
+        frames = -(-count // (coarse.books + self.ratio * fine.books))
+        return {
+            "coarse": draw(frames * coarse.books, coarse.size),
+            "fine": draw(frames * self.ratio * fine.books, fine.size),
+        }
+
+
+def choose_stream(stream: str, name: str) -> Codebooks | type[Codec]:
+    """`name` is a shape or a codec. A class stands for a codec that is still to be made for the data."""
+    if shape := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", name):
+        return Codebooks(int(shape[1]), int(shape[2]))
+    if not re.search("[a-wyz]", name.lower()):
+        raise UserError(f"data.{stream} takes CODEBOOKSxCODES, such as 12x4096, or a codec, not {name!r}")
+    codec = choose_codec(name)
+    return Codebooks.of(codec.with_weights()) if isinstance(codec, Codec) else codec
+
+
+def paired(coarse: Codebooks, fine: Codebooks, frame_ratio: int) -> CodePair:
+    """Two known codecs settle the ratio themselves."""
+    if coarse.codec is None or fine.codec is None:
+        return CodePair(coarse, fine, frame_ratio)
+    slow, fast = coarse.codec.groups_per_second, fine.codec.groups_per_second
+    if not math.isclose(fast / slow, round(fast / slow)):
+        raise UserError(
+            f"the fine codec's {fast:g} frames a second are no multiple of the coarse one's {slow:g}; "
+            "choose another data.coarse or data.fine"
+        )
+    return CodePair(coarse, fine, round(fast / slow))
+
+
+def ready_pair(coarse: str, fine: str, frame_ratio: int) -> CodePair | None:
+    """The pair that two names stand for, or None if a codec must first be fitted to sound."""
+    slow, fast = choose_stream("coarse", coarse), choose_stream("fine", fine)
+    if isinstance(slow, Codebooks) and isinstance(fast, Codebooks):
+        return paired(slow, fast, frame_ratio)
+    return None
+
+
+def aligned(coarse: np.ndarray, fine: np.ndarray, ratio: int) -> dict[str, np.ndarray]:
+    """A track as a shard holds it: frame after frame, cut to the coarse frames that both streams cover."""
+    frames = min(len(coarse), len(fine) // ratio)
+    return {
+        "coarse": coarse[:frames].astype(np.int32).ravel(),
+        "fine": fine[: frames * ratio].astype(np.int32).ravel(),
+    }

@@ -1,0 +1,1 @@
+"""The built-in codecs, which turn sound into codes and back."""

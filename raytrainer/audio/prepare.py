@@ -1,0 +1,174 @@
+"""Encodes a library of tracks into shards, by default as one flat stream of a codec's tokens."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+
+from raytrainer.audio.codecs.named import DEFAULT_CODEC, choose_codec
+from raytrainer.audio.tracks import DAMAGED, TOO_SHORT, Library, Track, UnusableTrack, excerpts
+from raytrainer.config.data import DataConfig
+from raytrainer.data.corpus import SPLITS, Corpus
+from raytrainer.data.files import InputFile
+from raytrainer.data.prepare.base import (
+    CompletionMarkers,
+    Mapper,
+    PrefersGpu,
+    Preparation,
+    describe_skipped,
+    fingerprint_of,
+    name_some,
+    with_progress,
+)
+from raytrainer.data.shards import Shard, write_documents
+from raytrainer.errors import UserError
+from raytrainer.storage import Folder
+from raytrainer.tokenizers.base import Tokenizer
+from raytrainer.tokenizers.codec import Codec
+
+log = logging.getLogger(__name__)
+
+# A small library still makes tasks for several cores, and a large one does not make countless files.
+_SHARDS_WANTED, _LEAST_SHARD_S, _MOST_SHARD_S = 256, 180, 36_000
+
+
+TrackEncoder = Callable[[Track], tuple[dict[str, np.ndarray], float]]
+"""A track's tokens by stream, and its length in seconds."""
+
+
+@dataclass(frozen=True)
+class _ShardPlan:
+    split: str
+    name: str
+    tracks: list[Track]
+
+
+class TrackPreparation(Preparation):
+    """What preparing audio files takes, whatever is made of each track."""
+
+    def __init__(self, files: Sequence[InputFile], where: str, config: DataConfig) -> None:
+        self._library, self._fraction = Library(files, where), config.val_fraction
+        self.fingerprint = fingerprint_of("audio", self._library.digests, config.val_fraction)
+
+    def most_training_tokens(self) -> int:
+        return sys.maxsize  # a short track is padded to a window, so none is too little
+
+    @cached_property
+    def _sides(self) -> dict[str, list[Track]]:
+        return self._library.split(self._fraction)
+
+    def _training_clips(self, sample_rate: int) -> Iterator[np.ndarray]:
+        tracks = self._sides["train"]
+        return excerpts([track.path for track in tracks], sample_rate, until_s=tracks[0].stop_s)
+
+    def _write_tracks(
+        self, folder: Folder, mapper: Mapper, encoder: TrackEncoder, on_gpu: bool, codec: str
+    ) -> Corpus:
+        """`codec` describes the tokenizer."""
+        plans = [plan for split in SPLITS for plan in _plan_shards(split, self._sides[split])]
+        markers = CompletionMarkers(folder)
+        if left := [(number, plans[number]) for number in markers.missing(len(plans))]:
+            encode = partial(_encode_shard, encoder, markers)
+            done = mapper(PrefersGpu(encode) if on_gpu else encode, left)
+            list(with_progress(done, [len(plan.tracks) for _, plan in left], "tracks encoded"))
+        shards: dict[str, list[Shard]] = {split: [] for split in SPLITS}
+        seconds: dict[str, dict[Track, float]] = {split: {} for split in SPLITS}
+        for number, plan in enumerate(plans):
+            receipt = markers.read(number)
+            shards[plan.split] += [Shard(**receipt["shard"])] if receipt["shard"] else []
+            for track, outcome in zip(plan.tracks, receipt["tracks"], strict=True):
+                if isinstance(outcome, str):
+                    self._library.skip(track.path, outcome)
+                else:
+                    seconds[plan.split][track] = outcome
+        for reason in (DAMAGED, TOO_SHORT):
+            for path in self._library.skipped.get(reason, ()):
+                log.warning("%s is %s, and was skipped", path, reason)
+        summary = {"codec": codec} | _summarize(seconds) | describe_skipped(self._library.skipped)
+        return Corpus.commit(folder, self.fingerprint, self.recipe, self.tokenizer(), shards, summary)
+
+
+def own_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"  # Ray shows a task only the GPU it asked for
+
+
+def _plan_shards(split: str, tracks: Sequence[Track]) -> Iterator[_ShardPlan]:
+    enough = np.clip(sum(track.seconds for track in tracks) / _SHARDS_WANTED, _LEAST_SHARD_S, _MOST_SHARD_S)
+    taken: list[Track] = []
+    number, seconds = 0, 0.0
+    for track in tracks:
+        taken.append(track)
+        seconds += track.seconds
+        if seconds >= enough or track is tracks[-1]:
+            yield _ShardPlan(split, f"{split}-{number:05d}", taken)
+            taken, number, seconds = [], number + 1, 0
+
+
+def _encode_shard(
+    encoder: TrackEncoder, markers: CompletionMarkers, numbered: tuple[int, _ShardPlan]
+) -> None:
+    """The receipt gives each track's seconds, or the reason for which it was skipped."""
+    number, plan = numbered
+    documents, outcomes = [], list[float | str]()
+    for track in plan.tracks:
+        try:
+            streams, seconds = encoder(track)
+        except UnusableTrack as reason:
+            outcomes.append(str(reason))
+        else:
+            documents.append(streams)
+            outcomes.append(float(seconds))
+    shard = vars(write_documents(markers.folder, plan.name, documents)) if documents else None
+    markers.write(number, {"shard": shard, "tracks": outcomes})
+
+
+def _summarize(seconds: dict[str, dict[Track, float]]) -> dict[str, str]:
+    tracks = {track.path: track for side in seconds.values() for track in side}
+    minutes = {split: sum(side.values()) / 60 for split, side in seconds.items()}
+    held = name_some([track.path for track in seconds["val"]])
+    summary = {
+        "tracks": f"{len(tracks):,} ({sum(minutes.values()):,.1f} minutes)",
+        "held out": f"{'the end of ' if len(tracks) == 1 else ''}{held} ({minutes['val']:,.1f} minutes)",
+    }
+    if mixed := sum(track.channels > 1 for track in tracks.values()):
+        summary["mixed to mono"] = f"{mixed:,} of the tracks"
+    return summary
+
+
+class AudioPreparation(TrackPreparation):
+    def __init__(
+        self, files: Sequence[InputFile], where: str, config: DataConfig, given: Tokenizer | None
+    ) -> None:
+        """`given` is the codec of a model that the data must suit; it overrides the config's."""
+        if given is not None and not isinstance(given, Codec):
+            raise UserError(f"{where} is audio, which the model's {given.kind} tokenizer cannot read")
+        super().__init__(files, where, config)
+        self._codec = given or choose_codec(config.tokenizer or DEFAULT_CODEC)
+        if isinstance(self._codec, Codec):
+            whole = self._codec.with_weights()  # stored with the data, unless a model needs it by name
+            self._codec = given or whole
+        self.recipe = self._codec.fingerprint() if isinstance(self._codec, Codec) else self._codec.kind
+
+    def tokenizer_class(self) -> type[Tokenizer]:
+        return type(self._codec) if isinstance(self._codec, Codec) else self._codec
+
+    def tokenizer(self) -> Codec:
+        if not isinstance(self._codec, Codec):
+            log.info(f"fitting the {self._codec.kind} codec to the training tracks")
+            self._codec = self._codec.for_recordings(self._training_clips)
+        return self._codec
+
+    def _write(self, folder: Folder, mapper: Mapper) -> Corpus:
+        codec = self.tokenizer()
+        return self._write_tracks(
+            folder, mapper, partial(_flat, codec), codec.gains_from_gpu, codec.describe()
+        )
+
+
+def _flat(codec: Codec, track: Track) -> tuple[dict[str, np.ndarray], float]:
+    codes = codec.to(own_device()).encode(track.sound(codec.sample_rate))
+    return {"tokens": codec.layout.flatten(codes)}, len(codes) / codec.groups_per_second

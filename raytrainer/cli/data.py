@@ -1,0 +1,109 @@
+"""The commands that come before training: `prepare` and `roundtrip`."""
+
+import argparse
+
+from raytrainer.cli.arguments import Parser
+from raytrainer.config import Config
+
+
+def prepare_arguments(parser: Parser) -> None:
+    data = Config().data
+    parser.add_argument(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="files, folders, globs or URIs: of text, JSON, CSV, Parquet, Arrow, audio, or token shards",
+    )
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder, or its URI")
+    parser.add_argument(
+        "--tokenizer",
+        metavar="NAME",
+        help="for text: byte (default), char, bpe, or a Hugging Face name or file; "
+        "for audio: mel (default), snac_24khz, snac_32khz, snac_44khz, or a SNAC folder; "
+        "for a coarse and a fine stream: paired",
+    )
+    parser.add_argument(
+        "--vocab-size", default=data.vocab_size, metavar="N", help="of bpe (default %(default)s)"
+    )
+    parser.add_argument(
+        "--val-fraction",
+        default=data.val_fraction,
+        metavar="F",
+        help="the share held out (default %(default)s)",
+    )
+    parser.add_argument(
+        "--column",
+        "--data.column",
+        dest="column",
+        metavar="NAME",
+        help="of records and tables, the field of the text, or QUESTION,ANSWER (default: the obvious one)",
+    )
+    parser.add_argument(
+        "--encoding",
+        "--data.encoding",
+        dest="encoding",
+        metavar="NAME",
+        help="of the files that are not Unicode, such as cp1252",
+    )
+    for flag, default, metavar, text in (
+        ("--coarse", data.coarse, "SHAPE", "the coarse stream's CODEBOOKSxCODES or codec"),
+        ("--fine", data.fine, "SHAPE", "the fine stream's CODEBOOKSxCODES or codec"),
+        ("--frame-ratio", data.frame_ratio, "N", "fine frames to a coarse one"),
+    ):
+        parser.add_argument(flag, metavar=metavar, help=f"{text} (default {default}); implies paired")
+    parser.add_argument(
+        "--run.workers",
+        dest="workers",
+        type=int,
+        metavar="N",
+        help="Ray Data tasks at once, by default one for each CPU; 0 works in this process",
+    )
+
+
+def run_prepare(args: argparse.Namespace) -> None:
+    from raytrainer.api.data import prepare
+
+    corpus = prepare(
+        args.inputs,
+        args.out,
+        tokenizer=args.tokenizer,
+        val_fraction=args.val_fraction,
+        vocab_size=args.vocab_size,
+        column=args.column,
+        encoding=args.encoding,
+        coarse=args.coarse,
+        fine=args.fine,
+        frame_ratio=args.frame_ratio,
+        workers=args.workers,
+    )
+    preset = corpus.tokenizer_class().preset
+    print(f"{corpus.describe()}\nNext:\n  raytrainer train {preset} --data.path {corpus.folder}")
+
+
+def roundtrip_arguments(parser: Parser) -> None:
+    parser.add_argument("file", metavar="FILE", help="WAV, FLAC, MP3, Ogg, Opus or M4A")
+    parser.add_argument(
+        "--out", required=True, metavar="FILE", help="its ending picks the format; .npy for codes"
+    )
+    parser.add_argument(
+        "--codec",
+        default="mel",
+        metavar="NAME",
+        help="a prepared folder or a model, snac_24khz, snac_32khz, snac_44khz, or a SNAC folder; "
+        "by default mel, fitted on FILE itself",
+    )
+    parser.add_device()
+
+
+def run_roundtrip(args: argparse.Namespace) -> None:
+    from raytrainer.api.round_trip import round_trip
+    from raytrainer.audio.sound import output_location
+
+    out = output_location(args.out, source=args.file)
+    trip = round_trip(args.file, args.codec, args.device)
+    trip.sound.save(out)
+    print(f"codec: {trip.codec.describe()}")
+    if trip.fitted_here:
+        print("fitted on: this file alone, which flatters it; give a prepared folder as --codec")
+    print(f"mean log-mel error: {trip.error_db:.2f} dB")
+    print(f"wrote: {out}")

@@ -1,0 +1,140 @@
+"""The commands that generate from a model: `sample` and `serve`."""
+
+import argparse
+import dataclasses
+import itertools
+import signal
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from raytrainer.cli.arguments import MODEL_HELP, Parser, offer
+from raytrainer.config.schema import field_help
+from raytrainer.errors import UserError
+from raytrainer.serving.settings import ServeSettings
+from raytrainer.storage import output_folder
+from raytrainer.storage.folder import write_file
+
+if TYPE_CHECKING:
+    from raytrainer.generation.model import Model
+
+_METAVARS = {"name": "NAME", "host": "H", "port": "P", "device": "auto|cpu|cuda|mps", "quantize": "int8"}
+
+
+_SAMPLE_KEYS = {
+    "max_tokens": (int, "N", "the most tokens to generate"),
+    "temperature": (float, "T", "below 1 favours likely tokens; 0 is greedy"),
+    "top_k": (int, "K", "keep only this many of the likeliest tokens; 0 keeps all"),
+    "top_k_start": (int, "K", "start top-k here, and ease it to --top-k"),
+    "top_k_tokens": (int, "N", "the generated tokens over which top-k eases"),
+    "top_p": (float, "P", "keep the likeliest tokens that add up to this probability"),
+    "min_p": (float, "P", "keep tokens with at least this share of the top token's probability"),
+}
+
+
+def sample_arguments(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("--prompt", metavar="TEXT", default="", help="the text to continue")
+    parser.add_argument(
+        "--prompt-audio", metavar="FILE", help="the audio, or the .npy of codes, to go on from"
+    )
+    parser.add_argument("--seconds", metavar="S", type=float, help="how much new sound to generate")
+    parser.add_argument("--stop", metavar="TEXT", action="append", help="end before this; may be repeated")
+    parser.add_argument("--seed", metavar="S", type=int, help="makes the result repeatable")
+    parser.add_argument(
+        "--out", metavar="FILE", help="write to this file; for sound, its ending picks the format"
+    )
+    parser.add_device()
+    parser.add_argument("--quantize", choices=["int8"], help="compute in int8, on a CPU")
+    parser.add_argument(
+        "--context", metavar="N", type=int, help="read at most this many tokens at a time, which saves memory"
+    )
+    sampler = parser.add_argument_group("sampler", "The defaults are the model's own sample keys.")
+    for key, (kind, metavar, text) in _SAMPLE_KEYS.items():
+        sampler.add_argument(f"--{key.replace('_', '-')}", type=kind, metavar=metavar, help=text)
+
+
+def run_sample(args: argparse.Namespace) -> None:
+    from raytrainer.generation.model import load
+
+    model = load(args.model, args.device, args.quantize, args.context)
+    options = {key: getattr(args, key) for key in (*_SAMPLE_KEYS, "seed")}
+    (_write_sound if model.makes_sound else _write_text)(model, args, options)
+
+
+def _write_sound(model: "Model", args: argparse.Namespace, options: dict[str, Any]) -> None:
+    from tqdm import tqdm
+
+    from raytrainer.audio.sound import output_location, require_decodable
+
+    if args.prompt or args.stop:
+        raise UserError("this model makes sound, so it takes no --prompt or --stop; use --prompt-audio")
+    codec = model.sound_task.output_codec
+    numbered = (f"sample-{n}{'.wav' if codec else '.npy'}" for n in itertools.count(1))
+    unused = (name for name in numbered if not output_folder(name).exists())
+    out = output_location(args.out or next(unused), args.prompt_audio)
+    require_decodable(out, codec)
+    with tqdm(unit=" tokens", leave=False, disable=None) as bar:
+
+        def show(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        sound = model.generate_sound(args.prompt_audio, seconds=args.seconds, on_progress=show, **options)
+    sound.save(out)
+    print(out)
+
+
+def _write_text(model: "Model", args: argparse.Namespace, options: dict[str, Any]) -> None:
+    if args.prompt_audio or args.seconds is not None:
+        raise UserError("this model writes text, so use --prompt and --max-tokens, not the audio options")
+    pieces = model.stream(args.prompt, stop=args.stop, **options)
+    if args.out is None:
+        print(args.prompt, end="", flush=True)
+        for piece in pieces:
+            print(piece, end="", flush=True)
+        print()
+        return
+    out = output_folder(args.out)
+    if not out.is_local:
+        out.parent.require_writable("--out")
+        write_file(str(out), "".join([args.prompt, *pieces]).encode())
+        return
+    try:
+        with out.path.open("w", encoding="utf-8", newline="") as file:
+            file.write(args.prompt)
+            file.writelines(pieces)
+    except OSError as error:
+        raise UserError(f"cannot write {args.out} ({error.strerror}); choose another --out") from None
+
+
+def serve_arguments(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    fields = {field.name: field for field in dataclasses.fields(ServeSettings)}
+    for name, text in field_help(ServeSettings):
+        flag, default = f"--{name.replace('_', '-')}", fields[name].default
+        if default is False:
+            parser.add_argument(flag, action="store_true", help=text)
+        else:
+            shown = "" if default is None else f" Default: {default}."
+            metavar = _METAVARS.get(name, "N")
+            offer(
+                parser.add_argument(flag, metavar=metavar, default=default, help=text + shown),
+                fields[name].type,
+            )
+    parser.add_argument("--ray-logs", action="store_true", help="Show Ray's own log lines.")
+
+
+def run_serve(args: argparse.Namespace) -> None:
+    from raytrainer.api.serving import serve
+
+    settings = {field.name: getattr(args, field.name) for field in dataclasses.fields(ServeSettings)}
+    name = ServeSettings(**settings).served_name
+    with serve(ray_logs=args.ray_logs, **settings) as url:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            print(f"serving {name} at {url}/v1, with a playground at {url}; Ctrl-C stops it", flush=True)
+            while True:
+                time.sleep(3600)
+        except KeyboardInterrupt:
+            print("stopping", file=sys.stderr)

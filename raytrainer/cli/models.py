@@ -1,0 +1,69 @@
+"""The commands `eval` and `export`."""
+
+import argparse
+import json
+import math
+
+from raytrainer.cli.arguments import MODEL_HELP, Parser
+
+
+def eval_arguments(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument(
+        "--data",
+        metavar="PATH",
+        help="raw files to score whole, or a prepared folder; by default the model's own validation split",
+    )
+    parser.add_argument("--windows", type=int, metavar="N", help="score only this many windows; 0 for all")
+    parser.add_device()
+    parser.add_argument(
+        "--precision",
+        choices=["auto", "float32", "bfloat16", "float16"],
+        default="auto",
+        help="bfloat16 converts the weights, which halves their memory",
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print one JSON object, with the keys of metrics.jsonl"
+    )
+
+
+def run_eval(args: argparse.Namespace) -> None:
+    from raytrainer.api.evaluation import evaluate
+
+    scores = evaluate(
+        args.model, args.data, windows=args.windows, device=args.device, precision=args.precision
+    )
+    if args.json:
+        print(json.dumps({key: value if math.isfinite(value) else None for key, value in scores.items()}))
+        return
+    for key, value in scores.items():
+        print(f"{key:<24}{value}" if key == "step" else f"{key:<23} {value:.4f}")
+
+
+def export_arguments(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("--out", metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--format",
+        choices=("raytrainer", "hf"),
+        default="raytrainer",
+        help="raytrainer (the default) holds any model; hf holds a text model that transformers loads",
+    )
+    parser.add_argument("--push", metavar="OWNER/NAME", help="upload to this Hub repository, with HF_TOKEN")
+    parser.add_argument("--public", action="store_true", help="make a new repository public")
+    group = parser.add_argument_group("what a nanoGPT-style .pt file may not say about itself")
+    for key, metavar, text in (
+        ("model.heads", "N", "its attention heads"),
+        ("model.mlp", "KIND", "geglu or swiglu, if its MLP is gated"),
+        ("data.tokenizer", "NAME", "byte, char (with --data.path), or a Hugging Face name or file"),
+        ("data.path", "PATH", "the data that it was trained on, raw or prepared"),
+    ):
+        group.add_argument(f"--{key}", metavar=metavar, default=argparse.SUPPRESS, help=text)
+
+
+def run_export(args: argparse.Namespace) -> None:
+    from raytrainer.api.export import export
+
+    print(
+        export(args.model, args.out, args.format, push=args.push, private=not args.public, values=args.keys)
+    )

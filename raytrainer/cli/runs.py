@@ -1,0 +1,102 @@
+"""The commands `train` and `resume`, and what they say when a run ends."""
+
+import argparse
+import fnmatch
+import shlex
+import signal
+
+from raytrainer.cli.arguments import Parser
+from raytrainer.config import Config, load_config
+from raytrainer.storage import Folder
+from raytrainer.training.run_dir import RunStatus, read_config
+
+
+def train_arguments(parser: Parser) -> None:
+    parser.add_config()
+    parser.add_argument("--fresh", action="store_true", help="start a new run beside an existing one")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="print the run's size and memory, and start nothing"
+    )
+    parser.add_argument("--profile", action="store_true", help="short for --train.profile")
+    add_allow_change(parser)
+    parser.add_keys()
+
+
+def run_train(args: argparse.Namespace) -> int:
+    config = load_config(args.config, args.keys | ({"train.profile": True} if args.profile else {}))
+    if args.dry_run:
+        from raytrainer.api.dry_run import dry_run
+
+        print(dry_run(config))
+        return 0
+    from raytrainer.api.runs import train
+
+    return conclude(train(config, fresh=args.fresh, allow_change=args.allow_change))
+
+
+def resume_arguments(parser: Parser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument(
+        "--reset",
+        choices=["optimizer", "schedule", "both"],
+        help="clear the optimizer and the guards' windows, or start the schedule again from step 0",
+    )
+    add_allow_change(parser)
+    parser.add_keys()
+
+
+def run_resume(args: argparse.Namespace) -> int:
+    from raytrainer.api.runs import resume
+
+    return conclude(resume(args.run, args.keys, allow_change=args.allow_change, reset=args.reset))
+
+
+def add_allow_change(parser: Parser) -> None:
+    parser.add_argument(
+        "--allow-change",
+        metavar="KEY,...",
+        type=lambda text: text.split(","),
+        action="extend",
+        default=[],
+        help="keys or sections that may differ from the existing run's",
+    )
+
+
+def suggest_uses(folder: str, config: Config) -> None:
+    from raytrainer.tasks import task_class
+
+    print(f"  raytrainer sample {folder} {task_class(config.task.name).sample_flags}".rstrip())
+    print(f"  raytrainer report {folder}")
+
+
+def conclude(status: RunStatus) -> int:
+    """Say how the run ended and what to try next. Returns the exit status."""
+    folder = Folder.at(status.dir)
+    run = shlex.quote(folder.as_typed())
+    if status.state == "stopped":
+        print(
+            f"Stopped by {status.reason}, saved at step {status.saved_step or 0} of {status.steps}. To go on:"
+        )
+        print(f"  raytrainer resume {run}")
+        number = getattr(signal, status.reason or "", None)
+        return 128 + number if number else 0
+
+    from raytrainer.training.trackers.console import printable
+
+    samples = folder / "samples"
+    for name in fnmatch.filter(samples.names(), f"step-{status.step:08d}-*"):
+        is_text = name.endswith(".txt")
+        print(f"\n{printable(samples.read(name).decode())}\n" if is_text else f"sample: {samples / name}")
+    best = (
+        ""
+        if status.best_loss is None
+        else f" Best validation loss {status.best_loss:.4f}, at step {status.best_step}."
+    )
+    print(f"Finished {status.steps} steps in {run}.{best} Next:")
+    config = read_config(folder)
+    suggest_uses(run, config)
+    print(f"  raytrainer eval {run}")
+    print(f"  raytrainer resume {run} --train.steps {2 * status.steps}")
+    if not config.data.paths():
+        print("  raytrainer train --data.path YOUR_FILES")
+    return 0

@@ -1,0 +1,1 @@
+"""Runs training on Ray Train: the driver's side, the supervisor actor, and the workers."""

@@ -1,0 +1,108 @@
+"""A thread on each worker sends metrics and heartbeats to the supervisor, and receives its commands."""
+
+import os
+import queue
+import socket
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+POLL_S = 0.25
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """One worker's sign of life."""
+
+    rank: int
+    node: str
+    host: str
+    pid: int
+    count: int
+    """Grows as its main thread gets further."""
+    group: Any = None
+    """The id of its placement group, which is new each time the workers are replaced."""
+
+
+@dataclass(frozen=True)
+class Commands:
+    stop: bool = False
+    regroup: Any = None
+    """The group that should save and make way for another."""
+
+
+@dataclass
+class WorkerUpdates:
+    messages: list[Any] = field(default_factory=list)
+    heartbeats: dict[int, tuple[Heartbeat, float]] = field(default_factory=dict)
+    """By rank in the newest group, the last pulse and its age in seconds."""
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The leader has saved and let go of the run, or a worker met a failure that no retry can mend."""
+
+    result: str | Exception
+
+
+@dataclass(frozen=True)
+class Regrouped:
+    """The workers have saved, and make way for others."""
+
+
+@dataclass(frozen=True)
+class Crashed:
+    """A worker raised something unforeseen."""
+
+    rank: int
+    summary: str
+    traceback: str
+    lost_peer: bool
+    """Whether it only noticed another worker's death."""
+
+
+class RayChannel:
+    def __init__(self, supervisor: Any, rank: int) -> None:
+        self._supervisor = supervisor
+        self._identity = (rank, ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid())
+        group = ray.util.get_current_placement_group()
+        assert group
+        self._group = group.id
+        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._beats, self._commands = 0, Commands()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._keep_posting, name="link", daemon=True)
+        self._thread.start()
+
+    def send(self, message: Any) -> None:
+        self._outbox.put(message)
+
+    def heartbeat(self) -> None:
+        self._beats += 1
+
+    def stop_wanted(self) -> bool:
+        return self._commands.stop or self._commands.regroup == self._group
+
+    def is_regrouping(self) -> bool:
+        """Asks anew, since another worker may have heard the order first."""
+        commands: Commands = ray.get(self._supervisor.post.remote(self._last_heartbeat(), []))
+        return commands.regroup == self._group and not commands.stop
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        self._post()
+
+    def _keep_posting(self) -> None:
+        self._post()
+        while not self._closing.wait(POLL_S):
+            self._post()
+
+    def _post(self) -> None:
+        messages = [self._outbox.get() for _ in range(self._outbox.qsize())]
+        self._commands = ray.get(self._supervisor.post.remote(self._last_heartbeat(), messages))
+
+    def _last_heartbeat(self) -> Heartbeat:
+        return Heartbeat(*self._identity, self._beats, self._group)

@@ -1,0 +1,44 @@
+"""The actor that runs the TorchTrainer, and through which workers and the command talk.
+
+The trainer's controller and workers belong to it, so killing it ends them all, in any state.
+"""
+
+import threading
+import time
+from typing import Any
+
+from raytrainer.cluster.train.channel import Commands, Heartbeat, WorkerUpdates
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._messages: list[Any] = []
+        self._heartbeats: dict[Any, dict[int, tuple[Heartbeat, float]]] = {}
+        self._commands = Commands()
+
+    def warm_up(self) -> None:
+        """Import torch and Ray Train while the command still prepares data."""
+        import raytrainer.cluster.train.worker  # noqa: F401
+
+    def fit(self, *arguments: Any) -> None:
+        from raytrainer.cluster.train.worker import fit
+
+        fit(*arguments)
+
+    def post(self, heartbeat: Heartbeat, messages: list[Any]) -> Commands:
+        """For workers."""
+        with self._lock:
+            self._messages += messages
+            self._heartbeats.setdefault(heartbeat.group, {})[heartbeat.rank] = (heartbeat, time.monotonic())
+            return self._commands
+
+    def collect(self, commands: Commands) -> WorkerUpdates:
+        """For the command."""
+        with self._lock:
+            self._commands = commands
+            messages, self._messages, now = self._messages, [], time.monotonic()
+            newest = next(reversed(self._heartbeats.values()), {})
+            return WorkerUpdates(
+                messages, {rank: (heartbeat, now - at) for rank, (heartbeat, at) in newest.items()}
+            )

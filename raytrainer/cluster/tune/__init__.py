@@ -1,0 +1,1 @@
+"""Runs sweeps on Ray Tune."""

@@ -1,0 +1,104 @@
+"""What runs in a Tune actor, one trial segment after another, and the actor that halts trials."""
+
+import contextlib
+import faulthandler
+import gc
+import os
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+import ray.tune
+import torch
+
+from raytrainer.cluster.resources import ResourceRequest
+from raytrainer.cluster.train.channel import POLL_S
+from raytrainer.cluster.train.runner import RayRunner
+from raytrainer.model.devices import choose_device
+from raytrainer.sweeps.segments import Outcome, TrialSegment, in_this_process, train_segment
+from raytrainer.tasks import Task, register_task
+
+
+def run_segment(
+    values: Mapping[str, TrialSegment],
+    request: ResourceRequest,
+    halts: Any,
+    environment: Mapping[str, str],
+    tasks: Mapping[str, type[Task]],
+) -> None:
+    segment = values["leg"]
+    os.environ.update(environment)
+    for name, task in tasks.items():
+        register_task(name, task)
+    with contextlib.closing(_TrialChannel(segment, halts, watched=request.workers == 1)) as line:
+        if line.halted():
+            outcome = Outcome("stopped")
+        elif request.workers == 1:
+            outcome = _alone(segment, request, line)
+        else:
+            config = segment.config.with_values(
+                {"run.threads": request.threads, "run.workers": request.workers}
+            )
+            with contextlib.closing(RayRunner(config, lambda message: None)) as runner:
+                outcome = train_segment(segment, runner.train, line.report, line.halted)
+    ray.tune.report({"outcome": outcome})
+
+
+def _alone(segment: TrialSegment, request: ResourceRequest, line: "_TrialChannel") -> Outcome:
+    """In the actor itself, which saves the many seconds that a TorchTrainer takes to start."""
+    name = segment.config.run.device
+    use_mps = name == "mps" or (name == "auto" and torch.mps.is_available())
+    device = choose_device("cuda" if request.gpus else "mps" if use_mps else "cpu")
+    try:
+        return train_segment(segment, in_this_process(device, request.threads), line.report, line.halted)
+    finally:
+        if "torch._dynamo" in sys.modules:  # it compiles only so many variants of one function
+            torch.compiler.reset()
+        if request.gpus:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+class _TrialChannel:
+    """A leg's line to the command. If `watched`, the process dies when the leg hangs, and Tune retries it."""
+
+    def __init__(self, segment: TrialSegment, halts: Any, watched: bool) -> None:
+        self._leg, self._halts, self._watched = segment, halts, watched
+        self._next_poll = 0.0
+
+    def report(self, losses: list[float]) -> None:
+        ray.tune.report({"losses": losses})  # returns once the command has judged them
+        self._next_poll = 0.0
+
+    def halted(self) -> str | None:
+        if time.monotonic() < self._next_poll:
+            return None
+        self._next_poll = time.monotonic() + POLL_S
+        if self._watched and sys.__stderr__:
+            faulthandler.dump_traceback_later(
+                self._leg.config.run.hang_seconds, exit=True, file=sys.__stderr__
+            )
+        return ray.get(self._halts.reason.remote(self._leg.number))
+
+    def close(self) -> None:
+        faulthandler.cancel_dump_traceback_later()
+
+
+class HaltRegistry:
+    """The actor through which the driver halts trials.
+
+    Tune stops a trial by ending its thread where it stands. A halted trial finishes its step and saves, so
+    it stays a run that can be resumed.
+    """
+
+    def __init__(self) -> None:
+        self._reasons: dict[int | None, str] = {}
+
+    def halt(self, number: int | None, reason: str) -> None:
+        """None halts every trial."""
+        self._reasons[number] = reason
+
+    def reason(self, number: int) -> str | None:
+        return self._reasons.get(number) or self._reasons.get(None)

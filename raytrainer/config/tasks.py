@@ -1,0 +1,64 @@
+"""The keys that choose a task, and those of the built-in tasks."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from raytrainer.config.values import Count, Fraction, Natural, Range, UpToOne
+
+
+@dataclass(frozen=True)
+class TaskConfig:
+    """What the model learns to do."""
+
+    name: str = "text"
+    """text, wave (text that also sees the block before), music, or fine (coarse codes to fine ones)."""
+    options: dict[str, Any] | None = None
+    """Settings for a task from outside the package, such as {distance: 3}."""
+
+
+@dataclass(frozen=True)
+class MusicConfig:
+    """The task music: next-token prediction on windows of three chunks of codec tokens."""
+
+    softmax: Literal["level", "full"] = "level"
+    """What the loss ranges over: the codes of the position's level, which is cheaper, or every id."""
+    codebook_start: bool = False
+    """Start codes that sound alike with like embeddings, which a model cannot learn from little data."""
+    curriculum: bool = False
+    """As warm-up passes, score only the later chunks of a window, which have more before them."""
+    last_chunk_share: Fraction = 0.8
+    """With the curriculum, how often the last chunk alone is scored, and not the last two."""
+
+
+@dataclass(frozen=True)
+class FineConfig:
+    """With task.name fine: the window, whose length becomes model.context, and its coarse input."""
+
+    frames: Count = 50
+    """Coarse frames in a window."""
+    delay: Natural = 5
+    """Fine frames by which each codebook lags the one before."""
+    last_weight: UpToOne = 0.5
+    """The last codebook's weight in the training loss, which falls evenly from 1 for the first."""
+    keep_every: Count = 1
+    """Keep only every so many coarse frames of a window, from its first."""
+    blank_last: Natural = 0
+    """Blank this many coarse frames at the end of a window."""
+    drop_codebooks: Natural = 0
+    """Leave out this many of the last coarse codebooks."""
+    corrupt: Fraction = 0.0
+    """The share of coarse codes that training replaces with random ones."""
+    coarse_as_fine: bool = False
+    """Predict the coarse stream itself, whole, from what the options above leave of it."""
+    hop: Count | None = None
+    """Coarse frames from one generated window to the next. By default half a window."""
+
+
+@dataclass(frozen=True)
+class WaveConfig:
+    """With task.name wave: the summary of the block of tokens before the window."""
+
+    fan_in: Annotated[int, Range(2)] = 4
+    """Neighbours that each layer of the summary's tree joins."""
+    drop: Fraction = 0.1
+    """The chance that a training window loses its previous block."""

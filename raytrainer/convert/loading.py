@@ -1,0 +1,87 @@
+"""Loads what a MODEL argument names: a run, a checkpoint, an export, a Hugging Face model or a .pt file."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import PurePath
+
+from raytrainer.config import Config
+from raytrainer.convert import hf
+from raytrainer.convert.nanogpt import read_nanogpt
+from raytrainer.errors import UserError, did_you_mean
+from raytrainer.model.io import StoredModel
+from raytrainer.storage import MANIFEST, Damaged, Folder
+from raytrainer.storage.checkpoints import best_first, best_trial
+from raytrainer.storage.formats import MODEL, RUN, SWEEP
+from raytrainer.storage.hub import HubRepo
+
+log = logging.getLogger(__name__)
+
+
+def read_model(
+    location: str | os.PathLike[str], optimizer: bool = False, hint: Config | None = None, lazy: bool = False
+) -> StoredModel:
+    """A run or sweep folder (its best checkpoint), a checkpoint, an export, a Hugging Face name or folder,
+    or a nanoGPT-style file.
+
+    `hint` supplies what a file does not say about its own shape and tokenizer.
+    `lazy` is that of `StoredModel.read`.
+    """
+    if repo := HubRepo.named_by(location):
+        with _naming(repo):
+            return _read_repo(repo, optimizer, lazy)
+    if is_torch_file(location):
+        with _naming(location):
+            folder, name = Folder.locate(location)
+            return read_nanogpt(folder.local_copy(name), optimizer, hint or Config())
+    folder = Folder.at(location)
+    if SWEEP.is_in(folder):
+        return _read_run(best_trial(folder), optimizer, lazy)
+    if RUN.is_in(folder):
+        return _read_run(folder, optimizer, lazy)
+    if folder.has(MANIFEST):
+        return StoredModel.read(folder, optimizer, lazy)
+    if folder.has(hf.CONFIG):
+        with _naming(location):
+            return hf.read_hf(folder.parent.local_copy(folder.name))
+    if not folder.exists():
+        remedy = did_you_mean(folder.name, folder.parent.names()) or "; a Hugging Face name is OWNER/NAME"
+        raise UserError(f"{location} does not exist{remedy}")
+    raise UserError(
+        f"{location} is not a run folder, a checkpoint, an export, a Hugging Face model or a .pt file"
+    )
+
+
+def is_torch_file(location: str | os.PathLike[str]) -> bool:
+    if PurePath(location).suffix not in (".pt", ".pth", ".ckpt", ".bin"):
+        return False
+    return (place := Folder.at(location)).exists() and not place.names()
+
+
+@contextlib.contextmanager
+def _naming(source: object) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"cannot load {source}: {error}") from None
+
+
+def _read_repo(repo: HubRepo, optimizer: bool, lazy: bool) -> StoredModel:
+    """Small files come first, so a model that we refuse costs no large download."""
+    path = repo.fetch([MANIFEST, *hf.SMALL_FILES])
+    same_commit = HubRepo(repo.name, path.name)
+    if MODEL.is_in(folder := Folder.at(path)):
+        same_commit.fetch(list(MODEL.read_committed(folder)["files"]))
+        return StoredModel.read(folder, optimizer, lazy)
+    return hf.read_hf(path, same_commit.fetch)
+
+
+def _read_run(run: Folder, optimizer: bool, lazy: bool) -> StoredModel:
+    RUN.read(run)
+    for checkpoint in best_first(run):
+        try:
+            return StoredModel.read(checkpoint, optimizer, lazy)
+        except Damaged as damage:
+            log.warning("%s, so another checkpoint is used", damage)
+    raise UserError(f"the run {run} has no whole checkpoint yet")

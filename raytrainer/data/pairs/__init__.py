@@ -1,1 +1,0 @@
-"""Tracks that each have a coarse and a fine code stream."""

@@ -1,0 +1,192 @@
+"""What every preparation of data shares: a plan made without Ray, resumable parts, then a manifest."""
+
+import hashlib
+import json
+import logging
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from raytrainer.data.corpus import Corpus
+from raytrainer.data.files import UNFINISHED, InputFile
+from raytrainer.errors import UserError
+from raytrainer.storage import Folder, cache_folder
+from raytrainer.storage.folder import PARTIAL
+from raytrainer.storage.formats import DATA
+from raytrainer.tokenizers.base import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_LOCK, _PLAN = ".preparing", "plan"
+_SHARD_FILE = re.compile(r"(train|val)-\d{5,}\..*")
+_Result = TypeVar("_Result")
+
+
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+"""`map`, or something that spreads the calls over a cluster. Results keep their order."""
+
+
+@dataclass(frozen=True)
+class PrefersGpu:
+    """A function that a mapper should give a GPU, if it has any."""
+
+    function: Callable[[Any], Any]
+
+    def __call__(self, item: Any) -> Any:
+        return self.function(item)
+
+
+@dataclass(frozen=True)
+class StaysHere:
+    """A function that a mapper must call on this machine, whose files it needs."""
+
+    function: Callable[[Any], Any]
+
+    def __call__(self, item: Any) -> Any:
+        return self.function(item)
+
+
+class Preparation(ABC):
+    """Raw data that has been found and checked. Making one raises whatever the user must mend."""
+
+    fingerprint: str
+    """A hash of the content and the split."""
+    recipe: str
+    """The tokenizer's fingerprint, or, for one that is still to be fitted, a name for its settings."""
+    reads_local_files = True
+
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer:
+        """Fitted to the data, if it is of a kind that learns."""
+
+    def tokenizer_class(self) -> type[Tokenizer]:
+        """Override this where fitting takes long, so that data of the wrong kind is refused first."""
+        return type(self.tokenizer())
+
+    @abstractmethod
+    def most_training_tokens(self) -> int:
+        """An upper bound, which lets data that is too short be refused before any work."""
+
+    def current(self, cached: Corpus) -> Corpus:
+        """The cached corpus, with what its summary says about files as it is now."""
+        return cached
+
+    def runs_anywhere(self, folder: Folder) -> bool:
+        """Whether the tasks that build it in `folder` need no file of this machine."""
+        return not (self.reads_local_files or folder.is_local)
+
+    def _parting(self) -> object:
+        """How the work is cut into parts. Those of an earlier try are kept only if it is the same."""
+        return None
+
+    @abstractmethod
+    def _write(self, folder: Folder, mapper: Mapper) -> Corpus: ...
+
+    @property
+    def cache(self) -> Folder:
+        """Where this data lies, or will, when the user names no folder for it."""
+        root = cache_folder() / f"data-v{DATA.version}" / self.fingerprint
+        ready = (root / name for name in root.names() if DATA.is_in(root / name))
+        return next((folder for folder in ready if self._matches(DATA.read(folder))), root / self.recipe)
+
+    def _matches(self, manifest: Mapping[str, Any]) -> bool:
+        same_tokens = self.recipe in (manifest["recipe"], manifest["tokenizer"]["fingerprint"])
+        return same_tokens and manifest["fingerprint"] == self.fingerprint
+
+    def existing(self, folder: Folder) -> Corpus | None:
+        """The corpus in `folder` if it is this one; None if the folder is free for it."""
+        if DATA.is_in(folder):
+            if not self._matches(DATA.read(folder)):
+                raise UserError(f"{folder} holds other prepared data; remove it, or choose another --out")
+            return Corpus.open(folder)
+        if folder.names() and not folder.has(_LOCK) and not folder.has(UNFINISHED):
+            raise UserError(f"{folder} holds other files; choose a new or empty folder for --out")
+        return None
+
+    def build(self, folder: Folder, mapper: Mapper = map) -> Corpus:
+        def here(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]:
+            return mapper(StaysHere(function), items)
+
+        with folder.lock(_LOCK, wait_s=-1):
+            try:
+                return self.existing(folder) or self._build(
+                    folder, mapper if self.runs_anywhere(folder) else here
+                )
+            except OSError as error:
+                raise UserError(f"cannot prepare the data in {folder} ({error.strerror or error})") from None
+
+    def _build(self, folder: Folder, mapper: Mapper) -> Corpus:
+        plan = fingerprint_of(self.fingerprint, self.tokenizer().fingerprint(), self._parting()).encode()
+        progress = folder / UNFINISHED
+        if not progress.has(_PLAN) or progress.read(_PLAN) != plan:
+            # The marker stays throughout, or after a kill the folder would seem to hold a user's files.
+            progress.write(_PLAN, b"")
+            for name in set(progress.names()) - {_PLAN}:
+                progress.remove(name)
+            for name in filter(_SHARD_FILE.fullmatch, folder.names()):
+                folder.remove(name)
+            progress.write(_PLAN, plan)
+        corpus = self._write(folder, mapper)
+        for half_written in folder.path.glob(f".*{PARTIAL}") if folder.is_local else ():
+            half_written.unlink(missing_ok=True)
+        folder.remove(UNFINISHED)
+        return corpus
+
+
+def fingerprint_of(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+
+
+def held_out(digests: Iterable[str], fraction: float) -> set[str]:
+    """Which of two or more distinct documents validate. Each side gets one, and twins share a side."""
+    ranked = sorted(set(digests))
+    count = sum(int(digest[:16], 16) < fraction * 2**64 for digest in ranked)
+    return set(ranked[: min(max(count, 1), len(ranked) - 1)])
+
+
+def describe_skipped(skipped: Mapping[str, Sequence[Path | InputFile | Folder]]) -> dict[str, str]:
+    return {f"skipped as {reason}": name_some(paths) for reason, paths in skipped.items()}
+
+
+def name_some(paths: Sequence[Path | InputFile | Folder]) -> str:
+    more = f" and {len(paths) - 5:,} more" if len(paths) > 5 else ""
+    names = (path.name if path.name.isprintable() else ascii(path.name) for path in paths[:5])
+    return ", ".join(names) + more
+
+
+def with_progress(results: Iterable[_Result], sizes: Sequence[int], what: str) -> Iterator[_Result]:
+    """Counts a mapper's results on standard error: as a bar on a terminal, else a line for every fifth."""
+    total, done = sum(sizes), 0
+    with tqdm(total=total, desc=what, unit="", leave=False, disable=None) as bar:
+        for result, size in zip(results, sizes, strict=True):
+            bar.update(size)
+            if bar.disable and (done + size) * 5 // total > done * 5 // total:
+                log.info(f"{done + size:,} of {total:,} {what}")
+            done += size
+            yield result
+
+
+@dataclass(frozen=True)
+class CompletionMarkers:
+    """A task writes a part's receipt after its shards. They lie in the subfolder `UNFINISHED`."""
+
+    folder: Folder
+
+    def write(self, number: int, result: Any) -> None:
+        (self.folder / UNFINISHED).write_json(f"{number}.json", result)
+
+    def read(self, number: int) -> Any:
+        return (self.folder / UNFINISHED).read_json(f"{number}.json")
+
+    def missing(self, count: int) -> list[int]:
+        """Of the parts numbered below `count`."""
+        names = set((self.folder / UNFINISHED).names())
+        missing = [number for number in range(count) if f"{number}.json" not in names]
+        if len(missing) < count:
+            log.info(f"resuming: {count - len(missing):,} of {count:,} parts are done")
+        return missing

@@ -1,0 +1,162 @@
+"""Reads files of any format as documents, and assigns them to training or validation by their content."""
+
+import hashlib
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from raytrainer.data.readers.records import Bookmark, Record, RecordReader
+from raytrainer.data.readers.schema import Content, RecordSchema, SchemaMismatch, canonical
+from raytrainer.data.readers.streams import BadRecord
+from raytrainer.errors import UserError
+
+
+class Passage(NamedTuple):
+    """A record's document, or a piece of a file that is one document."""
+
+    content: Content
+    data: bytes
+    """The content in UTF-8. A document's digest is the SHA-256 of its passages' data."""
+    offset: int
+    closes: bool
+    number: int
+
+
+@dataclass(frozen=True)
+class DocumentFile:
+    reader: RecordReader
+    schema: RecordSchema | None
+    """None for a file that is one document."""
+    digest: bytes | None = None
+    """That document's, once it is known."""
+
+    def records(self, start: Bookmark | None = None) -> Iterator[Record]:
+        return self.reader.records(start, self.schema.columns if self.schema else None)
+
+    def passage(self, record: Record) -> Passage | None:
+        """None for an empty record."""
+        try:
+            if self.schema is None:
+                text, offset, closes = record.value
+                return Passage(text, text.encode(), offset, closes, record.number)
+            if (content := self.schema.content(record.value)) is None:
+                return None
+            data = content.encode() if isinstance(content, str) else b"\0" + canonical(content).encode()
+            return Passage(content, data, 0, True, record.number)
+        except SchemaMismatch as misfit:
+            why = str(misfit)
+        except UnicodeEncodeError as error:
+            why = f"the text holds {error.object[error.start]!a}, which is half of a character"
+        raise BadRecord(f"{self.reader.where(record.number)}: {why}; mend or remove the record")
+
+    def digest_of(self, passage: Passage) -> bytes:
+        return self.digest or hashlib.sha256(passage.data).digest()
+
+
+@dataclass(frozen=True)
+class RecordSpan:
+    """Consecutive records of one file."""
+
+    source: DocumentFile
+    first: int
+    count: int
+    bookmark: Bookmark | None
+    """Without one, a reader gets to `first` by passing over the records before it."""
+    size: int
+    checksum: int
+
+
+def read_spans(spans: Iterable[RecordSpan]) -> Iterator[Iterator[Passage]]:
+    """The passages of each span. One that follows on the one before goes on with the same open file."""
+    records: Iterator[Record] = iter(())
+    reached = None
+    for span in spans:
+        if reached != (span.source, span.first):
+            skipped = 0 if span.bookmark else span.first
+            records = itertools.islice(span.source.records(span.bookmark), skipped, None)
+        yield _checked(span, itertools.islice(records, span.count))
+        reached = (span.source, span.first + span.count)
+
+
+def _checked(span: RecordSpan, records: Iterator[Record]) -> Iterator[Passage]:
+    checksum = 0
+    for passage in filter(None, map(span.source.passage, records)):
+        checksum = zlib.crc32(passage.data, checksum)
+        yield passage
+    if checksum != span.checksum:
+        raise UserError(f"{span.source.reader.stream.file} changed while it was being prepared; try again")
+
+
+class Document(NamedTuple):
+    size: int
+    characters: int
+    digest: bytes
+
+
+@dataclass
+class DocumentStats:
+    """All that the split needs to know about any number of documents."""
+
+    documents: int = 0
+    size: int = 0
+    largest: Document = field(default=Document(0, 0, b""))
+    extremes: list[bytes] = field(default_factory=list)
+    """The two lowest digests, and the highest."""
+
+    def add(self, document: Document) -> None:
+        self.documents += 1
+        self.size += document.size
+        self.largest = max(self.largest, document)
+        if len(self.extremes) < 3 or not self.extremes[1] <= document.digest <= self.extremes[2]:
+            self._rank([document.digest])
+
+    def merge(self, other: "DocumentStats") -> None:
+        self.documents += other.documents
+        self.size += other.size
+        self.largest = max(self.largest, other.largest)
+        self._rank(other.extremes)
+
+    def _rank(self, digests: list[bytes]) -> None:
+        self.extremes = sorted({*self.extremes, *digests})
+        del self.extremes[2:-1]
+
+
+class Assignment(NamedTuple):
+    split: str
+    content: Content
+    opens: bool
+    closes: bool
+
+
+@dataclass(frozen=True)
+class Split:
+    fraction: float
+    trains: bytes = b""
+    validates: bytes = b""
+    """With `trains`, the two documents that give each side one, whatever chance says."""
+    cut: int | None = None
+    """Of a lone document, the characters that train."""
+
+    @classmethod
+    def of(cls, stats: DocumentStats, fraction: float) -> "Split":
+        if len(stats.extremes) == 1:
+            return cls(fraction, cut=max(1, int(stats.largest.characters * (1 - fraction))))
+        # A book beside a README must not leave the README to train on.
+        dominant = stats.largest.size > max(fraction, 0.5) * stats.size
+        trains = stats.largest.digest if dominant else stats.extremes[-1]
+        return cls(fraction, trains, next(digest for digest in stats.extremes if digest != trains))
+
+    def deal(self, passage: Passage, digest: bytes) -> Iterator[Assignment]:
+        content, opens = passage.content, passage.offset == 0
+        if self.cut is None or not isinstance(content, str):
+            by_chance = int.from_bytes(digest[:8]) < self.fraction * 2**64
+            validates = digest == self.validates or (by_chance and digest != self.trains)
+            yield Assignment("val" if validates else "train", content, opens, passage.closes)
+            return
+        at = max(0, self.cut - passage.offset)
+        if at:
+            yield Assignment("train", content[:at], opens, closes=False)
+        if at < len(content) or passage.closes:
+            yield Assignment("val", content[at:], False, passage.closes)

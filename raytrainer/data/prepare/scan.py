@@ -1,0 +1,229 @@
+"""The one pass over raw text before tokenizing: it finds every fault, and where the tasks can begin."""
+
+import contextlib
+import hashlib
+import itertools
+import logging
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from multiprocessing.pool import ThreadPool
+
+from raytrainer.config.data import DataConfig
+from raytrainer.data.files import InputFile, Listing
+from raytrainer.data.prepare.base import name_some
+from raytrainer.data.prepare.documents import Document, DocumentFile, DocumentStats, RecordSpan
+from raytrainer.data.readers import streams
+from raytrainer.data.readers.formats import COLUMNAR, format_named, format_of, readers
+from raytrainer.data.readers.records import Bookmark, RecordReader
+from raytrainer.data.readers.schema import find_schema, names_text
+from raytrainer.data.readers.streams import (
+    BadRecord,
+    FileStream,
+    NoText,
+    Undecodable,
+    UnreadableFile,
+    check_expansion,
+    encodings,
+    sniff,
+    standard_encoding,
+    too_long,
+)
+from raytrainer.data.readers.tables import TableReader
+from raytrainer.errors import UserError
+from raytrainer.storage import Folder
+
+log = logging.getLogger(__name__)
+
+SHARD_BYTES = 2**24
+_BYTES_A_RECORD = 16  # so that a span of tiny records is not a huge number of them
+_SAMPLE_RECORDS, _SAMPLE_CHARACTERS = 100, 2**22
+_DOWNLOADS_AT_ONCE = 8
+_ANNOUNCED_BYTES = 2**28
+_CARD = re.compile(r"(readme|license|licence)(\.(md|txt|rst))?", re.IGNORECASE)
+_SAVED_DATASET = re.compile(r"dataset_(info|infos|dict)\.json|state\.json|cache-\w+\.arrow")
+
+
+@dataclass
+class FileScan:
+    spans: list[RecordSpan] = field(default_factory=list)
+    stats: DocumentStats = field(default_factory=DocumentStats)
+    digests: list[str] = field(default_factory=list)
+    """Of each file's documents, however they are stored."""
+    text_bytes: int = 0
+    responses: int = 0
+    """The documents of which only the responses are scored."""
+    empty_records: int = 0
+    skipped: dict[str, list[InputFile | Folder]] = field(default_factory=dict)
+    unparsed: list[InputFile] = field(default_factory=list)
+    """Files that are named like records, and are read as plain text."""
+    refusal: UserError | None = None
+    """Why the first file was skipped that the user may well have meant."""
+
+    def merge(self, other: "FileScan") -> None:
+        self.spans += other.spans
+        self.stats.merge(other.stats)
+        self.digests += other.digests
+        self.text_bytes += other.text_bytes
+        self.responses += other.responses
+        self.empty_records += other.empty_records
+        self.unparsed += other.unparsed
+        self.refusal = self.refusal or other.refusal
+        for reason, files in other.skipped.items():
+            self.skipped.setdefault(reason, []).extend(files)
+
+
+def scan_files(files: Listing, config: DataConfig) -> FileScan:
+    """Files that are mostly records are a dataset. Elsewhere, as in source code, a stray table is text."""
+    size = sum(file.size for file in files)
+    in_records = sum(file.size for file in files if format_named(file) != "text")
+    look = partial(_scan_file, config.column, standard_encoding(config.encoding), 2 * in_records > size)
+    if size > _ANNOUNCED_BYTES:
+        log.info(f"checking {size / 1e9:,.1f} GB of data")
+    total = FileScan(skipped={reason: list(places) for reason, places in files.skipped.items()})
+    with contextlib.ExitStack() as stack:
+        local = all(file.folder.is_local for file in files)
+        mapper = map if local else stack.enter_context(ThreadPool(_DOWNLOADS_AT_ONCE)).imap
+        for surveyed in mapper(look, files):
+            total.merge(surveyed)
+    if total.refusal and not total.spans:
+        raise total.refusal
+    if config.column and total.spans and not any(span.source.schema for span in total.spans):
+        raise UserError(f"no file has records with the column {config.column}; drop data.column")
+    if legacy := total.skipped.get("not UTF-8"):
+        log.warning("skipped as not UTF-8: %s; name the encoding with --data.encoding", name_some(legacy))
+    for file in files:
+        if file.name == "dataset_dict.json":
+            log.warning(
+                "all splits of %s are read as one; name its train folder to leave out the rest", file.folder
+            )
+    return total
+
+
+def _scan_file(column: str | None, encoding: str | None, dataset: bool, file: InputFile) -> FileScan:
+    def skipped(reason: str, refusal: UserError | None = None) -> FileScan:
+        return FileScan(skipped={reason: [file]}, refusal=refusal)
+
+    if dataset and not file.named and _describes_dataset(file):
+        return skipped("metadata")
+    form = format_named(file)
+    strict = file.named or dataset or form not in ("json", "table")  # only these two occur in source code
+    try:
+        stream, head = sniff(file)
+        form = format_of(file, head) if head else "text"
+        tried = ["utf-8"] if form in COLUMNAR else encodings(file, head, encoding)
+        try:
+            return _first_that_reads(stream, form, tried, column, strict)
+        except NoText as error:
+            if file.named or (dataset and form != "json"):
+                raise
+            if dataset or form in COLUMNAR:
+                return skipped("having no text column", error)
+        except BadRecord:
+            if strict or form != "json":  # in source code, JSON has any shape
+                raise
+        return replace(_first_that_reads(stream, "text", tried, column, strict), unparsed=[file])
+    except UnreadableFile as error:
+        if file.named or (dataset and form != "text" and error.reason != "empty"):
+            raise
+        return skipped(error.reason, error if isinstance(error, Undecodable) else None)
+
+
+def _describes_dataset(file: InputFile) -> bool:
+    if _SAVED_DATASET.fullmatch(file.name):
+        return file.name.startswith("dataset_") or file.folder.has("dataset_info.json")
+    return bool(_CARD.fullmatch(file.name))
+
+
+def _first_that_reads(
+    stream: FileStream, form: str, tried: Sequence[str], column: str | None, strict: bool
+) -> FileScan:
+    """Raises the fault of the likeliest reading that could decode the file."""
+    faults_met: list[UserError] = []
+    for encoding in tried:
+        faults_met.clear()
+        try:
+            for reader in readers(stream, form, encoding, column):
+                try:
+                    return _read(_source(reader, form, column, strict), bounded=form in COLUMNAR)
+                except BadRecord as error:
+                    faults_met.append(error)
+            break
+        except Undecodable as error:
+            faults_met.append(error)
+    raise faults_met[0]
+
+
+def _source(reader: RecordReader, form: str, column: str | None, strict: bool) -> DocumentFile:
+    if form == "text":
+        return DocumentFile(reader, None)
+    file = reader.stream.file
+    try:
+        sample = list(_sample(reader))
+    except BadRecord as error:
+        meant = strict or (isinstance(reader, TableReader) and names_text(reader.header, column))
+        raise (error if meant else NoText(str(error))) from None
+    if not sample:
+        raise UnreadableFile(f"{file} has no records; give a file that holds some text", "empty")
+    if form == "json" and len(sample) == 1 and not strict:
+        raise NoText(f"{file} is one object")
+    # A lone object, or a list of strings, is more often settings than data.
+    doubtful = form == "json" and not file.named and (len(sample) == 1 or isinstance(sample[0], str))
+    return DocumentFile(reader, find_schema(file, sample, column, guess=strict and not doubtful))
+
+
+def _sample(reader: RecordReader) -> Iterator[object]:
+    size = 0
+    for record in itertools.islice(reader.records(), _SAMPLE_RECORDS):
+        yield record.value
+        if (size := size + len(str(record.value))) > _SAMPLE_CHARACTERS:
+            return
+
+
+def _read(source: DocumentFile, bounded: bool) -> FileScan:
+    """`bounded` is for formats whose reader cannot tell how large a record is before it has it."""
+    reader, file = source.reader, source.reader.stream.file
+    found, documents, document = FileScan(), hashlib.sha256(), hashlib.sha256()
+    spans: list[tuple[int, int, Bookmark | None, int, int]] = []
+    bookmark = None
+    first = count = weight = checksum = size = 0
+    blank = True
+    for record in source.records():
+        count += 1
+        if (passage := source.passage(record)) is None:
+            found.empty_records += 1
+            continue
+        content, data = passage.content, passage.data
+        characters = passage.offset + len(content) if isinstance(content, str) else len(data)
+        if bounded:
+            if characters > streams.RECORD_CHARACTERS:
+                raise too_long(reader.where(record.number))
+            check_expansion(file, file.size, found.stats.size + len(data))
+        document.update(data)
+        checksum, size, weight = (
+            zlib.crc32(data, checksum),
+            size + len(data),
+            weight + len(data) + _BYTES_A_RECORD,
+        )
+        found.text_bytes += len(data) if isinstance(content, str) else content.size
+        blank = blank and isinstance(content, str) and not content.strip()
+        if passage.closes:
+            found.stats.add(Document(size, characters, digest := document.digest()))
+            found.responses += not isinstance(content, str)
+            documents.update(digest)
+            document, size = hashlib.sha256(), 0
+        if weight >= SHARD_BYTES:
+            spans.append((first, count, bookmark, weight, checksum))
+            bookmark = record.after() if reader.seeks else None
+            first, count, weight, checksum = first + count, 0, 0, 0
+    if blank:
+        where = f" in its column {source.schema}" if source.schema and source.schema.paths else ""
+        raise UnreadableFile(f"{file} is empty{where}; give a file that holds some text", "empty")
+    if weight:
+        spans.append((first, count, bookmark, weight, checksum))
+    if source.schema is None:
+        source = replace(source, digest=digest)
+    found.spans, found.digests = [RecordSpan(source, *span) for span in spans], [documents.hexdigest()]
+    return found

@@ -1,0 +1,171 @@
+"""Prepares text, in any of its formats."""
+
+import itertools
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from raytrainer.config.data import DataConfig
+from raytrainer.data.corpus import SPLITS, Corpus
+from raytrainer.data.files import Listing
+from raytrainer.data.prepare import scan
+from raytrainer.data.prepare.base import (
+    CompletionMarkers,
+    Mapper,
+    Preparation,
+    describe_skipped,
+    fingerprint_of,
+    name_some,
+    with_progress,
+)
+from raytrainer.data.prepare.documents import RecordSpan, Split, read_spans
+from raytrainer.data.prepare.tokenizing import Part, TokenizeTask
+from raytrainer.data.readers.records import cut_up
+from raytrainer.data.shards import Shard
+from raytrainer.errors import UserError
+from raytrainer.storage import Folder
+from raytrainer.tokenizers.base import Tokenizer
+from raytrainer.tokenizers.text import ByteTokenizer, CharTokenizer, TextTokenizer
+
+_BPE_BYTES = 2**28
+_BPE_PARTS = 64
+_TASKS_A_FILE = 8
+"""For a file that cannot seek. Each task reads it from the top, so more would cost more than they gain."""
+
+
+class TextPreparation(Preparation):
+    def __init__(self, files: Listing, where: str, config: DataConfig, given: Tokenizer | None) -> None:
+        """`given` is the tokenizer of a model that the data must suit; it overrides the config's."""
+        self._config = config
+        self._tokenizer = given or _ready_made(config.tokenizer or "byte")
+        self._survey = found = scan.scan_files(files, config)
+        if not found.spans:
+            reasons = "".join(f"; {name}: {files}" for name, files in describe_skipped(found.skipped).items())
+            raise UserError(f"{where} holds no text{reasons}")
+        self._split = Split.of(found.stats, config.val_fraction)
+        if found.responses and self._split.cut is not None:
+            raise UserError(f"{where} holds one example, and validation needs another; add more")
+        self._parts = list(_plan_parts(found.spans))
+        self.reads_local_files = any(span.source.reader.stream.file.folder.is_local for span in found.spans)
+        if self._tokenizer is not None:
+            self.recipe = self._tokenizer.fingerprint()
+        else:
+            self.recipe = "char" if config.tokenizer == "char" else f"bpe-{config.vocab_size}"
+        template = _template_of(self._tokenizer) if found.responses else None
+        self.fingerprint = fingerprint_of("text", found.digests, config.val_fraction, template)
+
+    def most_training_tokens(self) -> int:
+        stats = self._survey.stats
+        if self._survey.responses:
+            return sys.maxsize  # a chat template adds text of its own
+        held_out = 0 if self._split.cut is None else stats.largest.characters - self._split.cut
+        return stats.size + (1 - held_out) * stats.documents
+
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            self._tokenizer = self._fit_characters() if self._config.tokenizer == "char" else self._fit_bpe()
+        return self._tokenizer
+
+    def current(self, cached: Corpus) -> Corpus:
+        tokens = sum(shard.lengths["tokens"] for split in SPLITS for shard in cached.shards(split))
+        return Corpus(cached.folder, {**cached.manifest, "summary": self._summary(tokens)})
+
+    def _summary(self, tokens: int) -> dict[str, str]:
+        found = self._survey
+        layouts = Counter(str(span.source.schema or "") for span in found.spans)
+        summary = {
+            "documents": f"{found.stats.documents:,}",
+            "bytes a token": f"{found.text_bytes / tokens:.2f}",
+            "columns": "; ".join(name for name, _ in layouts.most_common(5) if name),
+            "only responses scored in": f"{found.responses:,} documents" if found.responses else "",
+            "read as plain text": name_some(found.unparsed),
+            "skipped empty records": f"{found.empty_records:,}" if found.empty_records else "",
+        }
+        return {name: said for name, said in summary.items() if said} | describe_skipped(found.skipped)
+
+    def _parting(self) -> object:
+        return [[span.checksum for span in part.spans] for part in self._parts]
+
+    def _texts(self, parts: Sequence[Part], splits: Sequence[str]) -> Iterator[str]:
+        from raytrainer.data.prepare.chat import plain_stretches
+
+        spans = [span for part in parts for span in part.spans]
+        for span, passages in zip(spans, read_spans(spans), strict=True):
+            for passage in passages:
+                for split, content, _, _ in self._split.deal(passage, span.source.digest_of(passage)):
+                    if split in splits:
+                        yield from cut_up(content) if isinstance(content, str) else plain_stretches(content)
+
+    def _fit_characters(self) -> CharTokenizer:
+        characters: set[str] = set()
+        for text in self._texts(self._parts, SPLITS):
+            characters.update(text)
+        return CharTokenizer(characters)
+
+    def _fit_bpe(self) -> TextTokenizer:
+        from raytrainer.tokenizers.subword import SubwordTokenizer
+
+        # An even sample bounds time and memory: of the parts, and of the texts in those.
+        parts = self._parts[:: 1 + len(self._parts) // _BPE_PARTS]
+        stride = 1 + sum(part.size for part in parts) // _BPE_BYTES
+        texts = itertools.islice(self._texts(parts, ["train"]), 0, None, stride)
+        return SubwordTokenizer.train(texts, self._config.vocab_size)
+
+    def _write(self, folder: Folder, mapper: Mapper) -> Corpus:
+        tokenizer = self.tokenizer()
+        if not isinstance(tokenizer, TextTokenizer):
+            raise UserError(f"the data is text, which the model's {tokenizer.kind} tokenizer cannot read")
+        markers = CompletionMarkers(folder)
+        if tasks := _plan_tasks([self._parts[number] for number in markers.missing(len(self._parts))]):
+            done = mapper(TokenizeTask(tokenizer, self._split, self._survey.responses > 0, markers), tasks)
+            sizes = [len(task) for task in tasks]
+            list(with_progress(done, sizes, "parts tokenized") if sum(sizes) > 1 else done)
+        written = [markers.read(part.number) for part in self._parts]
+        shards = {split: [Shard(**each[split]) for each in written if split in each] for split in SPLITS}
+        summary = self._summary(sum(shard.lengths["tokens"] for side in shards.values() for shard in side))
+        return Corpus.commit(folder, self.fingerprint, self.recipe, tokenizer, shards, summary)
+
+
+def _ready_made(name: str) -> Tokenizer | None:
+    if name in ("char", "bpe"):
+        return None
+    if name == "byte":
+        return ByteTokenizer()
+    from raytrainer.tokenizers.subword import SubwordTokenizer
+
+    return SubwordTokenizer.fetch(name)
+
+
+def _template_of(tokenizer: Tokenizer | None) -> str | None:
+    """A tokenizer's fingerprint leaves it out, yet it decides a chat's tokens."""
+    from raytrainer.tokenizers.chat import ChatTemplate
+
+    template = ChatTemplate.of(tokenizer) if tokenizer else None
+    return template.source if template else None
+
+
+def _plan_parts(spans: Sequence[RecordSpan]) -> Iterator[Part]:
+    taken: list[RecordSpan] = []
+    number = size = 0
+    for span in spans:
+        taken.append(span)
+        size += span.size
+        if size >= scan.SHARD_BYTES or span is spans[-1]:
+            yield Part(number, taken)
+            taken, number, size = [], number + 1, 0
+
+
+def _plan_tasks(parts: Sequence[Part]) -> list[list[Part]]:
+    """A task for each part, but for those that begin deep in a file that cannot seek."""
+    deep = Counter(
+        part.spans[0].source for part in parts if part.spans[0].first and not part.spans[0].bookmark
+    )
+    tasks: list[list[Part]] = []
+    for part in parts:
+        source = part.spans[0].source
+        follows = tasks and tasks[-1][-1].spans[-1].source == source
+        if follows and len(tasks[-1]) * _TASKS_A_FILE <= deep[source]:
+            tasks[-1].append(part)
+        else:
+            tasks.append([part])
+    return tasks

@@ -1,0 +1,128 @@
+"""The task that turns spans of raw text into shards."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from raytrainer.data.corpus import SPLITS
+from raytrainer.data.prepare.base import CompletionMarkers
+from raytrainer.data.prepare.documents import Assignment, Passage, RecordSpan, Split, read_spans
+from raytrainer.data.readers.records import cut_up
+from raytrainer.data.readers.streams import BadRecord
+from raytrainer.data.shards import Shard, write_shard
+from raytrainer.errors import UserError
+from raytrainer.storage import Folder
+from raytrainer.tokenizers.text import TextTokenizer
+
+if TYPE_CHECKING:
+    from raytrainer.data.prepare.chat import ResponseEncoder
+
+_BATCH_CHARACTERS = 2**22
+
+
+@dataclass(frozen=True)
+class Part:
+    """What becomes one shard of each split."""
+
+    number: int
+    spans: list[RecordSpan]
+
+    @property
+    def size(self) -> int:
+        return sum(span.size for span in self.spans)
+
+
+@dataclass(frozen=True)
+class TokenizeTask:
+    tokenizer: TextTokenizer
+    split: Split
+    scored: bool
+    """Whether the shards have a `scored` stream."""
+    markers: CompletionMarkers
+
+    def __call__(self, parts: Sequence[Part]) -> None:
+        responses = None
+        if self.scored:
+            from raytrainer.data.prepare.chat import ResponseEncoder
+
+            responses = ResponseEncoder(self.tokenizer)
+        readings = read_spans(span for part in parts for span in part.spans)
+        for part in parts:
+            sides = {split: _ShardBuilder(self.tokenizer, responses) for split in SPLITS}
+            for span in part.spans:
+                self._deal(span, next(readings), sides)
+            shards = {
+                split: side.write(self.markers.folder, f"{split}-{part.number:05d}")
+                for split, side in sides.items()
+            }
+            self.markers.write(part.number, {split: vars(shard) for split, shard in shards.items() if shard})
+
+    def _deal(self, span: RecordSpan, passages: Iterator[Passage], sides: dict[str, "_ShardBuilder"]) -> None:
+        for passage in passages:
+            for dealt in self.split.deal(passage, span.source.digest_of(passage)):
+                if isinstance(dealt.content, str):
+                    sides[dealt.split].add_text(dealt.content, dealt.opens, dealt.closes)
+                    continue
+                try:
+                    sides[dealt.split].add_responses(dealt)
+                except UserError as error:
+                    raise BadRecord(f"{span.source.reader.where(passage.number)}: {error}") from None
+
+
+class _ShardBuilder:
+    """Texts wait until there is a batch of them, which the tokenizer shares among its threads."""
+
+    def __init__(self, tokenizer: TextTokenizer, responses: "ResponseEncoder | None") -> None:
+        self._tokenizer, self._responses = tokenizer, responses
+        self._opening = np.array(tokenizer.start_of_text, np.int32)
+        self._closing = np.array([tokenizer.end_of_text], np.int32)
+        self._waiting: list[tuple[str, bool, bool]] = []
+        self._tokens: list[np.ndarray] = []
+        self._masks: list[tuple[int, np.ndarray]] = []
+        self._starts: list[int] = []
+        self._length = self._characters = 0
+
+    def add_text(self, text: str, opens: bool, closes: bool) -> None:
+        pieces = cut_up(text)
+        for index, piece in enumerate(pieces):
+            self._waiting.append((piece, opens and index == 0, closes and index == len(pieces) - 1))
+            self._characters += len(piece)
+            if self._characters >= _BATCH_CHARACTERS:
+                self._encode_waiting()
+
+    def add_responses(self, dealt: Assignment) -> None:
+        assert self._responses and not isinstance(dealt.content, str)
+        ids, scored = self._responses.encode(dealt.content)
+        self._encode_waiting()
+        self._starts.append(self._length)
+        self._masks.append((self._length, scored))
+        self._tokens.append(ids)
+        self._length += len(ids)
+
+    def write(self, folder: Folder, name: str) -> Shard | None:
+        self._encode_waiting()
+        if not self._length:
+            return None
+        streams = {"tokens": np.concatenate(self._tokens)}
+        self._tokens.clear()
+        if self._responses:
+            streams["scored"] = np.ones(self._length, np.int8)
+            for at, mask in self._masks:
+                streams["scored"][at : at + len(mask)] = mask
+        return write_shard(folder, name, streams, dict.fromkeys(streams, self._starts))
+
+    def _encode_waiting(self) -> None:
+        if not self._waiting:
+            return
+        arrays = []
+        encoded = self._tokenizer.encode_batch([text for text, _, _ in self._waiting])
+        for (_, opens, closes), ids in zip(self._waiting, encoded, strict=True):
+            if opens:
+                self._starts.append(self._length)
+                arrays.append(self._opening)
+            arrays += (ids, self._closing) if closes else (ids,)
+            self._length += opens * len(self._opening) + len(ids) + closes
+        self._tokens.append(np.concatenate(arrays))
+        self._waiting, self._characters = [], 0

@@ -1,0 +1,1 @@
+"""Data parallelism (DDP and FSDP), applied to a plain model from outside, and its collectives."""

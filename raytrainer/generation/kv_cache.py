@@ -1,0 +1,164 @@
+"""The preallocated KV cache, and one forward pass's view of it.
+
+A step's tokens are laid out as N rows of one position each. So a piece of one prompt and the newest
+token of many other sequences share each matrix product, and no row is padding.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from raytrainer.model.architecture import Architecture
+
+
+class KVCache:
+    """Room for `slots` sequences of `length` tokens. A free slot is all zeros."""
+
+    def __init__(
+        self, arch: Architecture, slots: int, length: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        shape = (arch.layers, slots, arch.kv_heads, length, arch.head_size)
+        self.keys = torch.zeros(shape, device=device, dtype=dtype)
+        self.values = torch.zeros_like(self.keys)
+        self.filled = [0] * slots
+        self.history: dict[str, Tensor] = {}
+        """By site, (slots, count, ...): the token-shift state and the recent ids."""
+        # A GPU pays for each call, and a CPU for each padded key.
+        self.pad_attention = device.type != "cpu"
+
+    @staticmethod
+    def slot_bytes(arch: Architecture, length: int, dtype: torch.dtype) -> int:
+        return 2 * math.prod((arch.layers, arch.kv_heads, length, arch.head_size)) * dtype.itemsize
+
+    def clear(self, slot: int) -> None:
+        """Masking would not be enough: a NaN left behind survives a weight of zero."""
+        self.keys[:, slot, :, : self.filled[slot]] = 0
+        self.values[:, slot, :, : self.filled[slot]] = 0
+        for state in self.history.values():
+            state[slot] = 0
+        self.filled[slot] = 0
+
+    def extend(self, counts: Sequence[tuple[int, int]]) -> "KVCacheContext":
+        """Make way for some new tokens in some slots, given as (slot, count) in the order of the rows."""
+        rows = accumulate((count for _, count in counts), initial=0)
+        spans = [
+            _Span(slot, row, self.filled[slot], count)
+            for (slot, count), row in zip(counts, rows, strict=False)
+        ]
+        for span in spans:
+            self.filled[span.slot] = span.end
+        return KVCacheContext(self, spans)
+
+
+@dataclass(frozen=True)
+class _Span:
+    """`count` tokens of one slot, from `position` of its sequence and from `row` of the step."""
+
+    slot: int
+    row: int
+    position: int
+    count: int
+
+    @property
+    def end(self) -> int:
+        return self.position + self.count
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Neighbouring slots with equally many new tokens, which attend in one call and without a copy."""
+
+    slots: slice
+    rows: slice
+    length: int
+    mask: Tensor | None
+
+
+class KVCacheContext:
+    """What the model sees as its `Past` during one forward pass."""
+
+    def __init__(self, cache: KVCache, spans: Sequence[_Span]) -> None:
+        self._cache, self._spans, self._device = cache, spans, cache.keys.device
+        self._slots = self._tensor([span.slot for span in spans for _ in range(span.count)])
+        self._positions = self._tensor([at for span in spans for at in range(span.position, span.end)])
+        self.positions = self._positions[:, None]
+        self._groups = [self._group(members) for members in self._neighbours()]
+        self._history_indices: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        all_keys, all_values = self._cache.keys[layer], self._cache.values[layer]
+        all_keys[self._slots, :, self._positions] = keys[:, :, 0].to(all_keys.dtype)
+        all_values[self._slots, :, self._positions] = values[:, :, 0].to(all_keys.dtype)
+        queries = queries.to(all_keys.dtype)
+        parts = [
+            _attend(
+                queries[group.rows],
+                all_keys[group.slots, :, : group.length],
+                all_values[group.slots, :, : group.length],
+                group.mask,
+            )
+            for group in self._groups
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def earlier(self, site: str, x: Tensor, count: int) -> list[Tensor]:
+        history = self._cache.history
+        if site not in history:
+            history[site] = x.new_zeros(len(self._cache.filled), count, *x.shape[2:])
+        if count not in self._history_indices:
+            self._history_indices[count] = self._index_history(count)
+        slots, sources, last_rows = self._history_indices[count]
+        recent = torch.cat([history[site][slots].flatten(0, 1), x[:, 0]])[sources]
+        history[site][slots] = recent[last_rows, 1:]
+        return [recent[:, count - back, None] for back in range(1, count + 1)]
+
+    def _index_history(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Where each row finds its past, in the spans' stored positions followed by the step's rows."""
+        sources = []
+        for number, span in enumerate(self._spans):
+            first = len(self._spans) * count + span.row
+            line = [*range(number * count, (number + 1) * count), *range(first, first + span.count)]
+            sources += [line[at : at + count + 1] for at in range(span.count)]
+        slots = [span.slot for span in self._spans]
+        last_rows = [span.row + span.count - 1 for span in self._spans]
+        return self._tensor(slots), self._tensor(sources), self._tensor(last_rows)
+
+    def _neighbours(self) -> list[list[_Span]]:
+        groups = [[self._spans[0]]]
+        for last, span in zip(self._spans, self._spans[1:], strict=False):
+            fits = span.end == last.end or self._cache.pad_attention
+            if span.slot == last.slot + 1 and span.count == last.count and fits:
+                groups[-1].append(span)
+            else:
+                groups.append([span])
+        return groups
+
+    def _group(self, members: Sequence[_Span]) -> _Group:
+        first, length = members[0], max(span.end for span in members)
+        rows = slice(first.row, first.row + len(members) * first.count)
+        mask = None
+        if any(span.position + 1 < length for span in members):
+            positions = self._positions[rows].view(len(members), 1, first.count, 1)
+            mask = torch.arange(length, device=self._device) <= positions
+        return _Group(slice(first.slot, first.slot + len(members)), rows, length, mask)
+
+    def _tensor(self, indices: list) -> Tensor:
+        return torch.tensor(indices, device=self._device)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """`queries` (B x T, heads, 1, D) against `keys` and `values` (B, kv_heads, length, D)."""
+    rows, heads, _, size = queries.shape
+    batch, kv_heads = keys.shape[:2]
+    if rows == batch:
+        # The heads that share a key stand in for positions, so that it is read once for them all.
+        shared = queries.reshape(batch, kv_heads, -1, size)
+        return F.scaled_dot_product_attention(shared, keys, values, mask).reshape(queries.shape)
+    queries = queries.reshape(batch, -1, heads, size).transpose(1, 2)
+    y = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=heads != kv_heads)
+    return y.transpose(1, 2).reshape(rows, heads, 1, size)

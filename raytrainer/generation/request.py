@@ -1,0 +1,163 @@
+"""Generation requests: one sequence's tokens, sampler and seed, its text as it comes, and why it ended."""
+
+import codecs
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raytrainer.generation.sampling import BrokenLogits, Sampler
+from raytrainer.tasks.base import Prompt, Token
+from raytrainer.tokenizers.text import TextTokenizer
+
+Finish = Literal["stop", "length", "cancelled", "failed"]
+Seed = int | tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class TokenScore:
+    """Log-probabilities as the model gives them, before temperature and the cuts."""
+
+    logprob: float
+    top: dict[int, float]
+
+
+class GenerationRequest:
+    def __init__(
+        self,
+        prompt: Prompt,
+        sampler: Sampler,
+        seed: Seed = None,
+        *,
+        top_scores: int | None = None,
+        score_prompt: bool = False,
+    ) -> None:
+        """With `top_scores`, each new token is scored beside that many of the likeliest.
+
+        With `score_prompt`, so is each token of the prompt, which must then fit the context.
+        """
+        self.prompt, self.sampler = prompt, sampler
+        self.tokens: list[Token] = list(prompt.tokens)
+        self.start = 0
+        """Where in `tokens` the model's window begins."""
+        self.scores: dict[int, TokenScore] = {}
+        """By index in `tokens`."""
+        self.top_scores, self.score_prompt = top_scores, score_prompt
+        self.finish: Finish | None = None if prompt.max_tokens or score_prompt else "length"
+        self.error: Exception | None = None
+        self._random = np.random.default_rng(seed)
+
+    @property
+    def generated(self) -> list[Token]:
+        return self.tokens[len(self.prompt.tokens) :]
+
+    @property
+    def generated_count(self) -> int:
+        return len(self.tokens) - len(self.prompt.tokens)
+
+    @property
+    def output_size(self) -> int:
+        """How much of the output is ready to be shown."""
+        return self.generated_count
+
+    def slide(self, context: int) -> bool:
+        """Move the window on if it has outgrown the context, and say whether it had."""
+        if len(self.tokens) - self.start <= context:
+            return False
+        self.start = self.prompt.window_start(self.tokens, context)
+        return True
+
+    def wants_logits(self, index: int) -> bool:
+        """Whether the model's prediction for `tokens[index]` is of any use."""
+        return index == len(self.tokens) or (self.score_prompt and index not in self.scores)
+
+    def take_logits(self, index: int, logits: Tensor) -> None:
+        """Score the token at `index`, having chosen it first if it is the next one."""
+        is_new = index == len(self.tokens)
+        if is_new and not self.prompt.max_tokens:
+            self.end("length")
+            return
+        token = self._choose(logits) if is_new else self.tokens[index]
+        if self.top_scores is not None:
+            self.scores[index] = _score(logits, token, self.top_scores)
+        if is_new:
+            for following in self.prompt.follow(self.tokens, token):
+                self.append(following)
+            if isinstance(token, int) and token in self.prompt.ends:
+                self.end("stop")
+            elif self.generated_count >= self.prompt.max_tokens:
+                self.end("length")
+
+    def append(self, token: Token) -> None:
+        self.tokens.append(token)
+
+    def end(self, finish: Finish, error: Exception | None = None) -> None:
+        """The first reason stands."""
+        if self.finish is None:
+            self.finish, self.error = finish, error
+
+    def _choose(self, logits: Tensor) -> Token:
+        allowed = self.prompt.restrict(logits, len(self.tokens)).numpy()
+        if allowed.ndim == 1:
+            return self.sampler.choose(allowed, self.generated_count, self._random)
+        return [self.sampler.choose(row, self.generated_count, self._random) for row in allowed]
+
+
+def _score(logits: Tensor, token: int, count: int) -> TokenScore:
+    logprobs = torch.log_softmax(logits, dim=-1)
+    if not (logprob := logprobs[token]).isfinite():
+        raise BrokenLogits
+    values, ids = logprobs.topk(min(count, len(logprobs)))
+    return TokenScore(logprob.item(), dict(zip(ids.tolist(), values.tolist(), strict=True)))
+
+
+class TextRequest(GenerationRequest):
+    def __init__(
+        self,
+        tokenizer: TextTokenizer,
+        prompt: Prompt,
+        sampler: Sampler,
+        seed: Seed = None,
+        stop: Sequence[str] = (),
+        **scoring: Any,
+    ) -> None:
+        super().__init__(prompt, sampler, seed, **scoring)
+        self.text = ""
+        """The continuation so far. It only ever grows."""
+        self._pieces, self._stop = tokenizer.token_bytes, stop
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+        self._taken = 0
+
+    @property
+    def output_size(self) -> int:
+        return len(self.text)
+
+    def take_text(self) -> str:
+        """What `text` has gained since the last call."""
+        new, self._taken = self.text[self._taken :], len(self.text)
+        return new
+
+    def append(self, token: int) -> None:
+        super().append(token)
+        if token in self.prompt.ends:
+            return
+        pending = self._held + self._decoder.decode(self._pieces[token])
+        if found := [at for stop in self._stop if (at := pending.find(stop)) >= 0]:
+            self.text += pending[: min(found)]
+            super().end("stop")
+            return
+        safe = next((at for at in range(len(pending)) if self._may_stop(pending[at:])), len(pending))
+        self.text += pending[:safe]
+        self._held = pending[safe:]
+
+    def end(self, finish: Finish, error: Exception | None = None) -> None:
+        if self.finish is None:
+            self.text += self._held + self._decoder.decode(b"", final=True)
+        super().end(finish, error)
+
+    def _may_stop(self, tail: str) -> bool:
+        return any(stop.startswith(tail) for stop in self._stop)

@@ -1,0 +1,137 @@
+"""Fused linear cross-entropy: the head and its loss as one operation that never holds all the logits."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raytrainer.model.kernels import liger_for
+
+IGNORE = -100
+"""The target of a position that is not scored."""
+
+CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27, "mps": 2**25}
+_CPU_BYTES_A_LOGIT = 8  # what the plain softmax and its input take, which the tiled loss spends on more rows
+_TILE_VALUES = 2**18
+
+
+def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """The summed cross-entropy of `hidden` (N, C) @ `weight` (V, C).T against `targets` (N,)."""
+    if not (torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)):
+        return token_losses(hidden, weight, targets).sum()
+    if liger := liger_for(hidden):
+        return torch.compiler.disable(liger_head_loss)(liger, hidden, weight, targets)
+    chunked = _TiledHeadLoss if hidden.is_cpu and not torch.compiler.is_compiling() else _ChunkedHeadLoss
+    return chunked.apply(hidden, weight, targets, _compute_dtype(hidden))
+
+
+def liger_head_loss(liger: ModuleType, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    # Liger keeps the gradient in the inputs' type before the loss is scaled, where float16 underflows.
+    if (dtype := _compute_dtype(hidden)) == torch.float16:
+        return _ChunkedHeadLoss.apply(hidden, weight, targets, dtype)
+    return liger.liger_fused_linear_cross_entropy(
+        hidden.to(dtype),
+        weight.to(dtype),
+        targets,
+        ignore_index=IGNORE,
+        reduction="sum",
+        accum_dtype=torch.float32,
+    )
+
+
+@torch.no_grad()
+def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """(N,): each position's loss, 0 where it is not scored."""
+    dtype = _compute_dtype(hidden)
+    matrix, rows = weight.to(dtype), _chunk_rows(weight)
+    pieces = zip(hidden.to(dtype).split(rows), targets.split(rows), strict=True)
+    return torch.cat([_picked(_log_probs(part, matrix), wanted) for part, wanted in pieces])
+
+
+class _ChunkedHeadLoss(torch.autograd.Function):
+    """Takes both gradients in the forward pass, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
+        matrix, rows = weight.to(dtype), _chunk_rows(weight)
+        total = hidden.new_zeros((), dtype=torch.float32)
+        hidden_grads, weight_grad = [], torch.zeros_like(weight, dtype=torch.float32)
+        for part, wanted in zip(hidden.to(dtype).split(rows), targets.split(rows), strict=True):
+            log_probs = _log_probs(part, matrix)
+            total += _picked(log_probs, wanted).sum()
+            scored = (wanted != IGNORE)[:, None]
+            # The logits' gradient is softmax - one-hot. Masking the narrow factors spares a pass over it.
+            slope = log_probs.exp_().scatter_add_(1, wanted.clamp(min=0)[:, None], -scored.float()).to(dtype)
+            hidden_grads.append((slope @ matrix) * scored)
+            if dtype == torch.float32:
+                weight_grad.addmm_(slope.T, part * scored)
+            else:
+                weight_grad += slope.T @ (part * scored)
+        ctx.save_for_backward(torch.cat(hidden_grads).to(hidden.dtype), weight_grad.to(weight.dtype))
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        hidden_grad, weight_grad = ctx.saved_tensors
+        return hidden_grad * upstream, weight_grad * upstream, None, None
+
+
+class _TiledHeadLoss(_ChunkedHeadLoss):
+    """For a CPU. One buffer takes each chunk's logits, and work in float32 is on tiles that fit its cache."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
+        matrix, rows = weight.to(dtype), _chunk_rows(weight) * _CPU_BYTES_A_LOGIT // dtype.itemsize
+        buffer = matrix.new_empty(min(rows, len(hidden)), len(matrix))
+        total = hidden.new_zeros((), dtype=torch.float32)
+        hidden_grads, weight_grad = [], torch.zeros_like(weight, dtype=torch.float32)
+        for part, wanted in zip(hidden.to(dtype).split(rows), targets.split(rows), strict=True):
+            slope = torch.mm(part, matrix.T, out=buffer[: len(part)])
+            total += _turn_into_slope(slope, wanted)
+            scored = (wanted != IGNORE)[:, None]
+            hidden_grads.append((slope @ matrix) * scored)
+            _add_product(weight_grad, slope.T, part * scored)
+        ctx.save_for_backward(torch.cat(hidden_grads).to(hidden.dtype), weight_grad.to(weight.dtype))
+        return total
+
+
+def _turn_into_slope(logits: Tensor, targets: Tensor) -> Tensor:
+    """Overwrites the logits with their gradient, and returns the summed loss."""
+    places = (torch.arange(len(logits)), targets.clamp(min=0))
+    wanted, normalisers = logits[places].float(), []
+    for tile in logits.split(max(1, _TILE_VALUES // logits.shape[1])):
+        exact = tile.float()
+        probs = exact.softmax(dim=-1)
+        normalisers.append(exact.amax(dim=-1) - probs.amax(dim=-1).log())  # spares a second exponential
+        tile.copy_(probs)
+    log_probs = wanted - torch.cat(normalisers)
+    logits[places] = log_probs.expm1().to(logits.dtype)
+    return -log_probs.masked_fill(targets == IGNORE, 0.0).sum()
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+        return
+    rows = max(1, 4 * _TILE_VALUES // total.shape[1])
+    for tile, factor in zip(total.split(rows), left.split(rows), strict=True):
+        tile += factor @ right
+
+
+def _log_probs(hidden: Tensor, weight: Tensor) -> Tensor:
+    return torch.log_softmax(hidden @ weight.T, dim=-1, dtype=torch.float32)
+
+
+def _picked(log_probs: Tensor, targets: Tensor) -> Tensor:
+    losses = -log_probs.gather(1, targets.clamp(min=0)[:, None])[:, 0]
+    return losses.masked_fill(targets == IGNORE, 0.0)
+
+
+def _chunk_rows(weight: Tensor) -> int:
+    return max(1, CHUNK_LOGITS[weight.device.type] // weight.shape[0])
+
+
+def _compute_dtype(x: Tensor) -> torch.dtype:
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype

@@ -1,0 +1,176 @@
+"""Schedules waiting sequences onto the engine's slots, and drives the engine from the event loop.
+
+Steps run on one thread. All else happens between them, so it needs no lock.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from raytrainer.generation.engine import Engine
+from raytrainer.generation.request import Finish, GenerationRequest
+from raytrainer.serving.metrics import ServerMetrics
+from raytrainer.serving.middleware import ApiError
+
+SHORT_TOKENS = 64
+
+Request = TypeVar("Request")
+
+
+def express_slots(slots: int) -> int:
+    return max(1, slots // 8)
+
+
+class Scheduler(Generic[Request]):
+    def __init__(self, slots: int) -> None:
+        self.slots, self.all_slots = slots, slots + express_slots(slots)
+        self.waiting: dict[GenerationRequest, Request] = {}
+        """Each job's request, in the order of arrival."""
+        self.running: dict[GenerationRequest, Request] = {}
+
+    def __len__(self) -> int:
+        return len(self.waiting) + len(self.running)
+
+    def add(self, request: Request, sequences: Iterable[GenerationRequest]) -> None:
+        self.waiting |= dict.fromkeys(sequences, request)
+
+    def admit(self) -> list[GenerationRequest]:
+        """The jobs that start now."""
+        held, long_jobs = Counter(self.running.values()), sum(map(_is_long, self.running))
+        admitted = []
+        for sequence, request in list(self.waiting.items()):
+            if len(self.running) == self.all_slots:
+                break
+            if held[request] >= max(1, self.slots // 2) or (_is_long(sequence) and long_jobs == self.slots):
+                continue
+            self.running[sequence] = self.waiting.pop(sequence)
+            held[request] += 1
+            long_jobs += _is_long(sequence)
+            admitted.append(sequence)
+        return admitted
+
+
+def _is_long(sequence: GenerationRequest) -> bool:
+    return sequence.prompt.max_tokens > SHORT_TOKENS
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    """Where one job stood after a step. The job itself may be further by the time this is read."""
+
+    choice: int
+    tokens: int
+    output_size: int
+    finish: Finish | None
+
+
+class RequestGroup:
+    """The jobs of one request."""
+
+    def __init__(self, sequences: Sequence[GenerationRequest]) -> None:
+        self.sequences = sequences
+        self.placed = time.monotonic()
+        self._choices = {sequence: choice for choice, sequence in enumerate(sequences)}
+        self._progress: asyncio.Queue[RequestOutput] = asyncio.Queue()
+
+    def report(self, sequence: GenerationRequest) -> None:
+        self._progress.put_nowait(
+            RequestOutput(
+                self._choices[sequence], len(sequence.tokens), sequence.output_size, sequence.finish
+            )
+        )
+
+    async def progress(self) -> AsyncIterator[RequestOutput]:
+        """Until every job has ended."""
+        open_jobs = len(self.sequences)
+        while open_jobs:
+            progress = await self._progress.get()
+            if error := progress.finish and self.sequences[progress.choice].error:
+                raise ApiError.from_failure(error)
+            open_jobs -= progress.finish is not None
+            yield progress
+
+
+class Batcher:
+    def __init__(
+        self,
+        engine: Engine,
+        scheduler: Scheduler[RequestGroup],
+        max_queue: int,
+        thread: Executor,
+        metrics: ServerMetrics,
+    ) -> None:
+        self._engine, self._scheduler, self._thread, self._metrics = engine, scheduler, thread, metrics
+        self.capacity = scheduler.all_slots + max_queue
+        self._abandoned: list[RequestGroup] = []
+        self._pump: asyncio.Task[None] | None = None
+        self._failed_steps = 0
+
+    @property
+    def broken(self) -> bool:
+        """After some errors a GPU works again only in a new process."""
+        return self._failed_steps >= 3
+
+    def require_room(self, sequences: int) -> None:
+        if len(self._scheduler) + sequences > self.capacity:
+            raise ApiError(503, "the server is full; try again shortly", code="overloaded")
+
+    def submit(self, group: RequestGroup) -> None:
+        """The caller must `release` the order, however its request ends."""
+        self.require_room(len(group.sequences))
+        self._scheduler.add(group, group.sequences)
+        self._metrics.waiting.inc(len(group.sequences))
+        if self._pump is None:
+            self._pump = asyncio.create_task(self._step_while_busy())
+
+    def release(self, group: RequestGroup) -> None:
+        """Free the places of a request's unfinished jobs."""
+        if self._pump is not None:
+            self._abandoned.append(group)
+
+    async def _step_while_busy(self) -> None:
+        while self._scheduler:
+            for sequence in self._scheduler.admit():
+                self._metrics.waiting.dec()
+                self._metrics.running.inc()
+                self._metrics.prompt_tokens.inc(len(sequence.tokens))
+                self._engine.add(sequence)
+            try:
+                advanced = await asyncio.get_running_loop().run_in_executor(self._thread, self._engine.step)
+                self._failed_steps = 0
+            except Exception as error:  # out of memory, say: the step's jobs are lost, but not the server
+                self._failed_steps += 1
+                advanced = list(self._scheduler.running)
+                for sequence in advanced:
+                    sequence.end("failed", error)
+            self._report(advanced)
+            while self._abandoned:
+                for sequence in self._abandoned.pop().sequences:
+                    sequence.end("cancelled")
+                    self._retire(sequence)
+        self._pump = None
+
+    def _report(self, advanced: Sequence[GenerationRequest]) -> None:
+        # A job that asks for nothing has ended before it starts, and the engine passes over it.
+        for sequence in dict.fromkeys(
+            [*advanced, *(sequence for sequence in self._scheduler.running if sequence.finish)]
+        ):
+            group = self._scheduler.running[sequence]
+            group.report(sequence)
+            if sequence.generated_count and not sequence.error:
+                self._metrics.generated_tokens.inc()
+                if sequence.generated_count == 1:
+                    self._metrics.first_token_seconds.observe(time.monotonic() - group.placed)
+            if sequence.finish:
+                self._retire(sequence)
+
+    def _retire(self, sequence: GenerationRequest) -> None:
+        scheduler, metrics = self._scheduler, self._metrics
+        for sequences, gauge in ((scheduler.running, metrics.running), (scheduler.waiting, metrics.waiting)):
+            if sequences.pop(sequence, None):
+                gauge.dec()
+                metrics.sequences.labels(sequence.finish).inc()

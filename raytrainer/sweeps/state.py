@@ -1,0 +1,119 @@
+"""A sweep's folder. sweep.json is its whole state, beside the trials' own checkpoints."""
+
+import contextlib
+import csv
+import dataclasses
+import hashlib
+import io
+import json
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from raytrainer.config import Config
+from raytrainer.config.changes import is_free
+from raytrainer.config.schema import key_types
+from raytrainer.config.values import convert
+from raytrainer.errors import UserError
+from raytrainer.storage import Folder, output_folder
+from raytrainer.storage.formats import SWEEP
+from raytrainer.storage.locks import lock_folder
+from raytrainer.sweeps.space import Values, show
+from raytrainer.sweeps.trials import Trial, best_of, ranked
+from raytrainer.training.run_dir import default_name, first_empty
+
+BEST, TABLE = "best.yaml", "trials.csv"
+_LOCK = ".sweep.lock"
+_BUDGETS = ("tune.trials", "tune.runs", "tune.minutes", "tune.concurrent")
+
+
+@dataclass
+class SweepState:
+    config: dict[str, Any]
+    """As the sweep began. config.yaml is the user's to edit, so changes are judged against this."""
+    data_fingerprint: str
+    keys: list[str]
+    """The searched ones."""
+    trials: list[Trial] = field(default_factory=list)
+    round_end: int | None = None
+    """The step at which a population's members meet next."""
+
+    @classmethod
+    def read(cls, folder: Folder) -> Self:
+        stored = SWEEP.read(folder)
+        trials = [Trial(**fields) for fields in stored["trials"]]
+        for trial in trials:
+            trial.values = _typed(trial.values)
+            for past in trial.rounds:
+                past["values"] = _typed(past["values"])
+        return cls(stored["config"], stored["data_fingerprint"], stored["keys"], trials, stored["round_end"])
+
+    def write(self, folder: Folder) -> None:
+        best = best_of(self.trials)
+        SWEEP.write(folder, {"best": best and best.name, **dataclasses.asdict(self)})
+
+    def write_table(self, folder: Folder) -> None:
+        text = io.StringIO()
+        table = csv.writer(text, lineterminator="\n")
+        table.writerow(["rank", "trial", "state", "loss", "step", *self.keys, "baseline", "reason"])
+        for rank, trial in enumerate(ranked(self.trials), 1):
+            values = [_cell(trial.values, key) for key in self.keys]
+            about = [show(trial.baseline), trial.reason]
+            table.writerow([rank, trial.name, trial.state, trial.loss, trial.step, *values, *about])
+        folder.write(TABLE, text.getvalue().encode())
+
+
+def sweep_folder(config: Config, fresh: bool) -> Folder:
+    """Named from all that defines the sweep, so the same command finds it again, with any budget."""
+    defaults = _defining(Config())
+    chosen = {key: value for key, value in _defining(config).items() if value != defaults[key]}
+    digest = hashlib.sha256(json.dumps([default_name(config), chosen], sort_keys=True, default=str).encode())
+    label = default_name(config).rpartition("-")[0]
+    folder = output_folder(config.run.dir or f"runs/{label}-sweep-{digest.hexdigest()[:6]}")
+    return first_empty(folder) if fresh else folder
+
+
+def earlier_state(folder: Folder, config: Config, data_fingerprint: str) -> SweepState | None:
+    """That of the sweep which this command goes on with. Trials of another config would not compare."""
+    if not folder.has(SWEEP.file):
+        return None
+    sweep_state = SweepState.read(folder)
+    was, now = _defining(Config().with_values(sweep_state.config)), _defining(config)
+    changed = [
+        f"{key} (was {was[key]}, now {now[key]})" for key in now if _plain(now[key]) != _plain(was[key])
+    ]
+    if sweep_state.data_fingerprint != data_fingerprint:
+        changed.append("its data")
+    if changed:
+        raise UserError(
+            f"the sweep in {folder} cannot change {', '.join(changed)}; "
+            "start a new one with --fresh or another run.dir"
+        )
+    return sweep_state
+
+
+def sweep_lock(folder: Folder) -> contextlib.AbstractContextManager[None]:
+    """Held by the command for its whole life."""
+    return lock_folder(folder, SWEEP, _LOCK, "tuning")
+
+
+def _defining(config: Config) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in config.flat().items()
+        if (key.startswith("tune.") or not is_free(key)) and key not in (*_BUDGETS, "data.path", "data.mix")
+    }
+
+
+def _plain(value: Any) -> Any:
+    """A space from Python may hold tuples where its stored copy holds lists."""
+    return json.loads(json.dumps(value))
+
+
+def _typed(values: Values) -> Values:
+    return {key: convert(key, value, key_types()[key]) for key, value in values.items()}
+
+
+def _cell(values: Values, key: str) -> object:
+    if key not in values:
+        return ""
+    return values[key] if isinstance(values[key], float) else show(values[key])

@@ -1,0 +1,1 @@
+"""The built-in callbacks: validation, early stopping, samples, speed and profiling."""

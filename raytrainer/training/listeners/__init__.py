@@ -1,1 +1,0 @@
-"""What the command's process does with a run's messages."""

@@ -1,0 +1,55 @@
+"""All that a worker needs to know, checked and ready to travel."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from raytrainer.config import Config
+from raytrainer.data.corpus import Corpus
+from raytrainer.errors import UserError
+from raytrainer.optim.schedule import Schedule
+from raytrainer.storage import Folder
+from raytrainer.tasks import Task, make_task
+
+
+@dataclass(frozen=True)
+class TrainSpec:
+    config: Config
+    folder: Folder
+    corpus: Corpus
+    task: Task
+    schedule: Schedule
+    pause_at: int | None = None
+    """Save and stop at this step, short of the end."""
+
+    @classmethod
+    def of(cls, config: Config, folder: Folder, corpus: Corpus) -> Self:
+        """`config` is settled."""
+        task = make_task(config, corpus.tokenizer())
+        windows = len(task.training_dataset(corpus))
+        if not windows:
+            raise too_short(config)
+        for name, part in corpus.parts().items():
+            if not len(task.windows(part, "val", training=False)):
+                raise UserError(
+                    f"the validation part of {name} is too short to score; "
+                    "raise data.val_fraction or add data"
+                )
+        return cls(config, folder, corpus, task, Schedule.of(config.schedule, run_length(config, windows)))
+
+
+def run_length(config: Config, windows: int) -> int:
+    train = config.train
+    if train.epochs:
+        return math.ceil(round(train.epochs * windows / train.batch_size, 6))
+    if train.tokens:
+        return math.ceil(train.tokens / (train.batch_size * config.model.context))
+    assert train.steps
+    return train.steps
+
+
+def too_short(config: Config) -> UserError:
+    return UserError(
+        f"the training part of {config.data.path or 'the data'} is shorter than one window of "
+        f"{config.model.context} tokens; add data or lower model.context"
+    )
