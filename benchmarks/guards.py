@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import torch
@@ -11,14 +11,14 @@ from commands import SMALL_MODEL
 
 import raytrainer
 from raytrainer.distributed.world import World
+from raytrainer.evaluation.loss import Evaluator
 from raytrainer.model.transformer import Batch
 from raytrainer.storage import Folder
 from raytrainer.training.guards import StepDecision
 from raytrainer.training.messages import LocalChannel
 from raytrainer.training.planning import plan_new
 from raytrainer.training.spec import TrainSpec
-from raytrainer.training.train_module import TrainModule
-from raytrainer.training.trainer import Trainer
+from raytrainer.training.trainer import StepReport, Trainer
 
 STEPS = 3000
 # By batch, like a fault in the data or a glitch in time: a run that passes over them leaves them behind.
@@ -29,47 +29,42 @@ FAULTS = {
 }
 
 
-class FaultyRun(TrainModule):
-    def __init__(self, job: TrainSpec, faults: Collection[str]) -> None:
-        super().__init__(job, World(torch.device("cpu")), LocalChannel())
+class FaultyTrainer(Trainer):
+    def __init__(self, spec: TrainSpec, faults: Collection[str]) -> None:
+        super().__init__(spec, World(torch.device("cpu")), LocalChannel())
         self.faults = faults
 
     def _has(self, fault: str) -> bool:
-        return fault in self.faults and self.progress.batch in FAULTS[fault]
+        return fault in self.faults and self.state.batch in FAULTS[fault]
 
-    def batches(self) -> Iterator[list[Batch]]:
-        for (batch,) in super().batches():
-            if self._has("corrupt batches"):
-                generator = torch.Generator().manual_seed(self.progress.batch)
-                size = self.model.arch.vocab_size
-                batch = {
-                    name: torch.randint(size, part.shape, generator=generator) for name, part in batch.items()
-                }
-            yield [batch]
-
-    def backward(self, micro_batches: list[Batch]) -> tuple[float, float]:
+    def train_step(self, micro_batches: Sequence[Batch]) -> StepReport:
+        (batch,) = micro_batches
+        if self._has("corrupt batches"):
+            generator = torch.Generator().manual_seed(self.state.batch)
+            size = self.model.arch.vocab_size
+            batch = {
+                name: torch.randint(size, part.shape, generator=generator) for name, part in batch.items()
+            }
         if not self._has("NaN gradients"):
-            return super().backward(micro_batches)
+            return super().train_step([batch])
         with self.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan):
-            return super().backward(micro_batches)
+            return super().train_step([batch])
 
     def learning_rate(self) -> float:
         return super().learning_rate() * (100 if self._has("100x LR") else 1)
 
 
-def outcome(job: TrainSpec, faults: Collection[str], guarded: bool) -> tuple[float, TrainModule]:
+def outcome(spec: TrainSpec, faults: Collection[str], guarded: bool) -> tuple[float, Trainer]:
     with tempfile.TemporaryDirectory() as scratch:
-        run = FaultyRun(dataclasses.replace(job, folder=Folder.at(scratch)), faults)
+        trainer = FaultyTrainer(dataclasses.replace(spec, folder=Folder.at(scratch)), faults)
         if not guarded:
-            run.guards.judge = lambda step, loss, norm, amplify: StepDecision(
-                True, norm, job.config.clip.norm
-            )  # type: ignore[method-assign]
-            run.guards.state.divergence.at_end = lambda val_loss: None  # type: ignore[method-assign]
-        session = Trainer(run)
-        session.train()
-        return session.evaluator.metrics("val", job.task.windows(job.corpus, "val", training=False))[
+            trainer.guards.check = lambda step, loss, norm, _: StepDecision(True, norm, spec.config.clip.norm)
+            trainer.guards.state.divergence.at_end = lambda val_loss: None
+        trainer.fit()
+        held_out = spec.task.windows(spec.corpus, "val", training=False)
+        return Evaluator(spec.task, trainer.model, trainer.world).metrics("val", held_out)[
             "val/loss"
-        ], run
+        ], trainer
 
 
 def main() -> None:

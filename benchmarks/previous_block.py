@@ -19,8 +19,7 @@ from raytrainer.evaluation.loss import Evaluator
 from raytrainer.storage import Folder
 from raytrainer.training.messages import LocalChannel
 from raytrainer.training.planning import plan_new
-from raytrainer.training.train_module import TrainModule
-from raytrainer.training.trainer import train_steps
+from raytrainer.training.trainer import Trainer
 from raytrainer.training.warm_start import start_weights
 
 TASKS = ("text", "wave")
@@ -36,7 +35,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         values = {"data.path": options.text, "data.tokenizer": "char", "run.seed": options.seed}
 
-        def runs(*lengths: int) -> list[TrainModule]:
+        def runs(*lengths: int) -> list[Trainer]:
             keys = ({"task.name": task, "train.steps": n} for task, n in zip(TASKS, lengths, strict=True))
             return [new_run(values | own, Folder.at(scratch)) for own in keys]
 
@@ -49,23 +48,23 @@ def main() -> None:
                 Evaluator(run.spec.task, run.model, run.world).metrics("val", held_out) | run.model.gauges()
             )
             shown = (f"{key} {value:.3f}" for key, value in scores.items() if "loss" in key or "mix" in key)
-            print(f"{task}: {run.progress.step} steps in {seconds:.1f} s,", ", ".join(shown))
+            print(f"{task}: {run.step} steps in {seconds:.1f} s,", ", ".join(shown))
 
 
-def new_run(values: dict[str, object], folder: Folder) -> TrainModule:
+def new_run(values: dict[str, object], folder: Folder) -> Trainer:
     job = plan_new(raytrainer.load_config("wave-tiny", values), folder).spec()
-    run = TrainModule(job, World(torch.device("cpu")), LocalChannel())
-    start_weights(run)
+    run = Trainer(job, World(torch.device("cpu")), LocalChannel())
+    start_weights(run.module)
     return run
 
 
-def train_in_turn(runs: list[TrainModule]) -> list[float]:
+def train_in_turn(runs: list[Trainer]) -> list[float]:
     """Each run's seconds. The next step is always that of the run with the smaller share done."""
-    loops, seconds = [train_steps(run) for run in runs], [0.0] * len(runs)
+    seconds = [0.0] * len(runs)
     for _ in range(sum(run.spec.schedule.steps for run in runs)):
-        done = [run.progress.step / run.spec.schedule.steps for run in runs]
+        done = [run.step / run.spec.schedule.steps for run in runs]
         behind, began = done.index(min(done)), time.perf_counter()
-        next(loops[behind])
+        runs[behind].train_step(runs[behind].batches.take(runs[behind].state))
         seconds[behind] += time.perf_counter() - began
     return seconds
 

@@ -33,7 +33,7 @@ def our_turns(preset: str, values: Mapping[str, Any], folder: Path) -> Step:
 
     def turns() -> Iterator[float | None]:
         for turn in range(1, TURNS + 1):
-            while run.progress.step < run.spec.schedule.steps * turn // TURNS:
+            while run.step < run.spec.schedule.steps * turn // TURNS:
                 next(steps)
             yield None
         held_out = run.spec.task.windows(run.spec.corpus, "val", training=False)

@@ -64,22 +64,23 @@ def spread(values: Sequence[float], digits: int) -> str:
 
 
 def start_run(preset: str | None, values: Mapping[str, Any], folder: Path) -> tuple[Any, Iterator[Any]]:
-    """A `TrainModule` and the steps of the real loop, without the validation and saving between them."""
+    """A `Trainer` and the steps of the real loop, without the validation and saving between them."""
     import torch
 
     from raytrainer.distributed.world import World
     from raytrainer.storage import Folder
     from raytrainer.training.messages import LocalChannel
     from raytrainer.training.planning import plan_new
-    from raytrainer.training.train_module import TrainModule
-    from raytrainer.training.trainer import train_steps
+    from raytrainer.training.trainer import Trainer
     from raytrainer.training.warm_start import start_weights
 
     os.environ["RAYTRAINER_CACHE"] = str(folder / "cache")
-    job = plan_new(raytrainer.load_config(preset, values), Folder.at(folder / "run")).spec()
-    run = TrainModule(job, World(torch.device("cpu")), LocalChannel())
-    start_weights(run)
-    return run, train_steps(run)
+    spec = plan_new(raytrainer.load_config(preset, values), Folder.at(folder / "run")).spec()
+    trainer = Trainer(spec, World(torch.device("cpu")), LocalChannel())
+    start_weights(trainer.module)
+    return trainer, (
+        trainer.train_step(trainer.batches.take(trainer.state)) for _ in range(spec.schedule.steps)
+    )
 
 
 def _begin(threads: int, make: Callable[..., Step], *arguments: Any) -> None:

@@ -12,14 +12,22 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-import raytrainer
-from raytrainer.data.dataset import Examples
-from raytrainer.data.rng import KeyedRNG
-from raytrainer.model.architecture import Architecture
-from raytrainer.model.loss import IGNORE
-from raytrainer.model.transformer import Batch, LMHead, LossOutput, Transformer
-from raytrainer.tasks.text import TextTask
-from raytrainer.tokenizers.base import Tokenizer
+from raytrainer.extend import (
+    IGNORE,
+    Architecture,
+    Batch,
+    Config,
+    Examples,
+    KeyedRNG,
+    LMHead,
+    LossOutput,
+    TextTask,
+    Tokenizer,
+    Transformer,
+    UserError,
+    main,
+    register_task,
+)
 
 
 class TwoHeads(LMHead):
@@ -36,11 +44,11 @@ class TwoHeads(LMHead):
 
 
 class Lookahead(TextTask):
-    def __init__(self, config: raytrainer.Config, tokenizer: Tokenizer) -> None:
+    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
         self.distance = (config.task.options or {}).get("distance", 2)
         if self.distance not in range(2, config.model.context + 1):
-            raise raytrainer.UserError(f"the distance is {self.distance}; keep it from 2 to model.context")
+            raise UserError(f"the distance is {self.distance}; keep it from 2 to model.context")
 
     def build_model(self) -> Transformer:
         return Transformer(self.architecture, head=TwoHeads(self.architecture))
@@ -62,5 +70,5 @@ class Lookahead(TextTask):
 
 
 if __name__ == "__main__":
-    raytrainer.register_task("lookahead", Lookahead)
-    sys.exit(raytrainer.main())
+    register_task("lookahead", Lookahead)
+    sys.exit(main())

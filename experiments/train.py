@@ -15,6 +15,8 @@ import raytrainer
 
 FLAGS: list[str] = []
 """This experiment's own settings, such as ["--optim.lr", "0.01"]. The command line overrides them."""
+CALLBACKS: list[raytrainer.Callback] = []
+"""Your own hooks into the loop. docs/callbacks.md shows how to write one."""
 
 if __name__ == "__main__":
-    sys.exit(raytrainer.main(["train", *FLAGS, *sys.argv[1:]]))
+    sys.exit(raytrainer.main(["train", *FLAGS, *sys.argv[1:]], callbacks=CALLBACKS))

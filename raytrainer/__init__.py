@@ -5,8 +5,11 @@ used, so that importing the package costs nothing.
 """
 
 import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+from raytrainer.compat import MovedModules
 
 # By default OpenMP's threads spin for milliseconds while they wait for each other. With one other busy
 # process on the machine, that makes small steps many times slower. It counts only if set before torch loads.
@@ -14,13 +17,18 @@ os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 # Torch maps each large tensor anew, and faulting it in by 4 KB pages can take a fifth of a step on a CPU.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
+sys.meta_path.append(MovedModules())
+
 _HOMES = {
+    "Callback": "training.callbacks.base",
     "Config": "config",
     "Model": "generation.model",
     "RunFailed": "errors",
     "RunStatus": "training.run_dir",
     "SweepResult": "sweeps.findings",
     "Task": "tasks",
+    "Tracker": "training.trackers.base",
+    "Trainer": "training.trainer",
     "UserError": "errors",
     "evaluate": "api.evaluation",
     "export": "api.export",
@@ -58,8 +66,11 @@ if TYPE_CHECKING:
     from raytrainer.sweeps.findings import SweepResult as SweepResult
     from raytrainer.tasks import Task as Task
     from raytrainer.tasks import register_task as register_task
+    from raytrainer.training.callbacks.base import Callback as Callback
     from raytrainer.training.run_dir import RunStatus as RunStatus
     from raytrainer.training.run_dir import status as status
+    from raytrainer.training.trackers.base import Tracker as Tracker
+    from raytrainer.training.trainer import Trainer as Trainer
 else:
     __all__ = list(_HOMES)
 

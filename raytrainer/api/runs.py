@@ -15,8 +15,11 @@ from raytrainer.distributed.world import World
 from raytrainer.errors import UserError
 from raytrainer.model.devices import choose_device, using_threads
 from raytrainer.storage import Folder, output_folder
+from raytrainer.storage.checkpoints import committed
 from raytrainer.storage.folder import caching_beside
 from raytrainer.storage.formats import RUN
+from raytrainer.training.callbacks.base import Callback, CallbackList
+from raytrainer.training.callbacks.validation import EarlyStopping
 from raytrainer.training.checkpoint import recover
 from raytrainer.training.messages import Ending, Event, Listener, LocalChannel
 from raytrainer.training.planning import RunPlan, plan_new, plan_resumed
@@ -32,9 +35,10 @@ from raytrainer.training.run_dir import (
 from raytrainer.training.run_logger import RunLogger
 from raytrainer.training.spec import TrainSpec
 from raytrainer.training.stopping import StopSignal
-from raytrainer.training.trackers.base import tracking
+from raytrainer.training.trackers.base import CompositeTracker, Tracker
 from raytrainer.training.trackers.console import ConsoleTracker
-from raytrainer.training.trackers.hub import checked_repository
+from raytrainer.training.trackers.hub import HubTracker, checked_repository
+from raytrainer.training.tracking import tracking
 from raytrainer.training.trainer import run_training
 
 _RESET_PARTS = {
@@ -53,15 +57,18 @@ def train(
     *,
     fresh: bool = False,
     allow_change: Collection[str] = (),
+    callbacks: Sequence[Callback] = (),
+    trackers: Sequence[Tracker] = (),
 ) -> RunStatus:
     """Train, or go on with the run that the same config began.
 
     `config` is a Config, a preset's name, a YAML file, or values to put on top of the quickstart.
     `fresh` starts a new run beside an existing one. `allow_change` names the keys or sections
-    in which the config may differ from the existing run's.
+    in which the config may differ from the existing run's. `callbacks` hook into the loop on every worker,
+    and `trackers` receive its metrics in this process.
     """
     config = as_config(config)
-    return _command(config, choose_folder(config, fresh), allow_change, reset=[])
+    return _command(config, choose_folder(config, fresh), allow_change, [], callbacks, trackers)
 
 
 def resume(
@@ -70,8 +77,13 @@ def resume(
     *,
     allow_change: Collection[str] = (),
     reset: Reset | None = None,
+    callbacks: Sequence[Callback] = (),
+    trackers: Sequence[Tracker] = (),
 ) -> RunStatus:
-    """Go on with a run, with `values` on top of its config. A longer length extends it."""
+    """Go on with a run, with `values` on top of its config. A longer length extends it.
+
+    A run stores the state of its callbacks and trackers, but not their code: give them again.
+    """
     folder = output_folder(run)
     RunState.read(folder)
     if reset not in _RESET_PARTS:
@@ -79,12 +91,22 @@ def resume(
     # A time limit and a profile belong to the command that asked for them.
     once = {"train.max_minutes": None, "train.profile": False}
     config = read_config(folder).with_values(once).with_values(values or {})
-    return _command(config, folder, allow_change, _RESET_PARTS[reset])
+    return _command(config, folder, allow_change, _RESET_PARTS[reset], callbacks, trackers)
 
 
-def _command(config: Config, folder: Folder, allowed: Collection[str], reset: list[str]) -> RunStatus:
+def _command(
+    config: Config,
+    folder: Folder,
+    allowed: Collection[str],
+    reset: list[str],
+    callbacks: Sequence[Callback],
+    trackers: Sequence[Tracker],
+) -> RunStatus:
     stop = StopSignal(config.train.max_minutes)
-    with command_lock(folder), cache_for(config, folder), contextlib.closing(ConsoleTracker()) as display:
+    own_callbacks = CallbackList(callbacks)
+    CompositeTracker(trackers)  # refuses what is not a tracker, before anything is written
+    with command_lock(folder), cache_for(config, folder), contextlib.closing(ConsoleTracker()) as console:
+        display = console.on_message
         logger, checkpoint = RunLogger(folder, display), None
         if folder.has(RUN.file):
             RunState.read(folder)
@@ -96,30 +118,46 @@ def _command(config: Config, folder: Folder, allowed: Collection[str], reset: li
             plan = plan_new(config, folder)
         repository = checked_repository(plan.config)
         with runner_for(plan.config, display) as runner:
-            spec = plan.spec(runner.map)
+            spec = dataclasses.replace(plan.spec(runner.map), callbacks=callbacks)
             state = _state_of(plan, spec)
-            if plan.step >= state.steps:
-                display(
-                    Event(
-                        "finished",
-                        "this run is finished; raytrainer resume with more --train.steps extends it",
-                    )
-                )
-                dataclasses.replace(plan.earlier or state, state="finished", reason=None).write(folder)
+            if how_to_go_on := _way_to_extend(plan, state):
+                display(Event("finished", f"this run is finished; raytrainer resume with {how_to_go_on}"))
+                earlier = plan.earlier or state
+                reason = earlier.reason if earlier.state == "finished" else None
+                dataclasses.replace(earlier, state="finished", reason=reason).write(folder)
                 return read_status(folder, running=False)
             if plan.reset:
                 plan.reset.apply(logger)
             state.reset = reset
-            with tracking(spec, state, display, repository) as listener:
+            hub = [HubTracker(spec.config.hub, repository, logger)] if repository else []
+            with tracking(spec, state, display, [*trackers, *hub]) as listener:
                 state.state = runner.train(spec, RunLogger(folder, listener), stop)
-                state.reason = stop.reason if state.state == "stopped" else None
+                if state.state == "stopped":
+                    state.reason = stop.reason or state.reason
+        if callbacks and config.run.workers != 0:  # Ray's workers had copies
+            own_callbacks.load_state_dict(_callback_states(folder))
         return read_status(folder, running=False)
+
+
+def _way_to_extend(plan: RunPlan, state: RunState) -> str | None:
+    """If the run has nothing left to do, what would give it more."""
+    if plan.step >= state.steps:
+        return "more --train.steps extends it"
+    if plan.earlier and plan.earlier.state == "finished" and not plan.reset:
+        CallbackList([stopping := EarlyStopping()]).load_state_dict(_callback_states(plan.folder))
+        if stopping.is_out_of_patience(plan.config):
+            return "a higher --eval.patience goes on"
+    return None
+
+
+def _callback_states(folder: Folder) -> dict[str, Any]:
+    return next((manifest.get("callbacks", {}) for _, manifest in committed(folder)), {})
 
 
 def _state_of(plan: RunPlan, spec: TrainSpec) -> RunState:
     state = RunState(str(spec.corpus.folder), spec.corpus.fingerprint, spec.schedule.steps)
     if plan.earlier:
-        state.id, state.starts = plan.earlier.id, plan.earlier.starts
+        state.id, state.starts, state.trackers = plan.earlier.id, plan.earlier.starts, plan.earlier.trackers
     return state
 
 

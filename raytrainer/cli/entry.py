@@ -7,12 +7,16 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import argcomplete
 
 from raytrainer.cli.arguments import Parser
 from raytrainer.errors import RunFailed, UserError, did_you_mean
+
+if TYPE_CHECKING:
+    from raytrainer.training.callbacks.base import Callback
+    from raytrainer.training.trackers.base import Tracker
 
 
 class Command(NamedTuple):
@@ -43,8 +47,16 @@ COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """The command line, by default that of this process. Returns the exit status."""
+def main(
+    argv: Sequence[str] | None = None,
+    *,
+    callbacks: "Sequence[Callback]" = (),
+    trackers: "Sequence[Tracker]" = (),
+) -> int:
+    """Run a command line, by default that of this process, and return its exit status.
+
+    `train` and `resume` use the `callbacks` and `trackers`.
+    """
     if "_ARGCOMPLETE" in os.environ:
         _complete()
     logger = logging.getLogger("raytrainer")
@@ -54,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        return _dispatch(list(sys.argv[1:] if argv is None else argv), callbacks, trackers)
     except (UserError, RunFailed) as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_status
@@ -74,17 +86,20 @@ class _LogFormatter(logging.Formatter):
         return ("warning: " if record.levelno >= logging.WARNING else "") + super().format(record)
 
 
-def _dispatch(words: list[str]) -> int:
+def _dispatch(words: list[str], callbacks: "Sequence[Callback]", trackers: "Sequence[Tracker]") -> int:
     if not words or words[0].startswith("-"):
         _overview().parse_args(words or ["--help"])
     name = words[0]
     if name not in COMMANDS:
         raise UserError(f"unknown command {name}{did_you_mean(name, COMMANDS) or '; see raytrainer --help'}")
+    if name == "tune" and (callbacks or trackers):
+        raise UserError("a sweep takes no callbacks or trackers of your own; leave them out")
     command = COMMANDS[name]
     parser = Parser(
         prog=f"raytrainer {name}", description=f"{command.summary[0].upper()}{command.summary[1:]}."
     )
     command.function(f"{name}_arguments")(parser)
+    parser.set_defaults(callbacks=callbacks, trackers=trackers)
     return command.function(f"run_{name}")(parser.parse(words[1:])) or 0
 
 

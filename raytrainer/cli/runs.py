@@ -31,7 +31,15 @@ def run_train(args: argparse.Namespace) -> int:
         return 0
     from raytrainer.api.runs import train
 
-    return conclude(train(config, fresh=args.fresh, allow_change=args.allow_change))
+    return conclude(
+        train(
+            config,
+            fresh=args.fresh,
+            allow_change=args.allow_change,
+            callbacks=args.callbacks,
+            trackers=args.trackers,
+        )
+    )
 
 
 def resume_arguments(parser: Parser) -> None:
@@ -48,7 +56,16 @@ def resume_arguments(parser: Parser) -> None:
 def run_resume(args: argparse.Namespace) -> int:
     from raytrainer.api.runs import resume
 
-    return conclude(resume(args.run, args.keys, allow_change=args.allow_change, reset=args.reset))
+    return conclude(
+        resume(
+            args.run,
+            args.keys,
+            allow_change=args.allow_change,
+            callbacks=args.callbacks,
+            trackers=args.trackers,
+            reset=args.reset,
+        )
+    )
 
 
 def add_allow_change(parser: Parser) -> None:
@@ -92,11 +109,22 @@ def conclude(status: RunStatus) -> int:
         if status.best_loss is None
         else f" Best validation loss {status.best_loss:.4f}, at step {status.best_step}."
     )
-    print(f"Finished {status.steps} steps in {run}.{best} Next:")
+    early = status.step < status.steps
+    if early and status.reason:
+        print(f"Ended by {status.reason}.")
+    print(f"Finished {f'{status.step} of ' if early else ''}{status.steps} steps in {run}.{best}", end=" ")
+    is_past_best = status.best_step is not None and status.best_step < status.step
+    if is_past_best:
+        print(
+            "\nIt has not improved since, so more steps are unlikely to help. If training loss kept falling,"
+        )
+        print("the model is overfitting: try more data, model.dropout or a smaller model.", end=" ")
+    print("Next:")
     config = read_config(folder)
     suggest_uses(run, config)
     print(f"  raytrainer eval {run}")
-    print(f"  raytrainer resume {run} --train.steps {2 * status.steps}")
+    if not (is_past_best or early):
+        print(f"  raytrainer resume {run} --train.steps {2 * status.steps}")
     if not config.data.paths():
         print("  raytrainer train --data.path YOUR_FILES")
     return 0

@@ -13,6 +13,7 @@ _FREE = (
     "wandb.",
     "hub.",
     "tune.",
+    "eval.patience",
     "fine.hop",
     "train.micro_batch_size",
     "train.sharding",

@@ -20,6 +20,8 @@ class EvalConfig:
     """Score only this many windows, always the same ones. By default the whole split."""
     train_windows: Natural = 0
     """Also score this many fixed windows of the training data, as train_eval/*."""
+    patience: Count | None = None
+    """Early stopping: finish once this many validations in a row have not beaten the best loss."""
     weighted: bool = True
     """Of a mixture, val/loss weighs the sources' losses as training does. If false, it is their mean."""
 

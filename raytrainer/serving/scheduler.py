@@ -26,6 +26,12 @@ def express_slots(slots: int) -> int:
 
 
 class Scheduler(Generic[Request]):
+    """Gives free slots to waiting sequences: first come, first served, but for two rules.
+
+    A few express slots take only short sequences, so a short one never waits for a long one. And one
+    request holds at most half of the slots, however many choices it asks for.
+    """
+
     def __init__(self, slots: int) -> None:
         self.slots, self.all_slots = slots, slots + express_slots(slots)
         self.waiting: dict[GenerationRequest, Request] = {}

@@ -107,7 +107,7 @@ def read_checked(folder: Folder, manifest: Mapping[str, Any], name: str) -> byte
 
 
 DATA = Format("raytrainer-data", 1)
-MODEL = Format("raytrainer-model", 1)
-RUN = Format("raytrainer-run", 1, file="state.json")
-SWEEP = Format("raytrainer-sweep", 1, file="sweep.json")
-HF_EXPORT = Format("raytrainer-hf", 1, file="raytrainer.json")
+MODEL = Format("raytrainer-model", 2)
+RUN = Format("raytrainer-run", 2, file="state.json")
+SWEEP = Format("raytrainer-sweep", 2, file="sweep.json")
+HF_EXPORT = Format("raytrainer-hf", 2, file="raytrainer.json")

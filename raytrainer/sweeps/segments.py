@@ -22,7 +22,7 @@ from raytrainer.training.run_dir import RunState, command_lock, read_status
 from raytrainer.training.run_logger import LOG, METRICS, RunLogger, lines_backwards
 from raytrainer.training.spec import TrainSpec
 from raytrainer.training.stopping import StopSignal
-from raytrainer.training.trackers.base import tracking
+from raytrainer.training.tracking import tracking
 from raytrainer.training.trainer import run_training
 
 TrainFunction = Callable[[TrainSpec, RunLogger, StopSignal], Ending]

@@ -1,7 +1,6 @@
 """Saves a run in the background, prunes what is no longer needed, and loads it again."""
 
 import contextlib
-import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Mapping
@@ -9,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -19,20 +17,18 @@ from raytrainer.model.tensors import local
 from raytrainer.storage import MANIFEST, Damaged, Folder
 from raytrainer.storage.checkpoints import (
     CHECKPOINTS,
-    checkpoint_name,
     checkpoint_names,
     committed,
     moment_of,
 )
 from raytrainer.storage.formats import MODEL, read_checked
-from raytrainer.training.guards import GuardState
-from raytrainer.training.messages import Saved
+from raytrainer.training.messages import Saved, WorkerChannel
 from raytrainer.training.run_logger import METRICS, RunLogger
-from raytrainer.training.state import TrainerState, needed_checkpoints
+from raytrainer.training.spec import TrainSpec
+from raytrainer.training.state import needed_checkpoints
 from raytrainer.training.train_module import TrainModule
 
-GROKFAST = "/grokfast"
-_BEAT_S = 0.25
+_HEARTBEAT_S = 0.25
 
 OnProgress = Callable[[], None]
 
@@ -44,33 +40,33 @@ Snapshot = dict[str, dict[str, Tensor]]
 
 
 class Checkpointer:
-    def __init__(self, run: TrainModule) -> None:
-        self._run, self._folder = run, run.spec.folder / CHECKPOINTS
+    """Writes a module's checkpoints in a background thread, and loads them. Creating one is a collective."""
+
+    def __init__(self, spec: TrainSpec, module: TrainModule, channel: WorkerChannel) -> None:
+        self._spec, self._module, self._channel = spec, module, channel
+        self._folder = spec.folder / CHECKPOINTS
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
         self._newest: str | None = None
-        self._writers = SnapshotWriter(run.parallel.group)
+        self._saved_at = time.monotonic()
+        self._writer = SnapshotWriter(module.parallel.group)
 
-    @property
-    def name_now(self) -> str:
-        return checkpoint_name(self._run.progress.step, self._run.progress.timeline)
+    def is_overdue(self) -> bool:
+        """Whether the last save is older than `checkpoint.minutes`, by this worker's clock."""
+        return time.monotonic() - self._saved_at > 60 * self._spec.config.checkpoint.minutes
 
-    def save(self, milestone: bool = False) -> None:
-        """All workers must call it. Copy the state now, and write it while training goes on."""
-        run = self._run
-        if self._newest == self.name_now:
+    def save(self, name: str, step: int, fields: dict[str, Any], milestone: bool = False) -> None:
+        """Copy the tensors now, and write them with `fields` while training goes on. A collective."""
+        if self._newest == name:
             return
         self.wait()
-        self._newest, run.saved_at = self.name_now, time.monotonic()
-        if not run.parallel.group.first:
+        self._newest, self._saved_at = name, time.monotonic()
+        if not self._module.parallel.group.first:
             return
-        snapshot = self._writers.snapshot(run.model.weights(), self._state())
-        stored = StoredModel(run.config, run.spec.task.tokenizer, {}, run.progress.step)
-        fields = {
-            "progress": dataclasses.asdict(run.progress),
-            "guards": dataclasses.asdict(run.guards.state),
-        }
-        self._writing = self._thread.submit(self._write, snapshot, stored, self._newest, fields, milestone)
+        tensors = self._module.state_dict()
+        snapshot = self._writer.snapshot(tensors[WEIGHTS], tensors[OPTIMIZER])
+        stored = StoredModel(self._spec.config, self._spec.task.tokenizer, {}, step)
+        self._writing = self._thread.submit(self._write, snapshot, stored, name, fields, milestone)
 
     def check(self) -> None:
         """Raise what a finished write raised."""
@@ -78,50 +74,39 @@ class Checkpointer:
             self._writing.result()
 
     def wait(self) -> None:
-        """All workers must call it. Storage that is out may take minutes, which is no hang."""
+        """Wait for the write in progress. A collective. An outage may take minutes, which is no hang."""
         writing, self._writing = self._writing, None
-        while self._run.world.any(bool(writing and wait([writing], _BEAT_S).not_done)):
-            self._run.channel.heartbeat()
+        while self._module.world.any(bool(writing and wait([writing], _HEARTBEAT_S).not_done)):
+            self._channel.heartbeat()
         if writing:
             writing.result()
 
     def close(self) -> None:
         self._thread.shutdown()
 
-    def load(self, name: str) -> tuple[TrainerState, GuardState]:
-        """Put a checkpoint's tensors into the run, and return the rest of it."""
-        run, folder = self._run, self._folder / name
-        stored = StoredModel.read(folder, optimizer=True, lazy=True)
-        manifest = MODEL.read_committed(folder)
-        weights = {name: local(weight) for name, weight in run.model.weights().items()}
-        averaged = [key.removesuffix(GROKFAST) for key in stored.optimizer if key.endswith(GROKFAST)]
-        run.grokfast_averages = {name: torch.empty_like(weights[name]) for name in averaged}
-        run.optimizer.clear()  # what the checkpoint lacks starts from zero
-        run.parallel.group.load(stored.weights, weights, run.channel.heartbeat)
-        run.parallel.group.load(stored.optimizer, self._state(), run.channel.heartbeat)
+    def load(self, name: str) -> dict[str, Any]:
+        """Load a checkpoint's tensors into the module, and return its manifest. A collective."""
+        stored = StoredModel.read(self._folder / name, optimizer=True, lazy=True)
+        self._module.load_state_dict({WEIGHTS: stored.weights, OPTIMIZER: stored.optimizer})
         self._newest = name
-        return TrainerState(**manifest["progress"]), GuardState.from_json(manifest["guards"])
-
-    def _state(self) -> dict[str, Tensor]:
-        averages = {name + GROKFAST: mean for name, mean in self._run.grokfast_averages.items()}
-        return self._run.optimizer.state | averages
+        return MODEL.read_committed(self._folder / name)
 
     def _write(
         self, snapshot: Snapshot, stored: StoredModel, name: str, fields: dict[str, Any], milestone: bool
     ) -> None:
-        folder, is_main = self._run.spec.folder, self._run.world.is_main
+        run, is_main = self._spec.folder, self._module.world.is_main
         try:
-            written = self._writers.write(snapshot, self._folder / name)
+            written = self._writer.write(snapshot, self._folder / name)
             if not is_main:
                 return
-            folder.sync(METRICS)  # a checkpoint never gets ahead of its metrics
+            run.sync(METRICS)  # a checkpoint never gets ahead of its metrics
             stored.commit(self._folder / name, written, **fields)
         except OSError:
             if is_main:
                 self._folder.remove(name)
             raise
-        prune(folder, stored.config.checkpoint.keep)
-        self._run.channel.send(Saved(stored.step, self._folder / name, milestone))
+        prune(run, stored.config.checkpoint.keep)
+        self._channel.send(Saved(stored.step, self._folder / name, milestone))
 
 
 def prune(run: Folder, keep: int) -> None:
@@ -171,8 +156,12 @@ def _verify(checkpoint: Folder, heartbeat: OnProgress) -> None:
 
 
 class SnapshotWriter:
+    """Gathers a copy of the tensors into files, of which each worker of rank 0's shard group writes some.
+
+    A file has whole tensors, so whoever reads it need not know how the model was sharded.
+    """
+
     def __init__(self, group: ShardGroup) -> None:
-        """All workers must call it."""
         self._group = group
         # Writing happens in a thread, whose messages must not fall among those of training.
         ranks = list(range(group.size))

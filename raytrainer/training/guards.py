@@ -5,7 +5,7 @@ They see only globally reduced values, so every worker decides alike.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean, median
 from typing import Any, Self
 
@@ -203,6 +203,9 @@ class GuardState:
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         return cls(**{**stored, **{name: part(**stored[name]) for name, part in _WINDOWS.items()}})
 
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
     def with_windows_of(self, other: "GuardState") -> Self:
         """The counts and the lowered rate stay for good; what describes the recent steps is replaced."""
         return replace(self, **{name: getattr(other, name) for name in _WINDOWS})
@@ -210,6 +213,8 @@ class GuardState:
 
 @dataclass
 class StepDecision:
+    """What the guards decided about one step: whether to apply it, and where to clip it."""
+
     apply: bool
     norm: float
     """Of the gradient that is about to be clipped."""
@@ -221,6 +226,8 @@ class StepDecision:
 
 
 class Guards:
+    """Checks each step's loss and gradient norm against all the guards, in order."""
+
     def __init__(self, config: Config, warmup: int, uniform_loss: float, scales_loss: bool = False) -> None:
         self.config, self.warmup, self.uniform_loss, self.scales_loss = (
             config,
@@ -230,9 +237,17 @@ class Guards:
         )
         self.state = GuardState()
 
-    def check(self, step: int, loss: float, norm: float, amplify: Callable[[float], float]) -> StepDecision:
-        """`amplify` applies Grokfast at a ramp, and returns the gradient's new norm."""
+    @property
+    def loss_scale(self) -> float:
+        return self.state.loss_scale.value if self.scales_loss else 1.0
+
+    def check(
+        self, step: int, loss: float | None, norm: float, amplify: Callable[[float], float]
+    ) -> StepDecision:
+        """Decide about a step. `amplify` applies Grokfast at a ramp, and returns the gradient's new norm."""
         config, state = self.config, self.state
+        if loss is None:  # the loss mask left no token
+            return StepDecision(False, norm)
         if self.scales_loss and math.isfinite(loss) and state.loss_scale.absorbs(not math.isfinite(norm)):
             said = f"skipped the step: float16 overflowed. The loss scale is now {state.loss_scale.value:g}"
             return StepDecision(False, norm, actions={"overflow": said})
@@ -253,6 +268,12 @@ class Guards:
             self._watch_for_panic(decision)
         state.history.add(loss, decision.norm, keep=config.clip.window)
         return decision
+
+    def roll_back(self, then: GuardState) -> None:
+        """Take the windows of the checkpoint that a rollback returns to, and lower the peak rate."""
+        self.state = self.state.with_windows_of(then)
+        self.state.rollbacks += 1
+        self.state.lr_scale *= self.config.rollback.lr_factor
 
     def _watch_for_panic(self, decision: StepDecision) -> None:
         config, state = self.config, self.state

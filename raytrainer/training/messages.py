@@ -57,6 +57,8 @@ class Saved:
 
 Message = Started | Stepped | Measured | Event | Sampled | Saved
 Listener = Callable[[Message], None]
+STOP = "stop"
+"""The kind of the event whose text is why a callback ended the run."""
 Ending = Literal["finished", "stopped"]
 
 

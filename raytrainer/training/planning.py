@@ -81,6 +81,7 @@ class StateReset:
             source.parent / progress.anchor,
             progress=dataclasses.asdict(progress),
             guards=dataclasses.asdict(guards),
+            callbacks=manifest.get("callbacks", {}),
         )
         logger.event("reset", "; ".join(_DONE[part] for part in self.parts), progress.step)
 

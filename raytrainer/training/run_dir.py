@@ -43,6 +43,8 @@ class RunState:
     """As last accepted. config.yaml is the user's to edit, so changes are judged against this."""
     reset: list[str] = field(default_factory=list)
     """What the last command was asked to reset, so that a retry of it does not reset again."""
+    trackers: dict[str, Any] = field(default_factory=dict)
+    """Each tracker's `state_dict`, by its name."""
 
     @classmethod
     def read(cls, folder: Folder) -> Self:
@@ -53,6 +55,7 @@ class RunState:
         if not folder.has(RUN.file):
             raise UserError(f"{folder} is not a run folder: it has no {RUN.file}")
         stored = RUN.read(folder)
+        stored.setdefault("trackers", {})  # version 1 has none
         return cls(**{item.name: stored[item.name] for item in dataclasses.fields(cls)})
 
     def write(self, folder: Folder) -> None:
@@ -154,7 +157,8 @@ def status(run: str | os.PathLike[str]) -> RunStatus:
 
 def read_status(folder: Folder, running: bool) -> RunStatus:
     state = RunState.read(folder)
-    line = next((line for _, line in lines_backwards(folder, METRICS)), {})
+    # Lines that hold only a callback's metrics are passed over.
+    line = next((line for _, line in lines_backwards(folder, METRICS) if "data/tokens" in line), {})
     manifest = next((manifest for _, manifest in committed(folder)), None)
     saved = manifest["progress"] if manifest else {}
     best = saved.get("best") or {}

@@ -35,7 +35,8 @@ class RunLogger:
             key: value if math.isfinite(value) else None for key, value in values.items()
         }  # JSON has no NaN
         self.folder.append(METRICS, json.dumps(line))
-        self._log(describe_metrics(line))
+        if "data/tokens" in line:  # others hold only a callback's metrics
+            self._log(describe_metrics(line))
         self.listener(Measured(line))
 
     def cut_back(self, step: int) -> None:

@@ -1,8 +1,9 @@
 """All that a worker needs to know, checked and ready to travel."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from raytrainer.config import Config
 from raytrainer.data.corpus import Corpus
@@ -11,9 +12,14 @@ from raytrainer.optim.schedule import Schedule
 from raytrainer.storage import Folder
 from raytrainer.tasks import Task, make_task
 
+if TYPE_CHECKING:
+    from raytrainer.training.callbacks.base import Callback
+
 
 @dataclass(frozen=True)
 class TrainSpec:
+    """All that a worker needs to train a run. It is checked by the command, and pickled for Ray."""
+
     config: Config
     folder: Folder
     corpus: Corpus
@@ -21,10 +27,16 @@ class TrainSpec:
     schedule: Schedule
     pause_at: int | None = None
     """Save and stop at this step, short of the end."""
+    callbacks: Sequence["Callback"] = ()
+    """The user's own."""
+
+    @property
+    def step_tokens(self) -> int:
+        return self.config.train.batch_size * self.config.model.context
 
     @classmethod
     def of(cls, config: Config, folder: Folder, corpus: Corpus) -> Self:
-        """`config` is settled."""
+        """Build the task and the schedule. `config` has its defaults resolved."""
         task = make_task(config, corpus.tokenizer())
         windows = len(task.training_dataset(corpus))
         if not windows:

@@ -1,11 +1,13 @@
 """Where a run stands. With the weights, the optimizer and the guards, it is all that a resume needs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypedDict
 
 
 class BestCheckpoint(TypedDict):
+    """The checkpoint with the lowest loss so far."""
+
     checkpoint: str
     step: int
     loss: float
@@ -13,11 +15,14 @@ class BestCheckpoint(TypedDict):
 
 @dataclass
 class TrainerState:
+    """The counters of a run, and the checkpoints that it points to. It is stored as `progress`."""
+
     step: int = 0
     batch: int = 0
     """The next batch. It runs ahead of the step once a rollback has passed over batches."""
     tokens: int = 0
     timeline: int = 0
+    """How many rollbacks and resets there have been. It tells apart the checkpoints of one step."""
     best: BestCheckpoint | None = None
     best_train: BestCheckpoint | None = None
     anchor: str | None = None
@@ -31,9 +36,21 @@ class TrainerState:
     )
     kwh: float = 0.0
 
+    def advance(self, tokens: int, seconds: float) -> None:
+        """Count one training step."""
+        self.step, self.batch, self.tokens = self.step + 1, self.batch + 1, self.tokens + tokens
+        self.seconds["train"] += seconds
+
+    def metrics(self) -> dict[str, float]:
+        times = {f"time/{activity}_s": round(seconds, 4) for activity, seconds in self.seconds.items()}
+        return {"data/tokens": self.tokens, **times}
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
 
 def needed_checkpoints(progress: Mapping[str, Any]) -> set[str]:
-    """The checkpoints that a stored Progress points to."""
+    """The checkpoints that a stored `TrainerState` points to."""
     marks = (progress["best"], progress["best_train"])
     names = {progress["anchor"], progress["next_anchor"], *(mark and mark["checkpoint"] for mark in marks)}
     return (names | set(progress["kept"])) - {None}

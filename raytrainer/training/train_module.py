@@ -1,121 +1,93 @@
-"""One worker's model, optimizer and data, and the two halves of a step."""
+"""The model and its optimizer on one worker, with their precision and parallelism."""
 
 import math
-import time
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from raytrainer.config.defaults import micro_batch_size
-from raytrainer.data.loader import DataLoader, RankShard, SegmentReader
-from raytrainer.data.sampler import batch_sampler_for
 from raytrainer.distributed.ddp import DDPStrategy, recompute_blocks
 from raytrainer.distributed.world import World
 from raytrainer.errors import UserError
 from raytrainer.model import devices
+from raytrainer.model.io import OPTIMIZER, WEIGHTS
 from raytrainer.model.kernels import use_liger
 from raytrainer.model.tensors import local
 from raytrainer.model.transformer import Batch
 from raytrainer.optim.muon import DistributedMuon
 from raytrainer.optim.optimizer import Optimizer
 from raytrainer.training import memory
-from raytrainer.training.batches import MicroBatches
-from raytrainer.training.guards import Guards, StepDecision, apply_grokfast
-from raytrainer.training.messages import WorkerChannel
+from raytrainer.training.guards import StepDecision, apply_grokfast
 from raytrainer.training.spec import TrainSpec
-from raytrainer.training.state import TrainerState
 
 _FLOPS_THAT_REPAY_COMPILING = 1e16
+_GROKFAST = "/grokfast"
 
-
-class ControlFlags(NamedTuple):
-    """What a worker knows from its link or its clock. All act on it if it is true on any."""
-
-    stop: bool = False
-    save_overdue: bool = False
+StateDict = Mapping[str, Mapping[str, Tensor]]
+"""Under `weights` the parameters by name, and under `optimizer` their state as `PARAMETER/SLOT`."""
 
 
 class TrainModule:
-    def __init__(
-        self, spec: TrainSpec, world: World, channel: WorkerChannel, reader: SegmentReader = RankShard.read
-    ) -> None:
+    """Owns the model, the optimizer, the precision and the parallelism, and computes the halves of a step.
+
+    It knows nothing of steps, schedules or files. Creating one is a collective. Its weights are empty until
+    `model.initialize` or `load_state_dict` fills them.
+    """
+
+    def __init__(self, spec: TrainSpec, world: World, heartbeat: Callable[[], None] = lambda: None) -> None:
         config = spec.config
-        self.spec, self.config, self.world, self.channel = spec, config, world, channel
-        self.progress = TrainerState()
-        self.step_tokens = config.train.batch_size * config.model.context
-        self.flags = ControlFlags()
-        """Those of all workers, as of the last step."""
-        self.saved_at = time.monotonic()
-
-        windows = spec.task.training_dataset(spec.corpus)
-        self.order = batch_sampler_for(windows, config.train.batch_size, config.run.seed)
-        places = world.share(config.train.batch_size)
-        self.loader = DataLoader(RankShard(windows, self.order, places), config.model.context, reader)
-        self._batches = MicroBatches(spec, self.loader, places, world.device)
-
+        self.config, self.world, self.heartbeat = config, world, heartbeat
+        self._step_tokens = spec.step_tokens
         self.dtype = devices.training_precision(config, world.device)
         if len(set(world.all_gather(str(self.dtype)))) > 1:
             raise UserError("the workers' GPUs differ in precision; set train.precision or run.accelerator")
         self.liger = use_liger(config.train.liger, world.device)
         self.model = spec.task.build_model()
-        self.parallel = self._spread()
+        self.parallel = self._parallelize(spec.schedule.steps)
         self.optimizer = Optimizer(self.model, config.optim, DistributedMuon(world, self.parallel.group))
-        self.grokfast_averages: dict[str, Tensor] = {}
-        uniform_loss = math.log(spec.task.tokenizer.vocab_size)
-        self.guards = Guards(
-            config, spec.schedule.warmup, uniform_loss, scales_loss=self.dtype == torch.float16
-        )
+        self._grokfast_averages: dict[str, Tensor] = {}
 
-    def _spread(self) -> DDPStrategy:
-        config, world = self.config.train, self.world
-        flops = self.model.flops_per_token() * self.step_tokens * self.spec.schedule.steps
-        pays = world.device.type == "cuda" and flops > _FLOPS_THAT_REPAY_COMPILING
-        compiled = pays if config.compile is None else config.compile
-        if config.activation_checkpointing:
-            recompute_blocks(self.model)
-        shards = config.shards(world.size, world.on_first_node())
-        memory.require_room(
-            self.config,
-            self.model,
-            memory.Placement(world.device.type, self.dtype, world.size, shards),
-            world,
-        )
-        if shards == 1:
-            return DDPStrategy(self.model, world, compiled)
-        from raytrainer.distributed.fsdp import FSDPStrategy  # FSDP takes a second to import
+    def forward_backward(self, micro_batches: Sequence[Batch], loss_scale: float = 1.0) -> list[Tensor]:
+        """Accumulate the gradient of the global batch. A collective, which never waits for the device.
 
-        # Validation gathers the same weights, and its precision may be higher than training's.
-        dtype = devices.pick_precision(config.precision, world.device)
-        return FSDPStrategy(self.model, world, compiled, config.sharding, shards, dtype)
-
-    @property
-    def batch_limit(self) -> int:
-        return self._batches.limit(self.progress)
-
-    def batches(self) -> Iterator[list[Batch]]:
-        """This worker's micro-batches of each step. It follows `progress`, also when that is set back."""
-        while self._batches.has_step(self.progress.step):
-            yield self._batches.take(self.progress)
-
-    def backward(self, micro_batches: list[Batch]) -> tuple[float | None, float]:
-        """The global batch's mean loss, None if it scores no token, and the norm of its gradient."""
+        Returns this worker's part of three sums, which `normalize` takes once they are all-reduced: the loss,
+        the count of tokens in the loss, and the squared gradient norm.
+        """
         if self.parallel.regroups:  # spending that pass here makes a resumed run add up like an unbroken one
             self.parallel.regroups = False
             self._accumulate(micro_batches[:1], 1.0)
-        # The count of scored tokens is known only afterwards, so scale by the most that it can be.
-        loss_scale = self.guards.state.loss_scale.value if self.guards.scales_loss else 1.0
-        summed_loss, count = self._accumulate(micro_batches, loss_scale / self.step_tokens)
-        squares = self.squared_norm(self.optimizer.gradients())
-        self._batches.prefetch(self.progress)
-        loss, scored, squared = self._agree(summed_loss, count, squares)
-        correction = self.step_tokens / max(scored, 1) / loss_scale
+        # The count of tokens in the loss is known only afterwards, so scale by the most that it can be.
+        loss, count = self._accumulate(micro_batches, loss_scale / self._step_tokens)
+        return [loss, count, self.squared_norm(self.optimizer.gradients())]
+
+    def normalize(self, sums: Sequence[float], loss_scale: float = 1.0) -> tuple[float | None, float]:
+        """Rescale the gradient to that of the mean loss, and return that loss and the gradient's norm.
+
+        The loss is None if the loss mask left no token of the batch.
+        """
+        loss, count, squared_norm = sums
+        correction = self._step_tokens / max(count, 1) / loss_scale
         self._scale_gradients(correction)
-        return loss / scored if scored else None, math.sqrt(squared) * correction
+        return loss / count if count else None, math.sqrt(squared_norm) * correction
+
+    def apply_grokfast(self, ramp: float) -> float:
+        """Add Grokfast's moving average to the gradient, and return the new norm. A collective."""
+        parameters = self.optimizer.parameters.items()
+        gradients = {name: local(p.grad) for name, p in parameters if p.grad is not None}
+        apply_grokfast(self.config.grokfast, ramp, gradients, self._grokfast_averages)
+        return self.world.all_reduce(self.squared_norm(self.optimizer.gradients())).sqrt().item()
+
+    def optimizer_step(self, lr: float, decision: StepDecision) -> None:
+        """Clip the gradient as the guards decided, and update the weights. A collective."""
+        if decision.clip is not None and decision.norm > decision.clip:
+            self._scale_gradients(decision.clip / decision.norm)
+        if decision.clear_optimizer:
+            self.optimizer.clear()
+        self.optimizer.step(lr)
 
     def squared_norm(self, gradients: list[Tensor]) -> Tensor:
-        """This worker's part of it. The parts add up to that of one copy of the model."""
+        """This worker's part of the squared norm. The parts add up to that of one copy of the model."""
         if self.world.device.type != "cpu":
             squares = torch.stack(torch._foreach_norm(gradients)).square().sum()
         else:  # by rows, as shards are cut, so that sharding does not even change the rounding of a clip
@@ -126,58 +98,67 @@ class TrainModule:
             squares = torch.cat(rows).double().square().sum()
         return squares if self.parallel.group.first else torch.zeros_like(squares)
 
-    def amplify(self, ramp: float) -> float:
-        gradients = {
-            name: local(p.grad) for name, p in self.optimizer.parameters.items() if p.grad is not None
+    def state_dict(self) -> StateDict:
+        """The live tensors, not copies. Under FSDP they are this worker's shards."""
+        averages = {name + _GROKFAST: mean for name, mean in self._grokfast_averages.items()}
+        return {WEIGHTS: self.model.weights(), OPTIMIZER: self.optimizer.state | averages}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        """Load whole tensors, which may be lazy. Optimizer state that is absent is zeroed. A collective."""
+        weights = {name: local(weight) for name, weight in self.state_dict()[WEIGHTS].items()}
+        averaged = [key.removesuffix(_GROKFAST) for key in state[OPTIMIZER] if key.endswith(_GROKFAST)]
+        self._grokfast_averages = {name: torch.empty_like(weights[name]) for name in averaged}
+        self.optimizer.clear()
+        self.parallel.group.load(state[WEIGHTS], weights, self.heartbeat)
+        self.parallel.group.load(state[OPTIMIZER], self.state_dict()[OPTIMIZER], self.heartbeat)
+
+    def describe(self) -> str:
+        """The workers, the precision, and the techniques in use."""
+        techniques = {
+            self.parallel.name: self.parallel.name,
+            "activation checkpointing": self.config.train.activation_checkpointing,
+            "compiled": self.parallel.compiled,
+            "Liger": self.liger,
         }
-        apply_grokfast(self.config.grokfast, ramp, gradients, self.grokfast_averages)
-        return self.world.all_reduce(self.squared_norm(self.optimizer.gradients())).sqrt().item()
+        how = [str(self.dtype).removeprefix("torch."), *(name for name, on in techniques.items() if on)]
+        return f"{self.world.size} x {self.world.device.type} ({', '.join(how)})"
 
-    def learning_rate(self) -> float:
-        assert self.config.optim.lr
-        return self.config.optim.lr * self.spec.schedule(self.progress.step) * self.guards.state.lr_scale
+    def _parallelize(self, steps: int) -> DDPStrategy:
+        config, world = self.config.train, self.world
+        flops = self.model.flops_per_token() * self._step_tokens * steps
+        pays = world.device.type == "cuda" and flops > _FLOPS_THAT_REPAY_COMPILING
+        compiled = pays if config.compile is None else config.compile
+        if config.activation_checkpointing:
+            recompute_blocks(self.model)
+        shards = config.shards(world.size, world.on_first_node())
+        placement = memory.Placement(world.device.type, self.dtype, world.size, shards)
+        memory.require_room(self.config, self.model, placement, world)
+        if shards == 1:
+            return DDPStrategy(self.model, world, compiled)
+        from raytrainer.distributed.fsdp import FSDPStrategy  # FSDP takes a second to import
 
-    def update(self, lr: float, decision: StepDecision) -> None:
-        if decision.clip is not None and decision.norm > decision.clip:
-            self._scale_gradients(decision.clip / decision.norm)
-        if decision.clear_optimizer:
-            self.optimizer.clear()
-        self.optimizer.step(lr)
+        # Validation gathers the same weights, and its precision may be higher than training's.
+        dtype = devices.pick_precision(config.precision, world.device)
+        return FSDPStrategy(self.model, world, compiled, config.sharding, shards, dtype)
 
-    def advance(self) -> None:
-        self.progress.step += 1
-        self.progress.batch += 1
-        self.progress.tokens += self.step_tokens
-
-    def _accumulate(self, micro_batches: list[Batch], scale: float) -> Tensor:
+    def _accumulate(self, micro_batches: Sequence[Batch], scale: float) -> Tensor:
+        """Gradient accumulation over the micro-batches. Returns their summed loss and count of tokens."""
         self.parallel.clear_gradients()
         totals, passes = torch.zeros(2, device=self.world.device), len(micro_batches)
         if self.parallel.group.size > 1:  # each pass needs all workers, so one with less to do repeats itself
-            passes = math.ceil(
-                self.world.largest_share(self.order.batch_size) / micro_batch_size(self.config)
-            )
+            share = self.world.largest_share(self.config.train.batch_size)
+            passes = math.ceil(share / micro_batch_size(self.config))
         for number in range(passes):
-            self.channel.heartbeat()
+            self.heartbeat()
             counts = number < len(micro_batches)
             with self.parallel.micro_step(last=number == passes - 1):
                 with devices.autocast(self.world.device, self.dtype):
-                    score = self.parallel.forward(micro_batches[number if counts else -1])
-                loss = score.losses.sum()
-                (loss * (counts * scale * self.world.size)).backward()  # the exchange takes the workers' mean
+                    output = self.parallel.forward(micro_batches[number if counts else -1])
+                loss = output.losses.sum()
+                (loss * (counts * scale * self.world.size)).backward()  # the all-reduce takes the mean
             if counts:
-                totals += torch.stack([loss.detach(), score.counts.sum()])
+                totals += torch.stack([loss.detach(), output.counts.sum()])
         return totals
-
-    def _agree(self, *values: Tensor) -> list[float]:
-        """Sum `values` over the workers and pool their wishes. Only here does a step wait for the device."""
-        overdue = time.monotonic() - self.saved_at > 60 * self.config.checkpoint.minutes
-        self.flags = ControlFlags(self.channel.stop_wanted(), overdue)
-        if self.world.size == 1:
-            return torch.stack(values).tolist()
-        votes = (torch.full_like(values[0], wish) for wish in self.flags)
-        sums = self.world.all_reduce(torch.stack([*values, *votes])).tolist()
-        self.flags = ControlFlags(*map(bool, sums[len(values) :]))
-        return sums[: len(values)]
 
     def _scale_gradients(self, factor: float) -> None:
         if factor != 1:

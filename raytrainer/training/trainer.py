@@ -1,64 +1,361 @@
-"""The training loop."""
+"""The training loop: it takes a run from its newest checkpoint to its end, and calls the callbacks."""
 
 import contextlib
 import errno
-from collections.abc import Iterator
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple, SupportsFloat
+
+import torch
+from torch import Tensor
 
 from raytrainer.data.loader import RankShard, SegmentReader
 from raytrainer.distributed.world import World
-from raytrainer.errors import Diverged, RunFailed
-from raytrainer.evaluation.loss import Evaluator, evaluate_corpus
-from raytrainer.model.devices import pick_precision
+from raytrainer.errors import Diverged, RunFailed, UserError
+from raytrainer.model.transformer import Batch, Transformer
+from raytrainer.storage.checkpoints import checkpoint_name
 from raytrainer.training import checkpoint_policy, memory
-from raytrainer.training.callbacks.profiler import profiled
-from raytrainer.training.callbacks.samples import write_samples
-from raytrainer.training.callbacks.speed import Meter
+from raytrainer.training.batches import MicroBatches
+from raytrainer.training.callbacks.base import CallbackList
+from raytrainer.training.callbacks.monitors import EnergyMonitor, GradientMonitor, SpeedMonitor
+from raytrainer.training.callbacks.profiler import Profiler
+from raytrainer.training.callbacks.samples import Samples
+from raytrainer.training.callbacks.validation import EarlyStopping, Validation
 from raytrainer.training.checkpoint import Checkpointer, find_anchor, recover
-from raytrainer.training.guards import StepDecision
-from raytrainer.training.messages import Ending, Started, WorkerChannel
+from raytrainer.training.guards import Guards, GuardState, StepDecision
+from raytrainer.training.messages import STOP, Ending, Started, WorkerChannel
 from raytrainer.training.run_dir import writer_lock
 from raytrainer.training.run_logger import RunLogger
 from raytrainer.training.spec import TrainSpec
+from raytrainer.training.state import TrainerState
 from raytrainer.training.train_module import TrainModule
 from raytrainer.training.warm_start import start_weights
+
+_OWN_METRICS = ("step", "train/loss", "val/loss", "data/tokens")  # what status and sweeps rely on
 
 
 @dataclass(frozen=True)
 class StepReport:
+    """What one training step did."""
+
     loss: float | None
-    """None for a batch with no scored token, which changes nothing."""
+    """None for a batch whose loss mask left no token, which changes nothing."""
     lr: float
     decision: StepDecision
+    seconds: float
+
+    def metrics(self) -> dict[str, float]:
+        values = {"train/loss": self.loss, "optim/lr": self.lr}
+        values |= {"optim/grad_norm": self.decision.norm, "optim/clip": self.decision.clip}
+        return {name: value for name, value in values.items() if value is not None}
 
 
-def train_steps(run: TrainModule) -> Iterator[StepReport]:
-    for batch in run.batches():
-        loss, norm = run.backward(batch)
-        step = run.progress.step
-        decision = (
-            StepDecision(False, norm) if loss is None else run.guards.check(step, loss, norm, run.amplify)
-        )
-        lr = run.learning_rate()
+class ControlFlags(NamedTuple):
+    """Stop and save requests of one rank, OR-reduced each step so that all ranks act together."""
+
+    stop: bool = False
+    save_overdue: bool = False
+
+
+class Trainer:
+    """Runs the training loop on one worker. It owns the run's state, its checkpoints and its rollbacks.
+
+    A callback is given the trainer, and may use `step`, `model`, `config`, `is_main`, `log`, `event` and
+    `stop`. Creating one is a collective.
+    """
+
+    def __init__(
+        self, spec: TrainSpec, world: World, channel: WorkerChannel, reader: SegmentReader = RankShard.read
+    ) -> None:
+        config = spec.config
+        self.spec, self.config, self.world, self.channel = spec, config, world, channel
+        self.state = TrainerState()
+        self.batches = MicroBatches(spec, world, reader)
+        self.module = TrainModule(spec, world, channel.heartbeat)
+        uniform_loss, float16 = math.log(spec.task.tokenizer.vocab_size), self.module.dtype == torch.float16
+        self.guards = Guards(config, spec.schedule.warmup, uniform_loss, scales_loss=float16)
+        self.checkpointer = Checkpointer(spec, self.module, channel)
+        self.logger = RunLogger(spec.folder, channel.send) if world.is_main else None
+        monitors = [Profiler(), SpeedMonitor(), EnergyMonitor(), GradientMonitor()]
+        self.callbacks = CallbackList([*monitors, *spec.callbacks, EarlyStopping(), Validation(), Samples()])
+        self.is_new = True
+        """Whether the run starts from its beginning, and is not resumed."""
+        self.last_step: StepReport | None = None
+        """None until this process has taken a step."""
+        self.resources = contextlib.ExitStack()
+        """Closed when `fit` ends, also by an error."""
+        self._flags = ControlFlags()
+        self._stop_reason: str | None = None
+        self._finished_early = False
+        self._trouble: str | None = None
+        self._eval_metrics: dict[str, float] = {}
+        self._logged: dict[str, float] = {}
+
+    @property
+    def step(self) -> int:
+        """The optimizer steps taken so far. A rollback sets it back."""
+        return self.state.step
+
+    @property
+    def model(self) -> Transformer:
+        """The plain model, without DDP's wrapper. Under FSDP its parameters are shards."""
+        return self.module.model
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this worker is rank 0, which alone writes files and reports."""
+        return self.world.is_main
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the run has taken its last step."""
+        return self._finished_early or self.step >= self.spec.schedule.steps
+
+    @property
+    def has_diverged(self) -> bool:
+        """Whether this step is about to be rolled back."""
+        return self._trouble is not None
+
+    def fit(self) -> Ending:
+        """Train until the run is finished or asked to stop. A collective."""
+        with contextlib.closing(self.batches), contextlib.closing(self.checkpointer), self.resources:
+            self._start()
+            while self.batches.has_step(self.step) and not self._should_stop():
+                report = self.train_step(self.batches.take(self.state))
+                for kind, text in report.decision.actions.items():
+                    self.event(kind, text)
+                if trouble := report.decision.diverged or self._finish_step(report):
+                    self._roll_back(trouble)
+            self.callbacks.on_end(self)
+            self._log_line(full=False)
+            self.save()
+            self.checkpointer.wait()
+        if self._stop_reason and (self._finished_early or not self.is_finished):
+            self.event(STOP, self._stop_reason)
+        return "finished" if self.is_finished else "stopped"
+
+    def train_step(self, micro_batches: Sequence[Batch]) -> StepReport:
+        """One optimizer step on this worker's part of a global batch. A collective."""
+        began, module, loss_scale = time.perf_counter(), self.module, self.guards.loss_scale
+        sums = module.forward_backward(micro_batches, loss_scale)
+        self.batches.prefetch(self.state)
+        loss, norm = module.normalize(self._all_reduce_stats(sums), loss_scale)
+        decision = self.guards.check(self.step, loss, norm, module.apply_grokfast)
+        lr = self.learning_rate()
         if decision.apply:
-            run.update(lr, decision)
-        run.advance()
-        yield StepReport(loss, lr, decision)
+            module.optimizer_step(lr, decision)
+        self.last_step = StepReport(loss, lr, decision, time.perf_counter() - began)
+        self.state.advance(self.spec.step_tokens, self.last_step.seconds)
+        return self.last_step
+
+    def learning_rate(self) -> float:
+        """The rate of the next update: the schedule's, lowered by any panics and rollbacks."""
+        assert self.config.optim.lr
+        return self.config.optim.lr * self.spec.schedule(self.step) * self.guards.state.lr_scale
+
+    def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
+        """Add numbers to this step's line of metrics.jsonl, and so to every tracker. Rank 0's are kept."""
+        for name, value in metrics.items():
+            if not isinstance(name, str) or name in _OWN_METRICS:
+                raise UserError(f"trainer.log cannot take the name {name!r}; choose one such as my/metric")
+            try:
+                self._logged[name] = float(value.detach() if isinstance(value, Tensor) else value)
+            except (TypeError, ValueError, RuntimeError):
+                kind = type(value).__name__
+                raise UserError(f"trainer.log takes one number a name, but {name} is a {kind}") from None
+
+    def event(self, kind: str, text: str) -> None:
+        """Record something that happened, in events.jsonl, train.log and the trackers."""
+        if self.logger:
+            self.logger.event(kind, text, self.step)
+
+    def stop(self, reason: str = "a callback", *, finished: bool = False) -> None:
+        """Save and stop after this step. It is enough that one worker calls it.
+
+        `raytrainer resume` goes on from there. With `finished` the run counts as finished instead.
+        """
+        self._stop_reason, self._finished_early = reason, self._finished_early or finished
+
+    def report_eval(self, metrics: Mapping[str, float]) -> None:
+        """Take a validation's metrics: they are logged, decide the best checkpoint, and go to `on_eval`."""
+        self._eval_metrics, loss = dict(metrics), metrics["val/loss"]
+        if self.guards.starts_grokfast(self.step, loss):
+            self.event("grokfast", "validation loss stays above training loss, so Grokfast starts")
+        if self.last_step and self.step == self.spec.schedule.steps:
+            self._trouble = self.guards.state.divergence.at_end(loss)
+        if not self._trouble:
+            self.callbacks.on_eval(self, {"step": self.step, **metrics})
+
+    @contextlib.contextmanager
+    def clock(self, activity: str) -> Iterator[None]:
+        """Add the time spent inside to the metric `time/ACTIVITY_s`."""
+        began, seconds = time.perf_counter(), self.state.seconds
+        yield
+        seconds[activity] = seconds.get(activity, 0.0) + time.perf_counter() - began
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a resume needs beside the module's tensors, as fields of a checkpoint's manifest."""
+        return {
+            "progress": self.state.state_dict(),
+            "guards": self.guards.state.state_dict(),
+            "callbacks": self.callbacks.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.state = TrainerState(**state["progress"])
+        self.guards.state = GuardState.from_json(state["guards"])
+        self.callbacks.load_state_dict(state.get("callbacks", {}))
+
+    def save(self, milestone: bool = False) -> None:
+        """Start to write this step's checkpoint in the background, unless it has one. A collective."""
+        self.checkpointer.save(self._checkpoint_name, self.step, self.state_dict(), milestone)
+
+    @property
+    def _checkpoint_name(self) -> str:
+        return checkpoint_name(self.step, self.state.timeline)
+
+    def _start(self) -> None:
+        """Load the newest checkpoint, or else make the first one."""
+        found = recover(self.logger, self.channel.heartbeat) if self.logger else None
+        if newest := self.world.all_gather(found)[0]:
+            self.load_state_dict(self.checkpointer.load(newest.name))
+        else:
+            step, left_out = start_weights(self.module)
+            self.state.step = self.state.batch = step
+            if left_out:
+                self.event("warm_start", f"not taken from init.model: {', '.join(left_out)}")
+        self.batches.expect(self.state)
+        self.is_new = not newest or (self.step == 0 and self.state.best is None)  # as after a reset
+        if self.logger:
+            self.logger.cut_back(-1 if self.is_new else self.step)
+            if not newest:
+                self.logger.event("data", "; ".join(self.spec.corpus.describe().splitlines()))
+            self.event("resume" if newest else "start", self._describe(resumed=bool(newest)))
+            if absent := self.callbacks.absent():
+                self.event("callbacks", f"warning: the run goes on without its callback {', '.join(absent)}")
+            self.channel.send(Started(self.step, self.spec.schedule.steps))
+        if self.is_new:
+            self.state.anchor = self._checkpoint_name
+        self.callbacks.on_start(self)
+        if self.is_new:
+            self._log_line(full=True)
+            self._save_if_due()
+            self.save()
+
+    def _finish_step(self, report: StepReport) -> str | None:
+        """Call the callbacks, then log and save if due. Returns why the run ended badly, if it did."""
+        self._eval_metrics = {}
+        self.callbacks.on_step(self, {"step": self.step, **report.metrics()})
+        if self._trouble:
+            return self._trouble
+        is_due = self.step % self.config.log.every == 0
+        self._log_line(full=bool(is_due or self._eval_metrics or report.decision.actions))
+        self._save_if_due()
+        return None
+
+    def _log_line(self, full: bool) -> None:
+        """Write a line of metrics: a full one, which is a collective, or only what `log` was given."""
+        line: dict[str, float] = {"step": self.step}
+        if full:
+            if self.last_step:
+                line |= self.last_step.metrics() | self.guards.metrics(self.step)
+            with self.module.parallel.outside_training():
+                line |= self.model.gauges()
+            line |= self.batches.sampler.epochs(self.state.batch) | self.state.metrics() | self._eval_metrics
+            self.callbacks.on_log(self, line)
+        logged, self._logged = self._logged, {}
+        if self.logger and (full or logged):
+            self.logger.metrics(line | logged)
+
+    def _save_if_due(self) -> None:
+        with self.clock("save"):
+            self.checkpointer.check()
+            is_needed = checkpoint_policy.mark(
+                self.spec,
+                self.state,
+                self._checkpoint_name,
+                train_loss=self.last_step.loss if self.last_step else None,
+                val_loss=self._eval_metrics.get("val/loss"),
+                epoch_size=self.batches.sampler.windows,
+            )
+            if not self.guards.state.divergence.strikes:
+                checkpoint_policy.move_anchor(self.config, self.state, self._checkpoint_name)
+            if is_needed or self._flags.save_overdue:
+                self.save(milestone=checkpoint_policy.is_milestone(self.config, self.step))
+
+    def _should_stop(self) -> bool:
+        """A collective if the user has callbacks, since those may call `stop` on one worker alone."""
+        if self.spec.callbacks and self.world.any(self._stop_reason is not None):
+            for reason, finished in self.world.all_gather((self._stop_reason, self._finished_early)):
+                if reason is not None:
+                    self.stop(reason, finished=finished)
+        return self._flags.stop or self._stop_reason is not None
+
+    def _all_reduce_stats(self, values: Sequence[Tensor]) -> list[float]:
+        """Sum `values` over the workers, and OR their control flags. A step's one wait for the device."""
+        self._flags = ControlFlags(self.channel.stop_wanted(), self.checkpointer.is_overdue())
+        if self.world.size == 1:
+            return torch.stack(list(values)).tolist()
+        flags = (torch.full_like(values[0], flag) for flag in self._flags)
+        sums = self.world.all_reduce(torch.stack([*values, *flags])).tolist()
+        self._flags = ControlFlags(*map(bool, sums[len(values) :]))
+        return sums[: len(values)]
+
+    def _roll_back(self, trouble: str) -> None:
+        """Go back to the last healthy checkpoint, with a lower rate and past the batches since."""
+        config, state, guards, failed_at = self.config.rollback, self.state, self.guards.state, self.step
+        self._trouble, self._eval_metrics, self._logged = None, {}, {}
+        self.checkpointer.wait()
+        diverged = f"the run diverged at step {failed_at}: {trouble}"
+        if not config.enabled or guards.rollbacks >= config.limit:
+            tried = f", and {guards.rollbacks} rollbacks did not heal it" if guards.rollbacks else ""
+            raise Diverged(f"{diverged}{tried}; check the data, or resume with a lower optim.lr")
+        found = find_anchor(self.spec.folder, state.anchor, self.channel.heartbeat) if self.is_main else None
+        if (anchor := self.world.all_gather(found)[0]) is None:
+            raise Diverged(f"{diverged}, and no healthy checkpoint is left")
+
+        stored = self.checkpointer.load(anchor.name)
+        then = TrainerState(**stored["progress"])
+        self.callbacks.load_state_dict(stored.get("callbacks", {}))
+        self.guards.roll_back(GuardState.from_json(stored["guards"]))
+        state.step, state.tokens, state.anchor, state.next_anchor = then.step, then.tokens, anchor.name, None
+        state.batch += config.pass_over
+        state.timeline += 1
+        self.event(
+            "rollback",
+            f"rolled back from step {failed_at}: {trouble}. Batches {then.batch} to {state.batch - 1} are "
+            f"passed over, and the peak rate is now {self.guards.state.lr_scale:.0%} of optim.lr",
+        )
+        with self.clock("save"):
+            self.save()
+            self.checkpointer.wait()  # the metrics may be cut only once no resume can land beyond the cut
+        if self.logger:
+            self.logger.cut_back(state.step)
+
+    def _describe(self, resumed: bool) -> str:
+        parameters = sum(parameter.numel() for parameter in self.model.parameters())
+        size = (
+            f"{'going on with' if resumed else 'training'} {parameters:,} parameters for "
+            f"{self.spec.schedule.steps:,} steps of {self.spec.step_tokens:,} tokens "
+            f"on {self.module.describe()}"
+        )
+        return "; ".join(filter(None, [size, self.spec.task.describe()]))
 
 
 def run_training(
     spec: TrainSpec, world: World, channel: WorkerChannel, reader: SegmentReader = RankShard.read
 ) -> Ending:
-    """What every worker runs."""
-    with (
-        writer_lock(spec.folder) if world.is_main else contextlib.nullcontext(),
-        _in_plain_words(spec, world),
-    ):
-        return Trainer(TrainModule(spec, world, channel, reader)).train()
+    """Train as one worker of `world`. Every worker runs this, in the command's process or on Ray."""
+    lock = writer_lock(spec.folder) if world.is_main else contextlib.nullcontext()
+    with lock, _in_plain_words(spec, world):
+        return Trainer(spec, world, channel, reader).fit()
 
 
 @contextlib.contextmanager
 def _in_plain_words(spec: TrainSpec, world: World) -> Iterator[None]:
+    """Turn a lack of memory or of disk into a message with its remedy."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -73,158 +370,3 @@ def _in_plain_words(spec: TrainSpec, world: World) -> Iterator[None]:
             f"cannot write to {spec.folder} ({error.strerror}); the earlier checkpoints are whole, "
             "so make room, and go on with raytrainer resume"
         ) from None
-
-
-class Trainer:
-    def __init__(self, run: TrainModule) -> None:
-        self.run, self.config, self.spec = run, run.config, run.spec
-        self.logger = RunLogger(run.spec.folder, run.channel.send) if run.world.is_main else None
-        self.meter = Meter(run)
-        self.checkpoints = Checkpointer(run)
-        dtype = pick_precision(run.config.train.precision, run.world.device)  # as in `raytrainer eval`
-        self.evaluator = Evaluator(
-            run.spec.task,
-            run.model,
-            run.world,
-            dtype,
-            run.channel.heartbeat,
-            lockstep=run.parallel.group.size > 1,
-        )
-
-    def train(self) -> Ending:
-        run = self.run
-        with (
-            contextlib.closing(run.loader),
-            contextlib.closing(self.checkpoints),
-            contextlib.ExitStack() as held,
-        ):
-            self._begin()
-            steps = self.meter.timed(train_steps(run))
-            if self.logger and self.config.train.profile:
-                steps = held.enter_context(contextlib.closing(profiled(steps, run, self.logger)))
-            for report in steps:
-                for kind, text in report.decision.actions.items():
-                    self._say(kind, text)
-                if trouble := report.decision.diverged or self._close_step(report):
-                    self._roll_back(trouble)
-                if run.flags.stop:
-                    break
-            self.checkpoints.save()
-            self.checkpoints.wait()
-        return "finished" if run.progress.step >= self.spec.schedule.steps else "stopped"
-
-    def _begin(self) -> None:
-        run = self.run
-        newest = run.world.all_gather(recover(self.logger, run.channel.heartbeat) if self.logger else None)[0]
-        if newest:
-            run.progress, run.guards.state = self.checkpoints.load(newest.name)
-        elif left_out := start_weights(run):
-            self._say("warm_start", f"not taken from init.model: {', '.join(left_out)}")
-        run.loader.expect(run.progress.batch, run.batch_limit)
-        unscored = not newest or (run.progress.step == 0 and run.progress.best is None)  # as after a reset
-        if self.logger:
-            self.logger.cut_back(-1 if unscored else run.progress.step)
-            if not newest:
-                self.logger.event("data", "; ".join(self.spec.corpus.describe().splitlines()))
-            self._say(
-                "resume" if newest else "start", self._describe("going on with" if newest else "training")
-            )
-            run.channel.send(Started(run.progress.step, self.spec.schedule.steps))
-        if unscored:
-            run.progress.anchor = self.checkpoints.name_now
-            self._close_step(None)
-            self.checkpoints.save()
-
-    def _close_step(self, report: StepReport | None) -> str | None:
-        """Validate, log, sample and save, if due. Returns why the run ended badly, if it did."""
-        run, config = self.run, self.config
-        scores = self._validate() if report is None or checkpoint_policy.validates(run) else {}
-        val_loss = scores.get("val/loss")
-        ends = run.progress.step == self.spec.schedule.steps
-        if ends and (trouble := run.guards.state.divergence.at_end(scores["val/loss"])):
-            return trouble
-        if scores or (report and report.decision.actions) or run.progress.step % config.log.every == 0:
-            line = self.meter.line(report) | scores
-            if self.logger:
-                self.logger.metrics(line)
-        if checkpoint_policy.samples(run):
-            with self.meter.clock("sample"):
-                run.parallel.on_main(self._sample, run.channel.heartbeat)
-        with self.meter.clock("save"):
-            self.checkpoints.check()
-            needed = checkpoint_policy.mark(
-                run, self.checkpoints.name_now, report.loss if report else None, val_loss
-            )
-            if needed or run.flags.save_overdue:
-                self.checkpoints.save(milestone=checkpoint_policy.is_milestone(run))
-        return None
-
-    def _validate(self) -> dict[str, float]:
-        spec, config = self.spec, self.config.eval
-        with self.meter.clock("eval"), self.run.parallel.outside_training():
-            scores = evaluate_corpus(self.evaluator, "val", spec.corpus, ["val"], config.windows)
-            if config.train_windows:
-                scores |= evaluate_corpus(
-                    self.evaluator, "train_eval", spec.corpus, ["train"], config.train_windows
-                )
-        if self.run.guards.starts_grokfast(self.run.progress.step, scores["val/loss"]):
-            self._say("grokfast", "validation loss stays above training loss, so Grokfast starts")
-        return scores
-
-    def _sample(self) -> None:
-        assert self.logger
-        write_samples(self.run, self.logger)
-
-    def _roll_back(self, trouble: str) -> None:
-        run, config = self.run, self.config.rollback
-        progress, guards, failed_at = run.progress, run.guards.state, run.progress.step
-        self.checkpoints.wait()
-        if not config.enabled or guards.rollbacks >= config.limit:
-            tried = f", and {guards.rollbacks} rollbacks did not heal it" if guards.rollbacks else ""
-            remedy = "check the data, or resume with a lower optim.lr"
-            raise Diverged(f"the run diverged at step {failed_at}: {trouble}{tried}; {remedy}")
-        found = find_anchor(self.spec.folder, progress.anchor, run.channel.heartbeat) if self.logger else None
-        anchor = run.world.all_gather(found)[0]
-        if anchor is None:
-            raise Diverged(
-                f"the run diverged at step {failed_at}: {trouble}, and no healthy checkpoint is left"
-            )
-        progress.anchor = anchor.name
-        then, guards_then = self.checkpoints.load(anchor.name)
-        run.guards.state = guards = guards.with_windows_of(guards_then)
-        guards.rollbacks += 1
-        guards.lr_scale *= config.lr_factor
-        progress.step, progress.tokens, progress.next_anchor = then.step, then.tokens, None
-        progress.batch += config.pass_over
-        progress.timeline += 1
-        self._say(
-            "rollback",
-            f"rolled back from step {failed_at}: {trouble}. Batches {then.batch} to {progress.batch - 1} are "
-            f"passed over, and the peak rate is now {guards.lr_scale:.0%} of optim.lr",
-        )
-        with self.meter.clock("save"):
-            self.checkpoints.save()
-            self.checkpoints.wait()  # the metrics may be cut only once no resume can land beyond the cut
-        if self.logger:
-            self.logger.cut_back(progress.step)
-
-    def _say(self, kind: str, text: str) -> None:
-        if self.logger:
-            self.logger.event(kind, text, self.run.progress.step)
-
-    def _describe(self, doing: str) -> str:
-        run = self.run
-        parameters = sum(parameter.numel() for parameter in run.model.parameters())
-        recomputes = run.config.train.activation_checkpointing
-        parts = {
-            "activation checkpointing": recomputes,
-            "compiled": run.parallel.compiled,
-            "Liger": run.liger,
-        }
-        extras = filter(None, [run.parallel.name, *(name for name, on in parts.items() if on)])
-        how = ", ".join([str(run.dtype).removeprefix("torch."), *extras])
-        size = (
-            f"{doing} {parameters:,} parameters for {self.spec.schedule.steps:,} steps of {run.step_tokens:,} "
-            f"tokens on {run.world.size} x {run.world.device.type} ({how})"
-        )
-        return "; ".join(filter(None, [size, self.spec.task.describe()]))

@@ -27,28 +27,24 @@ def read_source(config: Config) -> StoredModel:
     return source
 
 
-def start_weights(run: TrainModule) -> list[str]:
-    """Fill the model. Returns what a warm start left out."""
-    config = run.config
-    run.model.initialize(config.run.seed)
-    run.channel.heartbeat()
+def start_weights(module: TrainModule) -> tuple[int, list[str]]:
+    """Fill a new run's model. Returns the step to start at, and what a warm start left out. A collective."""
+    config = module.config
+    module.model.initialize(config.run.seed)
+    module.heartbeat()
     if config.init.model is None:
-        return []
-    source, own = read_source(config), run.model.weights()
+        return 0, []
+    source, own = read_source(config), module.model.weights()
     taken, left_out = fitting_weights(config.init, source.weights, own)
-    run.parallel.group.load(
-        taken, {name: local(weight) for name, weight in own.items()}, run.channel.heartbeat
-    )
+    module.parallel.group.load(taken, {name: local(weight) for name, weight in own.items()}, module.heartbeat)
     if config.init.optimizer:
         whole = dict(taken.shapes.items() & LazyTensors.of(source.weights).shapes.items())
         state = LazyTensors.of(source.optimizer).only(lambda key: key.split("/")[0] in whole)
-        run.parallel.group.load(state, run.optimizer.state, run.channel.heartbeat)
+        module.parallel.group.load(state, module.optimizer.state, module.heartbeat)
         left_out += sorted(
-            {f"the optimizer state of {key.split('/')[0]}" for key in run.optimizer.state - state.keys()}
+            {f"the optimizer state of {key.split('/')[0]}" for key in module.optimizer.state - state.keys()}
         )
-    if config.init.step:
-        run.progress.step = run.progress.batch = source.step
-    return left_out
+    return source.step if config.init.step else 0, left_out
 
 
 def fitting_weights(

@@ -47,7 +47,10 @@ def inputs():
     Path(RECORDS).write_text("".join(json.dumps(record) + "\n" for record in records))
     write_folders(Path(PAIRS))
     write_folders(HOME / "short", made_up_tracks([2, 2, 2]))  # so short that two ratios fit
-    with mock.patch("raytrainer.model.devices.peak_flops", return_value=1e9), mock.patch("os.fsync"):
+    with (
+        mock.patch("raytrainer.training.callbacks.monitors.peak_flops", return_value=1e9),
+        mock.patch("os.fsync"),
+    ):
         raytrainer.train(text_config(EARLIER, CLASSIC))
         yield
 
@@ -99,7 +102,7 @@ def judged(values):
     for step in range(120):
         rise = 3 if step == 50 else math.exp(max(0, step - 70) / 40)
         loss, norm = 2 * rise * draw.gauss(1, 0.01), 0.3 * rise**2 * draw.gauss(1, 0.05)
-        seen.append((guards.judge(step, loss, norm, amplify=lambda ramp: ramp), guards.state.lr_scale))
+        seen.append((guards.check(step, loss, norm, amplify=lambda ramp: ramp), guards.state.lr_scale))
         seen.append(step % 10 == 0 and guards.starts_grokfast(step, 1.1 * loss))
     return seen
 
@@ -118,7 +121,7 @@ def requested(values):
 
 
 def energy(values):
-    with mock.patch("raytrainer.training.callbacks.speed.time") as clock:
+    with mock.patch("raytrainer.training.callbacks.monitors.time") as clock:
         clock.monotonic.side_effect = range(1000)
         return raytrainer.train(text_config(tempfile.mkdtemp(dir=HOME), values)).kwh
 

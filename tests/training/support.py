@@ -15,8 +15,7 @@ from raytrainer.distributed.world import World
 from raytrainer.storage import Folder
 from raytrainer.training.messages import LocalChannel, Measured
 from raytrainer.training.planning import plan_new
-from raytrainer.training.train_module import TrainModule
-from raytrainer.training.trainer import run_training, train_steps
+from raytrainer.training.trainer import Trainer, run_training
 
 # Thresholds at which every guard acts within some eighty steps of the faulty task.
 EVERY_GUARD = {
@@ -44,11 +43,16 @@ def spec_of(config):
     return plan_new(config, folder).spec()
 
 
+def new_trainer(spec, world=None):
+    trainer = Trainer(spec, world or World(torch.device("cpu")), LocalChannel())
+    trainer.model.initialize(0)
+    return trainer
+
+
 def started(spec, world):
     """The bare loop of a new run."""
-    run = TrainModule(spec, world, LocalChannel())
-    run.model.initialize(0)
-    return train_steps(run)
+    trainer = new_trainer(spec, world)
+    return (trainer.train_step(trainer.batches.take(trainer.state)) for _ in range(spec.schedule.steps))
 
 
 def traced(run):

@@ -15,15 +15,16 @@ import raytrainer
 from raytrainer.api.dry_run import dry_run
 from raytrainer.distributed.world import World
 from raytrainer.model import tensors
+from raytrainer.storage.checkpoints import checkpoint_name
 from raytrainer.tasks.text import TextTask
 from raytrainer.training.checkpoint import Checkpointer
 from raytrainer.training.messages import LocalChannel
+from raytrainer.training.state import TrainerState
 from raytrainer.training.train_module import TrainModule
-from raytrainer.training.trainer import train_steps
 from raytrainer.training.warm_start import start_weights
 from tests.cluster.support import config_file
 from tests.support import events, json_lines, last_weights
-from tests.training.support import on_gloo, spec_of
+from tests.training.support import on_gloo, spec_of, started
 
 SEVEN_BILLION = {"model": {"layers": 34, "width": 4096, "context": 2048}, "train.batch_size": 64}
 
@@ -48,9 +49,7 @@ class Allocations(TorchDispatchMode):
 def peak_of_a_step(config):
     spec = spec_of(config)
     with Allocations() as allocations:
-        run = TrainModule(spec, World(torch.device("cpu")), LocalChannel())
-        run.model.initialize(0)
-        next(train_steps(run))
+        next(started(spec, World(torch.device("cpu"))))
     return allocations.peak
 
 
@@ -94,17 +93,17 @@ def _start_save_and_load(world, first, warm):
     tensors.PIECE_VALUES = 2**18  # as small beside this model as the real one is beside a large model
 
     def start(spec):
-        run = TrainModule(spec, world, LocalChannel())
+        run = TrainModule(spec, world)
         start_weights(run)
         return run
 
     def save():
-        checkpoints.save()
+        checkpoints.save(name, 0, {"progress": TrainerState().state_dict()})
         checkpoints.wait()
 
     run = start(first)  # not measured, as it also loads code: a warm start does all that this one does
-    checkpoints = Checkpointer(run)
-    saving, loading = _growth(save)[0], _growth(lambda: checkpoints.load(checkpoints.name_now))[0]
+    checkpoints, name = Checkpointer(first, run, LocalChannel()), checkpoint_name(0, 0)
+    saving, loading = _growth(save)[0], _growth(lambda: checkpoints.load(name))[0]
     warming, _ = _growth(lambda: start(warm))
     weights = 4 * sum(weight.numel() for weight in run.model.parameters())
     # A quarter of the weights and of Muon's momentum is half the weights: no room is left for all of them.

@@ -3,13 +3,9 @@
 import pytest
 import torch
 
-from raytrainer.distributed.world import World
 from raytrainer.model import devices
-from raytrainer.training.messages import LocalChannel
-from raytrainer.training.train_module import TrainModule
-from raytrainer.training.trainer import train_steps
 from tests.support import assert_same_run, made_up_text
-from tests.training.support import spec_of, train_here
+from tests.training.support import new_trainer, spec_of, train_here
 
 STEPS = 24
 RECIPES = {
@@ -27,11 +23,11 @@ EVERY_FOURTH_LOSS = {
 def curve(config):
     """On batches of its own, so that it does not depend on the order of the data."""
     config = config.with_values({"model.layers": 2, "train.steps": STEPS})
-    run = TrainModule(spec_of(config), World(torch.device("cpu")), LocalChannel())
-    run.model.initialize(0)
+    trainer = new_trainer(spec_of(config))
     tokens = torch.tensor(list(made_up_text(4000).encode()[: STEPS * 6 * 17])).view(STEPS, 6, 17)
-    run.batches = lambda: ([{"inputs": rows[:, :-1], "targets": rows[:, 1:]}] for rows in tokens)
-    return [report.loss for report in train_steps(run)][3::4]
+    return [trainer.train_step([{"inputs": rows[:, :-1], "targets": rows[:, 1:]}]).loss for rows in tokens][
+        3::4
+    ]
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.03)])

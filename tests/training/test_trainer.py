@@ -6,12 +6,9 @@ import pytest
 import torch
 
 import raytrainer
-from raytrainer.distributed.world import World
-from raytrainer.training.messages import LocalChannel
 from raytrainer.training.spec import run_length
-from raytrainer.training.train_module import TrainModule
 from tests.support import assert_same_run, json_lines, series
-from tests.training.support import spec_of, train_on_gloo
+from tests.training.support import new_trainer, spec_of, train_on_gloo
 
 
 def trained(config):
@@ -46,21 +43,16 @@ def test_the_same_config_gives_the_same_bits_whatever_is_evaluated_or_sampled(ti
 
 
 def test_the_gradient_is_that_of_the_mean_over_scored_tokens_when_counts_differ(tiny):
-    run = TrainModule(
-        spec_of(tiny({"model.style": "classic", "train.micro_batch_size": 4})),
-        World(torch.device("cpu")),
-        LocalChannel(),
-    )
-    run.model.initialize(0)
-    parts = next(run.batches())
+    trainer = new_trainer(spec_of(tiny({"model.style": "classic", "train.micro_batch_size": 4})))
+    parts = trainer.batches.take(trainer.state)
     parts[0]["targets"][:, 3:] = -100
-    loss, norm = run.backward(parts)
+    loss, norm = trainer.module.normalize([part.item() for part in trainer.module.forward_backward(parts)])
     whole = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     plain = torch.nn.functional.cross_entropy(
-        run.model.logits(whole).flatten(0, 1), whole["targets"].flatten()
+        trainer.model.logits(whole).flatten(0, 1), whole["targets"].flatten()
     )
-    expected = torch.autograd.grad(plain, list(run.model.parameters()))
-    torch.testing.assert_close(run.optimizer.gradients(), list(expected))
+    expected = torch.autograd.grad(plain, list(trainer.model.parameters()))
+    torch.testing.assert_close(trainer.module.optimizer.gradients(), list(expected))
     assert (loss, norm) == pytest.approx((plain.item(), torch.nn.utils.get_total_norm(expected).item()))
 
 
@@ -103,12 +95,12 @@ def test_a_run_learns_and_its_folder_tells_all(tiny):
 
 
 def test_clipping_bounds_the_gradient_that_is_applied(tiny):
-    run = TrainModule(spec_of(tiny({"clip.norm": 0.01})), World(torch.device("cpu")), LocalChannel())
-    run.model.initialize(0)
-    decision = run.guards.judge(0, *run.backward(next(run.batches())), run.amplify)
-    run.update(0.1, decision)
+    trainer = new_trainer(spec_of(tiny({"clip.norm": 0.01})))
+    decision = trainer.train_step(trainer.batches.take(trainer.state)).decision
     assert decision.norm > 0.1
-    assert torch.nn.utils.get_total_norm(run.optimizer.gradients()).item() == pytest.approx(0.01, rel=1e-4)
+    assert torch.nn.utils.get_total_norm(trainer.module.optimizer.gradients()).item() == pytest.approx(
+        0.01, rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
@@ -120,16 +112,11 @@ def test_half_precision_follows_float32(tiny, precision):
 
 
 def test_the_model_compiles_to_one_graph(tiny):
-    run = TrainModule(
-        spec_of(tiny({"model.dropout": 0.1, "model.ngram_rows": 64})),
-        World(torch.device("cpu")),
-        LocalChannel(),
-    )
-    run.model.initialize(0)
-    torch.nn.init.normal_(run.model.head.out.weight)
-    (batch,) = next(run.batches())
-    compiled = torch.compile(run.model, fullgraph=True, backend="eager")
-    torch.testing.assert_close(compiled(batch), run.model(batch))
+    trainer = new_trainer(spec_of(tiny({"model.dropout": 0.1, "model.ngram_rows": 64})))
+    torch.nn.init.normal_(trainer.model.head.out.weight)
+    (batch,) = trainer.batches.take(trainer.state)
+    compiled = torch.compile(trainer.model, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(batch), trainer.model(batch))
 
 
 def test_lengths_in_tokens_and_fractional_epochs(tiny):

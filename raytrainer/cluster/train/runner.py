@@ -17,8 +17,9 @@ from raytrainer.cluster.train.channel import POLL_S, Commands, WorkerUpdates
 from raytrainer.cluster.train.monitor import Watchdog, WorkerGroups, WorkerMonitor
 from raytrainer.cluster.train.supervisor import Supervisor
 from raytrainer.config import Config
-from raytrainer.errors import RunFailed
+from raytrainer.errors import RunFailed, UserError
 from raytrainer.storage import Folder
+from raytrainer.training.callbacks.base import Callback
 from raytrainer.training.messages import Ending, Event, Listener
 from raytrainer.training.run_logger import RunLogger
 from raytrainer.training.spec import TrainSpec
@@ -59,6 +60,7 @@ class RayRunner:
         return map_on_cluster(function, items)
 
     def train(self, spec: TrainSpec, logger: RunLogger, stop: StopSignal) -> Ending:
+        _require_picklable(spec.callbacks)
         self._start()
         nodes.require_visible_everywhere(spec.corpus.probes())
         free = [node.get("CPU", 0) for node in nodes.free_resources()]
@@ -121,6 +123,17 @@ class RayRunner:
         except ray.exceptions.RayError as error:
             raise RunFailed(f"Ray was lost ({type(error).__name__}); go on with raytrainer resume") from None
         return updates
+
+
+def _require_picklable(callbacks: Sequence[Callback]) -> None:
+    for callback in callbacks:
+        try:
+            ray.cloudpickle.dumps(callback)
+        except Exception as error:  # pickling runs the user's code, which may raise anything
+            raise UserError(
+                f"the callback {type(callback).__name__} cannot be sent to Ray's workers ({error}); "
+                "open files and connections in its on_start"
+            ) from None
 
 
 def _start_coordinator() -> None:

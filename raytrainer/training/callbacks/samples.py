@@ -1,6 +1,8 @@
-"""The samples that a run shows as it trains."""
+"""The callback that writes samples of the model in training to the run folder."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from raytrainer.data.corpus import Corpus
 from raytrainer.evaluation.loss import evaluating
@@ -9,14 +11,45 @@ from raytrainer.generation.request import GenerationRequest
 from raytrainer.generation.sampling import Sampler
 from raytrainer.model.transformer import Transformer
 from raytrainer.tasks import Task
+from raytrainer.training.callbacks.base import Callback
+from raytrainer.training.checkpoint_policy import at_multiple, is_milestone
 from raytrainer.training.messages import Sampled
 from raytrainer.training.run_dir import SAMPLES
-from raytrainer.training.run_logger import RunLogger
-from raytrainer.training.train_module import TrainModule
+
+if TYPE_CHECKING:
+    from raytrainer.training.trainer import Trainer
+
+
+class Samples(Callback):
+    """Generates samples on rank 0 every `sample.every` steps, at milestones and at the end."""
+
+    def on_step(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
+        config, step = trainer.config, trainer.step
+        is_due = trainer.is_finished or at_multiple(step, config.sample.every) or is_milestone(config, step)
+        if is_due and config.sample.count and not trainer.has_diverged:
+            with trainer.clock("sample"):
+                trainer.module.parallel.on_main(lambda: self._write(trainer), trainer.channel.heartbeat)
+
+    def _write(self, trainer: "Trainer") -> None:
+        spec, step = trainer.spec, trainer.step
+        try:
+            with evaluating(trainer.model):
+                samples = make_samples(spec.task, trainer.model, spec.corpus.heaviest, spec.config.run.seed)
+        except Exception as error:  # a sample is never worth the run
+            trainer.event("sample_failed", f"warning: sampling failed ({error}); the run goes on")
+            return
+        for sample in samples:
+            files = sample.files or {".txt": sample.text.encode()}
+            named = {f"step-{step:08d}-{sample.name}{ending}": content for ending, content in files.items()}
+            for name, content in named.items():
+                (spec.folder / SAMPLES).write(name, content)
+            trainer.channel.send(Sampled(step, sample.name, sample.text, list(named)))
 
 
 @dataclass(frozen=True)
 class RenderedSample:
+    """One generated sample, as its task renders it."""
+
     name: str
     text: str
     """For text, the prompt and its continuation."""
@@ -25,31 +58,13 @@ class RenderedSample:
 
 
 def make_samples(task: Task, model: Transformer, corpus: Corpus, seed: int) -> list[RenderedSample]:
-    """Follows `task.config.sample`. Touches neither the model nor any global random generator."""
+    """Generate what `task.config.sample` asks for. It touches neither the model nor any global generator."""
     sampler = Sampler.from_config(task.config.sample)
-    prompts = task.sample_prompts(corpus, seed).items()
+    prompts = enumerate(task.sample_prompts(corpus, seed).items())
     requests = {
-        name: GenerationRequest(prompt, sampler, (seed, number))
-        for number, (name, prompt) in enumerate(prompts)
+        name: GenerationRequest(prompt, sampler, (seed, number)) for number, (name, prompt) in prompts
     }
     Engine.for_requests(model, list(requests.values())).run()
     return [
-        RenderedSample(name, *task.render(request.prompt, request.generated))
-        for name, request in requests.items()
+        RenderedSample(name, *task.render(done.prompt, done.generated)) for name, done in requests.items()
     ]
-
-
-def write_samples(run: TrainModule, logger: RunLogger) -> None:
-    step, folder = run.progress.step, run.spec.folder / SAMPLES
-    try:
-        with evaluating(run.model):
-            samples = make_samples(run.spec.task, run.model, run.spec.corpus.heaviest, run.config.run.seed)
-    except Exception as error:  # a sample is never worth the run
-        logger.event("sample_failed", f"warning: sampling failed ({error}); the run goes on", step)
-        return
-    for sample in samples:
-        files = sample.files or {".txt": sample.text.encode()}
-        named = {f"step-{step:08d}-{sample.name}{ending}": content for ending, content in files.items()}
-        for name, content in named.items():
-            folder.write(name, content)
-        logger.listener(Sampled(step, sample.name, sample.text, list(named)))

@@ -1,4 +1,4 @@
-"""Progress on standard error: one bar on a terminal, plain lines elsewhere."""
+"""The tracker that shows a run in the terminal."""
 
 import contextlib
 import sys
@@ -7,21 +7,24 @@ import time
 
 from tqdm import tqdm
 
-from raytrainer.training.messages import Event, Measured, Message, Sampled, Started, Stepped
+from raytrainer.training.messages import STOP, Event, Measured, Message, Sampled, Started, Stepped
 from raytrainer.training.run_logger import describe_event, describe_metrics
+from raytrainer.training.trackers.base import Tracker
 
 _PLAIN_LINE_S = 10
 _BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
 
 
-class ConsoleTracker:
+class ConsoleTracker(Tracker):
+    """Shows progress on standard error: one bar on a terminal, plain lines elsewhere."""
+
     def __init__(self) -> None:
         self._bar: tqdm | None = None
         self._steps = 0
         self._origin: tuple[int, float] | None = None
         self._printed_at = time.monotonic()
 
-    def __call__(self, message: Message) -> None:
+    def on_message(self, message: Message) -> None:
         with contextlib.suppress(OSError):  # a closed pipe or terminal must not end the run
             self._follow(message)
 
@@ -38,7 +41,7 @@ class ConsoleTracker:
                 self._show(message)
             case Measured(line) if "val/loss" in line:
                 self._print(describe_metrics(line))
-            case Event():
+            case Event(kind) if kind != STOP:  # the command itself says why the run ended
                 self._print(describe_event(message))
             case Sampled(step, _, text) if step < self._steps:  # the command itself shows the last ones
                 self._print(

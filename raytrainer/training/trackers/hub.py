@@ -15,6 +15,7 @@ from raytrainer.storage.checkpoints import best_first
 from raytrainer.storage.hub import HubWriter
 from raytrainer.training.messages import Message, Saved
 from raytrainer.training.run_logger import RunLogger
+from raytrainer.training.trackers.base import RunInfo, Tracker
 
 
 def checked_repository(config: Config) -> HubWriter | None:
@@ -26,21 +27,27 @@ def checked_repository(config: Config) -> HubWriter | None:
     return open_repository(config.hub.repo, config.hub.private)
 
 
-class HubTracker:
+class HubTracker(Tracker):
+    """Pushes an export at every milestone, and the best checkpoint at the end, from a thread."""
+
+    name = "the Hub push"
+
     def __init__(self, config: HubConfig, writer: HubWriter, logger: RunLogger) -> None:
         self._config, self._writer, self._logger = config, writer, logger
         self._waiting: queue.SimpleQueue[Folder | None] = queue.SimpleQueue()
         # A daemon, so that an upload that hangs cannot keep the command from ending.
         self._thread = threading.Thread(target=self._push_all, name="hub-push", daemon=True)
+
+    def start(self, run: RunInfo) -> None:
         self._thread.start()
 
-    def __call__(self, message: Message) -> None:
+    def on_message(self, message: Message) -> None:
         if isinstance(message, Saved) and message.milestone:
             self._waiting.put(message.checkpoint)
 
-    def close(self, finished: bool) -> None:
+    def finish(self, state: str, reason: str | None) -> None:
         """A finished run leaves its best checkpoint on top, so that its name loads what its folder does."""
-        if finished:
+        if state == "finished":
             for best in best_first(self._logger.folder)[:1]:
                 self._waiting.put(best)
         self._waiting.put(None)

@@ -1,60 +1,43 @@
-"""Mirrors a run to Weights & Biases, from the command's process, so one W&B run outlives its workers."""
+"""The tracker for Weights & Biases."""
 
-import contextlib
 import html
-import logging
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
-from raytrainer.config import Config
-from raytrainer.storage import Folder, local_cache_folder
-from raytrainer.training.messages import Measured, Message, Sampled
+from raytrainer.storage import local_cache_folder
+from raytrainer.training.messages import Sampled
 from raytrainer.training.run_dir import SAMPLES
+from raytrainer.training.trackers.base import RunInfo, Tracker
 
-log = logging.getLogger(__name__)
 
+class WandbTracker(Tracker):
+    """Mirrors a run's config, metrics and samples to one W&B run, across resumes."""
 
-class WandbTracker:
-    def __init__(self, config: Config, folder: Folder, run_id: str) -> None:
-        self._folder, self._warned = folder, False
-        self._run: Any = None
-        with self._harmless():
-            import wandb
+    name = "W&B"
 
-            self._run = wandb.init(
-                id=run_id,
-                resume="allow",
-                dir=str(folder if folder.is_local else local_cache_folder()),
-                project=config.wandb.project,
-                entity=config.wandb.entity,
-                name=config.wandb.name or folder.name,
-                group=config.wandb.group,
-                reinit="create_new",
-                settings=wandb.Settings(silent=True, console="off", init_timeout=30, login_timeout=60),
-            )
-            self._run.config.update(config.nested(), allow_val_change=True)
-            # W&B's own step may never go back, and ours does, after a crash or a rollback.
-            self._run.define_metric("*", step_metric="step")
+    def start(self, run: RunInfo) -> None:
+        import wandb
 
-    def __call__(self, message: Message) -> None:
-        if self._run is None:
-            return
-        with self._harmless():
-            match message:
-                case Measured(line):
-                    self._run.log({key: value for key, value in line.items() if value is not None})
-                case Sampled(step):
-                    self._run.log({"step": step, **self._media(message)})
+        config, self._folder = run.config.wandb, run.folder
+        self._run: Any = wandb.init(
+            id=run.id,
+            resume="allow",
+            dir=str(run.folder if run.folder.is_local else local_cache_folder()),
+            project=config.project,
+            entity=config.entity,
+            name=config.name or run.folder.name,
+            group=config.group,
+            reinit="create_new",
+            settings=wandb.Settings(silent=True, console="off", init_timeout=30, login_timeout=60),
+        )
+        self._run.config.update(run.config.nested(), allow_val_change=True)
+        # W&B's own step may never go back, and ours does, after a crash or a rollback.
+        self._run.define_metric("*", step_metric="step")
 
-    def close(self, failure: str | None) -> None:
-        if self._run is None:
-            return
-        with self._harmless():
-            if failure:
-                self._run.alert(title=f"{self._folder.name[:50]} failed", text=failure[:4000], level="ERROR")
-            self._run.finish(exit_code=1 if failure else 0)
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._run.log({"step": step, **metrics})
 
-    def _media(self, sample: Sampled) -> dict[str, Any]:
+    def log_sample(self, sample: Sampled) -> None:
         import wandb
 
         media: dict[str, Any] = {
@@ -66,13 +49,12 @@ class WandbTracker:
                 media[f"samples/{sample.name}_{ending}"] = kind(
                     str((self._folder / SAMPLES).local_copy(name))
                 )
-        return media
+        self._run.log({"step": sample.step, **media})
 
-    @contextlib.contextmanager
-    def _harmless(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # W&B's failure never ends a run
-            if not self._warned:
-                log.warning("W&B failed (%s); the run goes on, and metrics.jsonl has everything", error)
-            self._warned = True
+    def finish(self, state: str, reason: str | None) -> None:
+        failed = state in ("diverged", "failed")
+        if failed:
+            self._run.alert(
+                title=f"{self._folder.name[:50]} failed", text=(reason or state)[:4000], level="ERROR"
+            )
+        self._run.finish(exit_code=int(failed))

@@ -1,0 +1,108 @@
+"""The callbacks that add to the metrics: speed and MFU, energy, and each layer's gradient norm."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+import torch
+
+from raytrainer.model.devices import peak_flops
+from raytrainer.model.tensors import local
+from raytrainer.training.callbacks.base import Callback
+from raytrainer.training.messages import Stepped
+
+if TYPE_CHECKING:
+    from raytrainer.training.trainer import Trainer
+
+_TICK_S = 0.25
+
+
+class SpeedMonitor(Callback):
+    """Logs tokens a second and MFU, without the time of validation and saving, and feeds the progress bar."""
+
+    def __init__(self) -> None:
+        self._since_line, self._since_tick = _Rate(), _Rate()
+        self._mfu_per_speed = 0.0
+
+    def on_start(self, trainer: "Trainer") -> None:
+        peak = sum(trainer.world.all_gather(peak_flops(trainer.world.device, trainer.module.dtype)))
+        self._mfu_per_speed = trainer.model.flops_per_token() / peak
+
+    def on_step(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
+        assert trainer.last_step
+        for rate in (self._since_line, self._since_tick):
+            rate.add(trainer.spec.step_tokens, trainer.last_step.seconds)
+        if trainer.is_main and self._since_tick.seconds >= _TICK_S and "train/loss" in metrics:
+            speed = self._since_tick.take()
+            trainer.channel.send(
+                Stepped(trainer.step, metrics["train/loss"], speed, speed * self._mfu_per_speed)
+            )
+
+    def on_log(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        if self._since_line.tokens:
+            speed = self._since_line.take()
+            metrics["speed/tokens_per_s"] = round(speed, 1)
+            metrics["speed/mfu"] = round(speed * self._mfu_per_speed, 5)
+
+
+class EnergyMonitor(Callback):
+    """Logs the energy of all workers: measured on NVIDIA GPUs, else estimated from the time."""
+
+    def on_start(self, trainer: "Trainer") -> None:
+        counter, watts = _nvml_counter(trainer.world.device), trainer.config.log.watts
+        self._estimated = not all(trainer.world.all_gather(counter is not None))
+        self._joules = counter if counter and not self._estimated else lambda: watts * time.monotonic()
+        self._last = self._joules()
+
+    def on_log(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        before, self._last = self._last, self._joules()
+        used = self._last - before
+        trainer.state.kwh += (used if self._estimated else sum(trainer.world.all_gather(used))) / 3.6e6
+        metrics["energy/estimated_kwh" if self._estimated else "energy/kwh"] = trainer.state.kwh
+
+
+class GradientMonitor(Callback):
+    """With `log.layer_norms`, logs each layer's gradient norm as it was before clipping."""
+
+    def on_log(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        if not (trainer.config.log.layer_norms and trainer.last_step):
+            return
+        module, decision = trainer.module, trainer.last_step.decision
+        layers: dict[str, list[torch.Tensor]] = {}
+        for name, parameter in module.optimizer.parameters.items():
+            if parameter.grad is not None:
+                layer = ".".join(name.split(".")[: 2 if name.startswith("blocks.") else 1])
+                layers.setdefault(layer, []).append(local(parameter.grad))
+        squares = torch.stack([module.squared_norm(gradients) for gradients in layers.values()])
+        norms = trainer.world.all_reduce(squares).sqrt().tolist()
+        clipped_by = max(1.0, decision.norm / decision.clip) if decision.clip else 1.0
+        metrics |= {
+            f"grad_norm/{layer}": norm * clipped_by for layer, norm in zip(layers, norms, strict=True)
+        }
+
+
+class _Rate:
+    def __init__(self) -> None:
+        self.tokens, self.seconds = 0, 0.0
+
+    def add(self, tokens: int, seconds: float) -> None:
+        self.tokens, self.seconds = self.tokens + tokens, self.seconds + seconds
+
+    def take(self) -> float:
+        rate = self.tokens / self.seconds
+        self.tokens, self.seconds = 0, 0.0
+        return rate
+
+
+def _nvml_counter(device: torch.device) -> Callable[[], float] | None:
+    if device.type != "cuda":
+        return None
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+        pynvml.nvmlDeviceGetTotalEnergyConsumption(handle)
+    except Exception:  # no library, no driver, or a card without the counter
+        return None
+    return lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1000

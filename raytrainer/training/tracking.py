@@ -1,0 +1,64 @@
+"""The command's side of a run: it records how the run began and ended, and feeds the trackers."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from raytrainer.config import Config
+from raytrainer.errors import Diverged
+from raytrainer.training.messages import STOP, Event, Listener, Message, Started
+from raytrainer.training.run_dir import CONFIG, RunState
+from raytrainer.training.run_logger import RunLogger
+from raytrainer.training.spec import TrainSpec
+from raytrainer.training.trackers.base import CompositeTracker, RunInfo, Tracker
+from raytrainer.training.trackers.wandb import WandbTracker
+
+
+def configured_trackers(config: Config) -> list[Tracker]:
+    """The experiment trackers that the config turns on."""
+    return [WandbTracker()] if config.wandb.enabled else []
+
+
+@contextlib.contextmanager
+def tracking(
+    spec: TrainSpec, state: RunState, listener: Listener, trackers: Sequence[Tracker] = ()
+) -> Iterator[Listener]:
+    """Yield the receiver of rank 0's messages, which passes each to `listener` and to the trackers.
+
+    The caller sets `state.state` when the run ends well.
+    """
+    folder, tracker = spec.folder, CompositeTracker([*configured_trackers(spec.config), *trackers])
+    state.state, state.reason, state.config = "running", None, spec.config.nested()
+    folder.write(CONFIG, spec.config.to_yaml().encode())
+    state.write(folder)
+    tracker.load_state_dict(state.trackers)
+    tracker.start(RunInfo(state.id, folder, spec.config))
+
+    def write_state() -> None:
+        state.trackers = tracker.state_dict()
+        state.write(folder)
+
+    def receive(message: Message) -> None:
+        if isinstance(message, Started):
+            state.starts += 1
+            write_state()
+        elif isinstance(message, Event) and message.kind == STOP:
+            state.reason = message.text
+        listener(message)
+        tracker.on_message(message)
+
+    quits = False
+    try:
+        yield receive
+    except KeyboardInterrupt:
+        state.state, state.reason, quits = "stopped", "quit without saving", True
+        raise
+    except Exception as error:
+        state.state, state.reason = "diverged" if isinstance(error, Diverged) else "failed", str(error)
+        raise
+    finally:
+        with contextlib.suppress(OSError):  # on a full disk, the first error is the one to report
+            write_state()
+            said = f"{state.state}: {state.reason}" if state.reason else state.state
+            RunLogger(folder, lambda message: None).event(state.state, said)
+        if not quits:  # at once means without waiting for an upload
+            tracker.finish(state.state, state.reason)
