@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test lint docs install install-dev
+.PHONY: quickstart test test-fast lint docs install install-dev
 
 quickstart: install
 	$(BIN)/raytrainer train
@@ -11,6 +11,9 @@ quickstart: install
 test: install-dev
 	$(BIN)/pytest -m 'not ray' --numprocesses 2 --dist loadfile
 	$(BIN)/pytest -m ray
+
+test-fast: install-dev
+	$(BIN)/pytest -m 'not ray and not slow' --numprocesses 2 --dist loadfile
 
 lint: install-dev
 	$(BIN)/ruff check .

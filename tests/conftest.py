@@ -16,6 +16,7 @@ os.environ.update(
     RAYTRAINER_CACHE=_CACHE.name,
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
+    MLFLOW_DISABLE_TELEMETRY="true",
     # No test may reach a real bucket, or ask a cloud for keys.
     AWS_ENDPOINT_URL="http://127.0.0.1:1",
     AWS_ACCESS_KEY_ID="none",
@@ -61,9 +62,10 @@ def ray_cluster():
 def s3_relay(tmp_path_factory):
     """One S3 server for all tests, and the environment that leads to it."""
     from tests.storage.s3_server import Relay, seaweed, settings
+    from tests.support import unavailable
 
     if not shutil.which("weed"):
-        pytest.skip("SeaweedFS is not installed")
+        unavailable("SeaweedFS is not installed")
     with (
         seaweed(tmp_path_factory.mktemp("s3")) as port,
         contextlib.closing(Relay(port)) as relay,
@@ -85,8 +87,10 @@ def s3(s3_relay):
 def browser():
     from playwright.sync_api import expect, sync_playwright
 
+    from tests.support import unavailable
+
     found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
-    chromium = next(found, None) or pytest.skip("needs Chromium on PATH")
+    chromium = next(found, None) or unavailable("needs Chromium on PATH")
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)

@@ -1,8 +1,11 @@
 import json
+import os
 import random
 import socket
 import sys
 import time
+
+import pytest
 
 from raytrainer.model.io import StoredModel
 from raytrainer.storage import Folder
@@ -23,6 +26,11 @@ TINY = {
     "sample.count": 0,
     "sample.max_tokens": 16,
 }
+
+
+def unavailable(reason):
+    """Skip a test whose model or program is missing. CI installs them all, so there it fails."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def flags(values):

@@ -11,6 +11,8 @@ _FREE = (
     "log.",
     "sample.",
     "wandb.",
+    "tensorboard.",
+    "mlflow.",
     "hub.",
     "tune.",
     "eval.patience",

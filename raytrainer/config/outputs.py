@@ -103,6 +103,26 @@ class WandbConfig:
 
 
 @dataclass(frozen=True)
+class TensorboardConfig:
+    """TensorBoard. Its failure never ends a run."""
+
+    enabled: bool = False
+    """Write metrics, samples and the config to the folder tensorboard in the run folder."""
+
+
+@dataclass(frozen=True)
+class MlflowConfig:
+    """MLflow, which needs the extra mlflow. Its failure never ends a run."""
+
+    enabled: bool = False
+    """Send metrics, samples and the config to MLflow."""
+    tracking_uri: str | None = None
+    """The tracking server or database. By default MLFLOW_TRACKING_URI, else MLflow's own default."""
+    experiment: str = "raytrainer"
+    """The MLflow experiment, which is created if need be."""
+
+
+@dataclass(frozen=True)
 class HubConfig:
     """The Hugging Face Hub, with HF_TOKEN from the environment or .env. A failed upload never ends a run."""
 

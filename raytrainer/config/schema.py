@@ -46,6 +46,8 @@ class Config:
     log: outputs.LogConfig = field(default_factory=outputs.LogConfig)
     sample: outputs.SampleConfig = field(default_factory=outputs.SampleConfig)
     wandb: outputs.WandbConfig = field(default_factory=outputs.WandbConfig)
+    tensorboard: outputs.TensorboardConfig = field(default_factory=outputs.TensorboardConfig)
+    mlflow: outputs.MlflowConfig = field(default_factory=outputs.MlflowConfig)
     hub: outputs.HubConfig = field(default_factory=outputs.HubConfig)
     tune: TuneConfig = field(default_factory=TuneConfig)
 

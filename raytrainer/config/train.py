@@ -1,7 +1,7 @@
 """The keys of a run: where it runs, how long, how a step is computed, the optimizer and its schedule."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from raytrainer.config.values import BelowOne, Count, Fraction, Natural, NonNegative, Positive, Range, UpToOne
 
@@ -85,8 +85,11 @@ class TrainConfig:
 class OptimConfig:
     """The optimizer."""
 
-    name: Literal["muon", "adamw"] | None = None
-    """muon (AdamW outside the blocks) or adamw. By default muon for a new modern model, else adamw."""
+    name: str | None = None
+    """muon (AdamW outside the blocks), adamw, or any optimizer of torch.optim, such as SGD or NAdam.
+    By default muon for a new modern model, else adamw."""
+    options: dict[str, Any] | None = None
+    """Further arguments of an optimizer of torch.optim, such as {momentum: 0.9, nesterov: true}."""
     lr: Positive | None = None
     """The peak rate of the block matrices. By default 0.02 (muon), 1e-3 (adamw), a tenth with init.model."""
     embedding_lr_scale: NonNegative | None = None

@@ -2,20 +2,34 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from pkgutil import resolve_name
 
 from raytrainer.config import Config
-from raytrainer.errors import Diverged
+from raytrainer.errors import Diverged, UserError
 from raytrainer.training.messages import STOP, Event, Listener, Message, Started
 from raytrainer.training.run_dir import CONFIG, RunState
 from raytrainer.training.run_logger import RunLogger
 from raytrainer.training.spec import TrainSpec
 from raytrainer.training.trackers.base import CompositeTracker, RunInfo, Tracker
-from raytrainer.training.trackers.wandb import WandbTracker
+
+# By config section: the class, which is imported only if it is wanted, and what provides its library.
+_TRACKERS = {
+    "wandb": ("WandbTracker", "wandb"),
+    "tensorboard": ("TensorBoardTracker", "tensorboardx"),
+    "mlflow": ("MlflowTracker", "'raytrainer[mlflow]'"),
+}
 
 
 def configured_trackers(config: Config) -> list[Tracker]:
     """The experiment trackers that the config turns on."""
-    return [WandbTracker()] if config.wandb.enabled else []
+    trackers = []
+    for section, (tracker, install) in _TRACKERS.items():
+        if getattr(config, section).enabled:
+            try:
+                trackers.append(resolve_name(f"raytrainer.training.trackers.{section}:{tracker}")())
+            except ImportError as error:
+                raise UserError(f"{section}.enabled needs {error.name}; pip install {install}") from None
+    return trackers
 
 
 @contextlib.contextmanager

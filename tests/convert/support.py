@@ -1,6 +1,5 @@
 """Tiny models, and the comparison with transformers that every exchange must pass."""
 
-import pytest
 import torch
 
 from raytrainer.config import Config, resolve_defaults
@@ -8,6 +7,7 @@ from raytrainer.model.architecture import Architecture
 from raytrainer.model.io import StoredModel
 from raytrainer.model.transformer import Transformer
 from raytrainer.tokenizers.subword import SubwordTokenizer
+from tests.support import unavailable
 
 TEXT = "It was the best of times, it was the worst of times; naïve 東京 in 1859.\n"
 
@@ -68,7 +68,7 @@ def cached_model(name):
 
     path = try_to_load_from_cache(name, "model.safetensors")
     if not isinstance(path, str):
-        pytest.skip(f"{name} is not in the Hugging Face cache")
+        unavailable(f"{name} is not in the Hugging Face cache")
     return path.removesuffix("/model.safetensors")
 
 

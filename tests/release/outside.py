@@ -9,16 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from my_package import MyCodec
-
-import raytrainer
 from raytrainer.model.ends import TokenHead
 from raytrainer.model.layers import Linear, Table
 from raytrainer.model.rows import fill
-from raytrainer.model.transformer import Transformer
 from raytrainer.tasks.prompts import Prompt
+from raytrainer.tokenizers.audio.sound import Sound
+
+import raytrainer
+from raytrainer.model.transformer import Transformer
 from raytrainer.tasks.sound import SoundTask
 from raytrainer.tasks.text import TextTask
-from raytrainer.tokenizers.audio.sound import Sound
 
 
 class LoudnessCodec(MyCodec):

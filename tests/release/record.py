@@ -21,6 +21,8 @@ import tokenizers
 import torch
 import transformers
 from fastapi.testclient import TestClient
+from raytrainer.tokenizers.audio.mel import MelCodec, MelSettings
+from raytrainer.training.journal import Journal
 
 import raytrainer
 from raytrainer.cli.entry import COMMANDS
@@ -30,8 +32,6 @@ from raytrainer.config.values import named_values
 from raytrainer.serving.app import create_app
 from raytrainer.serving.service import Service
 from raytrainer.serving.settings import ServeSettings
-from raytrainer.tokenizers.audio.mel import MelCodec, MelSettings
-from raytrainer.training.journal import Journal
 from tests.release import support, surface
 from tests.release.support import HERE, config_of, curves, evaluate, generated
 
