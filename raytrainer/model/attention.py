@@ -23,28 +23,76 @@ class AttentionContext(Protocol):
         """`x` (B, T, ...) as this site saw it 1 to `count` positions before; zeros before the start."""
 
 
-class FullSequenceContext:
-    """The past of windows that are read at once. Each of their `documents` is read as if it stood alone."""
+def document_starts(documents: Tensor) -> Tensor:
+    """(B, M): where the documents of each row of `documents` (B, T) begin, filled up with T.
 
-    def __init__(self, inputs: Tensor, documents: Tensor | None = None) -> None:
-        places = torch.arange(inputs.shape[1], device=inputs.device)
-        self.positions, self._visible = places[None], None
-        if documents is not None:
-            visible = (documents[:, :, None] == documents[:, None]) & (places <= places[:, None])  # (B, T, T)
-            self.positions, self._visible = visible.sum(-1) - 1, visible[:, None]
+    M depends on the values, so this is for the host: on a GPU it would wait for the device.
+    """
+    opens, length = _opens(documents), documents.shape[1]
+    most = max(2, int(opens.sum(1).max()))  # the compiler would make a graph of its own for a size of 1
+    starts = torch.where(opens, torch.arange(length), length)
+    return F.pad(starts, (0, 1), value=length).topk(most, largest=False).values
+
+
+def mark_varying(tensor: Tensor, dim: int) -> None:
+    """Tell the compiler that this size differs from batch to batch, so that one graph serves them all."""
+    if not torch.compiler.is_compiling():
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def _opens(documents: Tensor) -> Tensor:
+    return F.pad(documents[:, 1:] != documents[:, :-1], (1, 0), value=True)
+
+
+class FullSequenceContext:
+    """The context of sequences that are read at once. Each document is read as if it stood alone.
+
+    In `documents` (B, T), a document is a run of one id. Given their `starts` too, as `document_starts`
+    makes them, the flash kernel needs no mask.
+    """
+
+    def __init__(self, inputs: Tensor, documents: Tensor | None = None, starts: Tensor | None = None) -> None:
+        batch, length = inputs.shape[:2]
+        places = torch.arange(length, device=inputs.device)
+        self.positions, self._packed = places[None], documents is not None
+        self._offsets: Tensor | None = None
+        self._mask: Tensor | None = None
+        if documents is None:
+            return
+        self.positions = places - (places * _opens(documents)).cummax(1).values
+        if starts is None:
+            self._mask = self._visible()
+        else:
+            offsets = starts + length * torch.arange(batch, device=starts.device)[:, None]
+            self._offsets = F.pad(offsets.flatten(), (0, 1), value=batch * length).int()
+            mark_varying(self._offsets, 0)  # for blocks that are compiled one by one
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        has_flash, mask = kernels.has_flash_attention(values), self._mask
+        if self._offsets is not None:
+            if has_flash:
+                return kernels.varlen_attention(queries, keys, values, self._offsets)
+            mask = self._visible()
         if kernels.prefers_matmul_attention(values):
-            return kernels.matmul_attention(queries, keys, values, self._visible)
-        shares_keys = queries.shape[1] != keys.shape[1]
+            return kernels.matmul_attention(queries, keys, values, mask)
+        sharing = queries.shape[1] // keys.shape[1]
+        if sharing > 1 and values.is_cuda and (mask is not None or not has_flash):
+            # Of CUDA's other kernels, only the one that holds all the scores takes grouped keys.
+            keys, values = keys.repeat_interleave(sharing, 1), values.repeat_interleave(sharing, 1)
         return F.scaled_dot_product_attention(
-            queries, keys, values, self._visible, is_causal=self._visible is None, enable_gqa=shares_keys
+            queries, keys, values, mask, is_causal=mask is None, enable_gqa=queries.shape[1] != keys.shape[1]
         )
 
     def earlier(self, site: str, x: Tensor, count: int) -> list[Tensor]:
         backs = (min(back, x.shape[1]) for back in range(1, count + 1))
         shifted = [F.pad(x, (0, 0) * (x.ndim - 2) + (back, -back)) for back in backs]
-        if self._visible is None:
+        if not self._packed:
             return shifted
         positions = self.positions.reshape(*x.shape[:2], *[1] * (x.ndim - 2))
         return [part * (positions >= back) for back, part in enumerate(shifted, 1)]
+
+    def _visible(self) -> Tensor:
+        """(B, 1, T, T): the keys that each query sees."""
+        places = torch.arange(self.positions.shape[1], device=self.positions.device)
+        back = places[:, None] - places
+        return ((back >= 0) & (back <= self.positions[:, :, None]))[:, None]

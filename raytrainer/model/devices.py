@@ -9,6 +9,7 @@ from torch import Tensor
 
 from raytrainer.config import Config
 from raytrainer.errors import UserError
+from raytrainer.model.attention import document_starts, mark_varying
 from raytrainer.model.kernels import has_bfloat16_products
 from raytrainer.model.transformer import Batch
 
@@ -98,6 +99,13 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def to_device(batch: Mapping[str, Tensor], device: torch.device) -> Batch:
-    if device.type == "cuda":
-        return {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in batch.items()}
-    return {name: tensor.to(device) for name, tensor in batch.items()}
+    """Send a batch without waiting for the device. On CUDA, `documents` get their `document_starts`."""
+    if device.type != "cuda":
+        return {name: tensor.to(device) for name, tensor in batch.items()}
+    varlen = "documents" in batch and torch.backends.cuda.is_flash_attention_available()
+    if varlen:
+        batch = {**batch, "document_starts": document_starts(batch["documents"])}
+    sent = {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in batch.items()}
+    if varlen:
+        mark_varying(sent["document_starts"], 1)
+    return sent

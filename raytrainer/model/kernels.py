@@ -1,4 +1,4 @@
-"""Faster forms of the model's operations: Liger's on CUDA, and custom backward passes on a CPU."""
+"""Faster forms of operations: Liger and flash attention on CUDA, and backward passes for a CPU."""
 
 import functools
 import logging
@@ -13,7 +13,7 @@ from torch import Tensor
 log = logging.getLogger(__name__)
 
 LONGEST_PLAIN_ATTENTION = 256
-
+_LARGEST_FLASH_HEAD = 256
 
 _liger: ModuleType | None = None
 
@@ -34,13 +34,9 @@ def use_liger(wanted: bool, device: torch.device) -> bool:
     return _liger is not None
 
 
-def liger_for(x: Tensor) -> ModuleType | None:
-    return _liger if x.is_cuda else None
-
-
 def _eager_liger_for(x: Tensor) -> ModuleType | None:
     """The compiler fuses small operations itself, and Liger's would only break its graph."""
-    return None if torch.compiler.is_compiling() else liger_for(x)
+    return _liger if x.is_cuda and not torch.compiler.is_compiling() else None
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -59,6 +55,44 @@ def swiglu(gate: Tensor, value: Tensor) -> Tensor:
     if liger := _eager_liger_for(gate):
         return liger.liger_swiglu(gate, value)
     return F.silu(gate) * value
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    if is_eager_cpu_training(x):
+        return CPUSquaredReLU.apply(x)
+    if not x.is_cuda:
+        return F.relu(x).square()
+    positive = F.relu(x)
+    return positive * positive  # CUDA's autocast would take `square` to float32
+
+
+def has_flash_attention(values: Tensor) -> bool:
+    """Whether the flash kernel takes `values` (..., D). Any GPU that has bfloat16 is new enough for it."""
+    size = values.shape[-1]
+    return values.is_cuda and values.dtype == torch.bfloat16 and size % 8 == 0 and size <= _LARGEST_FLASH_HEAD
+
+
+def varlen_attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    offsets: Tensor,
+    scale: float | None = None,
+    window: int | None = None,
+) -> Tensor:
+    """Causal flash attention within each document, with no mask. Each tensor is (B, its heads, T, D).
+
+    `offsets` (int32) holds where each document starts among the B x T tokens, and then B x T. A query sees
+    at most `window` keys, its own included.
+    """
+    batch, _, length, _ = queries.shape
+    packed = [x.to(values.dtype).transpose(1, 2).flatten(0, 1) for x in (queries, keys, values)]
+    limits = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+    # The operation behind torch's `varlen_attn`, whose own arguments differ between torch 2.11 and 2.13.
+    output = torch.ops.aten._flash_attention_forward(
+        *packed, offsets, offsets, length, length, 0.0, True, False, scale=scale, **limits
+    )[0]
+    return output.unflatten(0, (batch, length)).transpose(1, 2)
 
 
 def is_eager_cpu_training(x: Tensor) -> bool:

@@ -1,12 +1,11 @@
 """Fused linear cross-entropy: the head and its loss as one operation that never holds all the logits."""
 
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from raytrainer.model.kernels import liger_for
+from raytrainer.model import cuda_loss
 
 IGNORE = -100
 """The target of a position that is not scored."""
@@ -20,30 +19,18 @@ def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """The summed cross-entropy of `hidden` (N, C) @ `weight` (V, C).T against `targets` (N,)."""
     if not (torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)):
         return token_losses(hidden, weight, targets).sum()
-    if liger := liger_for(hidden):
-        return torch.compiler.disable(liger_head_loss)(liger, hidden, weight, targets)
+    if hidden.is_cuda:
+        return cuda_loss.head_loss(hidden, weight, targets, _compute_dtype(hidden))
     chunked = _TiledHeadLoss if hidden.is_cpu and not torch.compiler.is_compiling() else _ChunkedHeadLoss
     return chunked.apply(hidden, weight, targets, _compute_dtype(hidden))
-
-
-def liger_head_loss(liger: ModuleType, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    # Liger keeps the gradient in the inputs' type before the loss is scaled, where float16 underflows.
-    if (dtype := _compute_dtype(hidden)) == torch.float16:
-        return _ChunkedHeadLoss.apply(hidden, weight, targets, dtype)
-    return liger.liger_fused_linear_cross_entropy(
-        hidden.to(dtype),
-        weight.to(dtype),
-        targets,
-        ignore_index=IGNORE,
-        reduction="sum",
-        accum_dtype=torch.float32,
-    )
 
 
 @torch.no_grad()
 def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """(N,): each position's loss, 0 where it is not scored."""
     dtype = _compute_dtype(hidden)
+    if hidden.is_cuda:
+        return cuda_loss.token_losses(hidden, weight, targets, dtype)
     matrix, rows = weight.to(dtype), _chunk_rows(weight)
     pieces = zip(hidden.to(dtype).split(rows), targets.split(rows), strict=True)
     return torch.cat([_picked(_log_probs(part, matrix), wanted) for part, wanted in pieces])

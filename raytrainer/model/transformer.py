@@ -166,7 +166,7 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.up(x)
         if self.kind == "relu2":
-            x = kernels.CPUSquaredReLU.apply(x) if kernels.is_eager_cpu_training(x) else F.relu(x).square()
+            x = kernels.squared_relu(x)
         elif self.kind == "gelu":
             x = F.gelu(x, approximate="tanh")
         else:
@@ -264,7 +264,7 @@ class Transformer(nn.Module):
     def residual(self, batch: Batch, cache: AttentionContext | None = None) -> Tensor:
         """(B, T, C): the residual stream after the last block."""
         inputs, noise = batch["inputs"], batch.get("noise")
-        ctx = cache or FullSequenceContext(inputs, batch.get("documents"))
+        ctx = cache or FullSequenceContext(inputs, batch.get("documents"), batch.get("document_starts"))
         x = self.embed(inputs, ctx)
         if self.positions is not None:
             x = x + self.positions(ctx.positions)

@@ -1,7 +1,4 @@
-import os
-import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -35,7 +32,7 @@ def ten_rows_a_chunk(monkeypatch):
     monkeypatch.setitem(CHUNK_LOGITS, "cpu", 700)
 
 
-@pytest.fixture(params=["tiled", "as on a GPU"])
+@pytest.fixture(params=["tiled", "as when compiled"])
 def either_loss(request, monkeypatch):
     monkeypatch.setattr("raytrainer.model.loss._TILE_VALUES", 32)
     if request.param != "tiled":
@@ -74,19 +71,6 @@ def test_no_tensor_ever_holds_all_the_logits():
     with Sizes():
         head_loss(*inputs).backward()
     assert max(sizes) == 20 * 70  # a CPU's chunk is two of the usual ones, as it needs no softmax beside it
-
-
-@pytest.mark.skipif(not find_spec("liger_kernel"), reason="Liger is not installed")
-def test_ligers_loss_equals_the_plain_one_under_tritons_interpreter():
-    script = (
-        "import functools; from liger_kernel.transformers import functional;"
-        "from raytrainer.model.loss import liger_head_loss;"
-        "from tests.model.test_losses import assert_matches_plain;"
-        "assert_matches_plain(functools.partial(liger_head_loss, functional))"
-    )
-    environment = {**os.environ, "TRITON_INTERPRET": "1"}
-    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
 
 
 def test_a_missing_liger_is_only_a_warning(monkeypatch, caplog):
