@@ -35,6 +35,7 @@ _FIXED = (
     "fine.coarse_as_fine",
     "init.",
     "optim.name",
+    "optim.options",
     "data.tokenizer",
     "data.vocab_size",
     "data.coarse",

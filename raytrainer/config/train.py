@@ -89,9 +89,9 @@ class OptimConfig:
     """muon (AdamW outside the blocks), adamw, or any optimizer of torch.optim, such as SGD or NAdam.
     By default muon for a new modern model, else adamw."""
     options: dict[str, Any] | None = None
-    """Further arguments of an optimizer of torch.optim, such as {momentum: 0.9, nesterov: true}."""
+    """Further arguments of an optimizer of torch.optim, such as {nesterov: true}."""
     lr: Positive | None = None
-    """The peak rate of the block matrices. By default 0.02 (muon), 1e-3 (adamw), a tenth with init.model."""
+    """The peak rate of the block matrices. By default 0.02 (muon) or 1e-3, and a tenth with init.model."""
     embedding_lr_scale: NonNegative | None = None
     """The rate of the embedding tables over lr. By default 7.5 for a modern model with muon."""
     other_lr_scale: NonNegative | None = None
@@ -99,11 +99,11 @@ class OptimConfig:
     weight_decay: NonNegative = 0.0
     """Decoupled weight decay."""
     decay_on: Literal["matrices", "everything"] = "matrices"
-    """What decays. Embeddings and the head count as matrices only with adamw."""
+    """What decays. Embeddings and the head count as matrices except with muon."""
     betas: tuple[BelowOne, BelowOne] | None = None
-    """AdamW's betas. By default 0.9,0.95, or 0.8,0.95 beside muon."""
+    """The betas of AdamW and its kin. By default 0.9,0.95, or 0.8,0.95 beside muon."""
     momentum: BelowOne = 0.85
-    """Muon's Nesterov momentum."""
+    """The momentum of Muon (Nesterov), SGD and RMSprop."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 Under FSDP, every tensor here but those of `parameters` is this worker's rows alone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,19 +14,25 @@ from raytrainer.config.train import OptimConfig
 from raytrainer.model.tensors import Shapes, local
 from raytrainer.optim.muon import SINGLE_PROCESS, DistributedMuon, muon_updates
 
+BUILT_IN = ("muon", "adamw")
+
 
 @dataclass(frozen=True)
 class ParamGroup:
+    """What a group of parameters shares: its update rule, its rate over `optim.lr`, and its decay."""
+
     muon: bool
     lr_scale: float
     weight_decay: float
 
 
 class Optimizer:
+    """Fused AdamW, alone or with Muon on the blocks' matrices."""
+
     def __init__(
         self, model: nn.Module, config: OptimConfig, matrices: DistributedMuon = SINGLE_PROCESS
     ) -> None:
-        """`config` is settled."""
+        """`config` has its defaults resolved."""
         self.config, self._matrices = config, matrices
         self.parameters = dict(model.named_parameters())
         self.groups: dict[ParamGroup, list[str]] = {}
@@ -37,10 +43,9 @@ class Optimizer:
         for name, parameter in self.parameters.items():
             group = _group_of(config, parameter.ndim == 2, name.startswith("blocks."), name in tables)
             self.groups.setdefault(group, []).append(name)
-            for slot in ("momentum",) if group.muon else ("exp_avg", "exp_avg_sq"):
-                self.state[f"{name}/{slot}"] = torch.zeros_like(local(parameter))
-            if not group.muon:
-                self.state[f"{name}/step"] = torch.zeros((), device=parameter.device)
+            self.state |= {
+                f"{name}/{slot}": zeros for slot, zeros in self._initial_state(parameter, group).items()
+            }
 
     def gradients(self, names: Sequence[str] | None = None) -> list[Tensor]:
         gradients = [self.parameters[name].grad for name in names or self.parameters]
@@ -54,6 +59,14 @@ class Optimizer:
 
     def clear(self) -> None:
         torch._foreach_zero_(list(self.state.values()))
+
+    def allocate(self, keys: Collection[str]) -> None:
+        """Make `state` hold tensors for these stored keys to be loaded into. Here it always does."""
+
+    def _initial_state(self, parameter: Tensor, group: ParamGroup) -> dict[str, Tensor]:
+        slots = ("momentum",) if group.muon else ("exp_avg", "exp_avg_sq")
+        state = {slot: torch.zeros_like(local(parameter)) for slot in slots}
+        return state if group.muon else state | {"step": torch.zeros((), device=parameter.device)}
 
     def _weights(self, names: Sequence[str]) -> list[Tensor]:
         return [local(self.parameters[name]) for name in names]
@@ -99,7 +112,7 @@ class Optimizer:
 def _group_of(config: OptimConfig, matrix: bool, in_block: bool, table: bool) -> ParamGroup:
     assert config.embedding_lr_scale is not None and config.other_lr_scale is not None
     block_matrix = matrix and in_block
-    decays = config.decay_on == "everything" or block_matrix or (matrix and config.name == "adamw")
+    decays = config.decay_on == "everything" or block_matrix or (matrix and config.name != "muon")
     return ParamGroup(
         muon=block_matrix and config.name == "muon",
         lr_scale=1.0 if block_matrix else config.embedding_lr_scale if table else config.other_lr_scale,

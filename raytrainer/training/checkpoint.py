@@ -171,7 +171,10 @@ class SnapshotWriter:
         """`state` holds this worker's rows, as `PARAMETER/SLOT`."""
         group, rows = self._group, {name: local(tensor) for name, tensor in {**weights, **state}.items()}
         shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
-        slots = {key: shapes[key.split("/")[0]] if tensor.ndim else () for key, tensor in state.items()}
+        slots = {
+            key: shapes[key.split("/")[0]] if tensor.ndim and group.size > 1 else tuple(tensor.shape)
+            for key, tensor in state.items()
+        }
         files = plan_files(WEIGHTS, shapes, group.size) | plan_files(OPTIMIZER, slots, group.size)
         mine: Snapshot = {}
         for names in group.turns(list(files), ""):

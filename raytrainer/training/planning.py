@@ -18,6 +18,7 @@ from raytrainer.data.sources import is_gone
 from raytrainer.errors import UserError
 from raytrainer.model.io import StoredModel, read_tokenizer
 from raytrainer.optim.schedule import Schedule
+from raytrainer.optim.torch_optim import check_optimizer
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import checkpoint_name
 from raytrainer.storage.formats import DATA, MODEL
@@ -135,6 +136,7 @@ def plan_new(config: Config, folder: Folder) -> RunPlan:
             "set data.tokenizer to null, or init.embeddings to false"
         )
     config = resolve_defaults(config, source.architecture.model_keys() if source else None)
+    check_optimizer(config)
     data = _checked_data(config, tokenizer)
     kind = task_class(config.task.name)
     kind.require_readable(config, data.tokenizer_class())
@@ -162,6 +164,7 @@ def plan_resumed(
     config = task_class(stored.task.name).complete(config, tokenizer)
     refuse_changes(config, stored, allowed)
     config = resolve_defaults(config)
+    check_optimizer(config)
 
     prepared = Folder.at(state.data_folder)
     same = (config.data.path, config.data.mix) == (stored.data.path, stored.data.mix)

@@ -16,7 +16,8 @@ from raytrainer.model.kernels import use_liger
 from raytrainer.model.tensors import local
 from raytrainer.model.transformer import Batch
 from raytrainer.optim.muon import DistributedMuon
-from raytrainer.optim.optimizer import Optimizer
+from raytrainer.optim.optimizer import BUILT_IN, Optimizer
+from raytrainer.optim.torch_optim import TorchOptimizer
 from raytrainer.training import memory
 from raytrainer.training.guards import StepDecision, apply_grokfast
 from raytrainer.training.spec import TrainSpec
@@ -45,7 +46,11 @@ class TrainModule:
         self.liger = use_liger(config.train.liger, world.device)
         self.model = spec.task.build_model()
         self.parallel = self._parallelize(spec.schedule.steps)
-        self.optimizer = Optimizer(self.model, config.optim, DistributedMuon(world, self.parallel.group))
+        self.optimizer = (
+            Optimizer(self.model, config.optim, DistributedMuon(world, self.parallel.group))
+            if config.optim.name in BUILT_IN
+            else TorchOptimizer(self.model, config.optim)
+        )
         self._grokfast_averages: dict[str, Tensor] = {}
 
     def forward_backward(self, micro_batches: Sequence[Batch], loss_scale: float = 1.0) -> list[Tensor]:
@@ -109,6 +114,7 @@ class TrainModule:
         averaged = [key.removesuffix(_GROKFAST) for key in state[OPTIMIZER] if key.endswith(_GROKFAST)]
         self._grokfast_averages = {name: torch.empty_like(weights[name]) for name in averaged}
         self.optimizer.clear()
+        self.optimizer.allocate(list(state[OPTIMIZER]))
         self.parallel.group.load(state[WEIGHTS], weights, self.heartbeat)
         self.parallel.group.load(state[OPTIMIZER], self.state_dict()[OPTIMIZER], self.heartbeat)
 

@@ -40,6 +40,9 @@ def start_weights(module: TrainModule) -> tuple[int, list[str]]:
     if config.init.optimizer:
         whole = dict(taken.shapes.items() & LazyTensors.of(source.weights).shapes.items())
         state = LazyTensors.of(source.optimizer).only(lambda key: key.split("/")[0] in whole)
+        module.optimizer.allocate(list(state))
+        if not module.optimizer.state:
+            left_out.append("the optimizer state")
         module.parallel.group.load(state, module.optimizer.state, module.heartbeat)
         left_out += sorted(
             {f"the optimizer state of {key.split('/')[0]}" for key in module.optimizer.state - state.keys()}
