@@ -24,8 +24,12 @@ if TYPE_CHECKING:
     from raytrainer.audio.io import AudioSource
     from raytrainer.audio.sound import Sound
 
+_OPTIONS = ("max_tokens", "temperature", "top_k", "top_k_start", "top_k_tokens", "top_p", "min_p", "seed")
+
 
 class Model:
+    """A model that is loaded for inference, with its tokenizer and config. `raytrainer.load` makes one."""
+
     def __init__(
         self,
         stored: StoredModel,
@@ -68,23 +72,75 @@ class Model:
             raise UserError(f"this model's task is {self.config.task.name}, so it does not make sound")
         return self.task
 
-    def generate(self, prompt: str = "", **options: Any) -> str:
-        """The continuation of `prompt`. An empty one starts a new document.
+    def generate(
+        self,
+        prompt: str = "",
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_k_start: int | None = None,
+        top_k_tokens: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+    ) -> str:
+        """Continue `prompt`, and return the new text. An empty prompt starts a new document.
 
-        The options are `seed`, `stop` (a string or several), and the `sample` keys `max_tokens`,
-        `temperature`, `top_k`, `top_k_start`, `top_k_tokens`, `top_p` and `min_p`, whose defaults
-        are those that the model was trained with.
+        None stands for the model's default: the `sample` key of that name which it was trained with.
+
+        Args:
+            max_tokens: The most tokens to generate.
+            temperature: Below 1 favours likely tokens; 0 is greedy.
+            top_k: Keep only this many of the likeliest tokens; 0 keeps all.
+            top_k_start: Start top-k here, and ease it to `top_k`.
+            top_k_tokens: The generated tokens over which top-k eases.
+            top_p: Keep the likeliest tokens that add up to this probability.
+            min_p: Keep tokens with at least this share of the top token's probability.
+            seed: Makes the result repeatable. By default each call differs.
+            stop: End before this string, or before any of these.
         """
-        return "".join(self.stream(prompt, **options))
+        options = _options(locals())
+        return "".join(self._stream(self._text_request(prompt, stop, options)))
 
-    def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
-        """As `generate`, piece by piece as it is written."""
-        request = self._text_request(prompt, **options)
-        return (text for _ in self._engine([request]).steps() if (text := request.take_text()))
+    def stream(
+        self,
+        prompt: str = "",
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_k_start: int | None = None,
+        top_k_tokens: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+    ) -> Iterator[str]:
+        """Yield the text of `generate` piece by piece, as it is written. The arguments are the same."""
+        options = _options(locals())
+        return self._stream(self._text_request(prompt, stop, options))
 
-    def generate_many(self, prompts: Sequence[str], **options: Any) -> list[str]:
-        """What `generate` gives for each prompt, computed in shared batches."""
-        requests = [self._text_request(prompt, **options) for prompt in prompts]
+    def generate_many(
+        self,
+        prompts: Sequence[str],
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_k_start: int | None = None,
+        top_k_tokens: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+    ) -> list[str]:
+        """Return what `generate` gives for each prompt, computed in shared batches."""
+        options = _options(locals())
+        if isinstance(prompts, str):
+            raise UserError("generate_many takes a list of prompts; give a single one to generate")
+        requests = [self._text_request(prompt, stop, options) for prompt in prompts]
         self._engine(requests).run()
         return [request.text for request in requests]
 
@@ -92,15 +148,29 @@ class Model:
         self,
         prompt_audio: str | os.PathLike[str] | None = None,
         *,
+        seconds: float | None = None,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_k_start: int | None = None,
+        top_k_tokens: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        seed: int | None = None,
         on_progress: Callable[[int, int], object] | None = None,
-        **options: Any,
     ) -> "Sound":
-        """Sound from nothing, or from an audio file or a `.npy` file of codes.
+        """Generate sound from nothing, or go on from an audio file or a `.npy` file of codes.
 
-        The options are `seconds`, `seed`, and the `sample` keys that `generate` takes.
-        `on_progress` is told how many tokens are done, and of how many.
+        The sampler's arguments, and the meaning of None, are those of `generate`.
+
+        Args:
+            seconds: How much new sound to generate.
+            max_tokens: The length in tokens, instead of `seconds`.
+            on_progress: Called with how many tokens are done, and of how many.
         """
-        request = self.sound_request(None if prompt_audio is None else local_file(prompt_audio), **options)
+        options = _options(locals())
+        source = None if prompt_audio is None else local_file(prompt_audio)
+        request = self.sound_request(source, seconds=seconds, **options)
         for _ in self._engine([request]).steps():
             if on_progress:
                 on_progress(request.generated_count, request.prompt.max_tokens)
@@ -134,9 +204,14 @@ class Model:
             raise UserError(f"the seed must be 0 or more, not {seed}")
         return self.config.with_values({"sample": given}).sample
 
+    def _stream(self, request: TextRequest) -> Iterator[str]:
+        return (text for _ in self._engine([request]).steps() if (text := request.take_text()))
+
     def _text_request(
-        self, prompt: str, seed: int | None = None, stop: str | Sequence[str] | None = None, **keys: Any
+        self, prompt: str, stop: str | Sequence[str] | None, options: Mapping[str, Any]
     ) -> TextRequest:
+        keys = dict(options)
+        seed = keys.pop("seed")
         sample = self._sample_keys(seed, keys)
         stops = [stop] if isinstance(stop, str) else list(stop or ())
         if "" in stops:
@@ -151,14 +226,23 @@ class Model:
         )
 
 
+def _options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick the sampler's keywords from all the arguments of a method."""
+    return {name: arguments[name] for name in _OPTIONS}
+
+
 def load(
     model: str | os.PathLike[str],
     device: str = "auto",
     quantize: str | None = None,
     context: int | None = None,
 ) -> Model:
-    """`model` is a run folder (its best checkpoint), a checkpoint, an export or a Hugging Face name.
+    """Load a model for inference.
 
-    With `context` it reads at most that many tokens at a time, which saves memory.
+    Args:
+        model: A run folder (its best checkpoint), a checkpoint, an export or a Hugging Face name.
+        device: auto, cpu, cuda or mps.
+        quantize: "int8" computes the matrix products in 8 bits, on a CPU.
+        context: Read at most this many tokens at a time, which saves memory.
     """
     return Model(read_model(model), device, quantize, context)

@@ -46,7 +46,6 @@ def test_an_empty_prompt_starts_from_the_end_of_text_token(model):
     [
         ({"temperature": -1}, "temperature"),
         ({"top_p": 2}, "top_p"),
-        ({"temprature": 1}, "did you mean sample.temperature"),
         ({"stop": ""}, "stop string"),
         ({"seed": -1}, "seed"),
         ({"prompt": "\udcff"}, "UTF-8"),
@@ -55,6 +54,20 @@ def test_an_empty_prompt_starts_from_the_end_of_text_token(model):
 def test_bad_options_are_named(model, options, message):
     with pytest.raises(raytrainer.UserError, match=message):
         model.generate(**options)
+
+
+@pytest.mark.parametrize(
+    ("method", "keyword"),
+    [("generate", "seconds"), ("stream", "every"), ("generate_many", "count"), ("generate_sound", "prompt")],
+)
+def test_a_keyword_that_would_do_nothing_is_refused(model, method, keyword):
+    with pytest.raises(TypeError, match=keyword):
+        getattr(model, method)("a", **{keyword: 1})
+
+
+def test_generate_many_does_not_take_a_string_for_its_letters(model):
+    with pytest.raises(raytrainer.UserError, match="list of prompts"):
+        model.generate_many("abc")
 
 
 def test_diverged_weights_are_an_error():
