@@ -19,6 +19,8 @@ from raytrainer.config.guards import ClipConfig, GrokfastConfig, PanicConfig, Ro
 _UNTRAINED_MARGIN = 1.05
 _LEAST_RISE = 0.1
 _DEVIATIONS = 5
+# A loss over a few pairs swings between 0 and well above chance in a healthy run.
+_NOISY_MARGIN = 2.0
 
 _GROW_AFTER = 2000
 
@@ -36,6 +38,7 @@ class StepHistory:
 
 
 def clip_adapts(config: ClipConfig, history: StepHistory, step: int, warmup: int) -> bool:
+    """Whether the window is full and enough of warm-up has passed for adaptive clipping and panic."""
     return len(history.norms) >= config.window and step >= config.after_warmup_share * warmup
 
 
@@ -52,6 +55,7 @@ def norm_percentile(norms: Sequence[float], config: ClipConfig) -> float:
 
 
 def is_panic(config: PanicConfig, clip: ClipConfig, history: StepHistory) -> bool:
+    """Whether gradient norm and loss both climb from each third of the window to the next."""
     third = clip.window // 3
     thirds = (slice(0, third), slice(third, 2 * third), slice(2 * third, None))
     p1, p2, p3 = (norm_percentile(history.norms[-clip.window :][part], clip) for part in thirds)
@@ -67,11 +71,13 @@ def panic_clears_optimizer(config: PanicConfig, clip: ClipConfig, panics: int) -
     return panics % max(1, int(config.reset_share * clip.window)) == 0
 
 
-def reason_to_skip(config: SkipConfig, history: StepHistory, loss: float, norm: float) -> str | None:
+def reason_to_skip(
+    config: SkipConfig, history: StepHistory, loss: float, norm: float, may_spike: bool = True
+) -> str | None:
     for name, value, earlier in (("loss", loss, history.losses), ("gradient norm", norm, history.norms)):
         if not math.isfinite(value):
             return f"its {name} is not finite"
-        if config.spikes and len(earlier) >= config.window:
+        if config.spikes and may_spike and len(earlier) >= config.window:
             recent = np.array(earlier[-config.window :])
             if value > recent.mean() + config.sigmas * recent.std():
                 return f"its {name} of {value:.4g} lies far above the recent {recent.mean():.4g}"
@@ -80,15 +86,27 @@ def reason_to_skip(config: SkipConfig, history: StepHistory, loss: float, norm: 
 
 @dataclass
 class Divergence:
+    """Detects a run whose loss has stayed bad for `rollback.patience` steps."""
+
     good_losses: list[float] = field(default_factory=list)
     untrained: float | None = None
+    """The first step's loss, or that of a blind guess if that is higher."""
     strikes: int = 0
     """Up by one for a bad or skipped step, down by one for a good one."""
 
     def observe(
-        self, config: RollbackConfig, loss: float, norm: float, skipped: bool, uniform_loss: float
+        self,
+        config: RollbackConfig,
+        loss: float,
+        norm: float,
+        skipped: bool,
+        uniform_loss: float,
+        noisy: bool = False,
     ) -> str | None:
-        """Why the run has diverged, if it has. `uniform_loss` is that of a blind guess."""
+        """Count one step, and say why the run has diverged, if it has.
+
+        `uniform_loss` is that of a blind guess. A `noisy` loss has no recent level to be judged by.
+        """
         if not skipped and self.untrained is None:
             self.untrained = max(loss, uniform_loss)
         trouble: str | None
@@ -96,23 +114,25 @@ class Divergence:
             trouble = "steps kept being skipped"
         elif norm == 0 and loss > _LEAST_RISE:  # overflowing activations leave a norm's output at zero
             trouble = "the gradient stayed at zero"
+        elif noisy:
+            trouble = self.above_untrained(loss, _NOISY_MARGIN)
         else:
-            trouble = self._above_untrained(loss) or self._risen(config, loss)
+            trouble = self.above_untrained(loss, _UNTRAINED_MARGIN) or self._risen(config, loss)
         if trouble is None:
             self.good_losses = [*self.good_losses, loss][-config.window :]
         self.strikes = self.strikes + 1 if trouble else max(0, self.strikes - 1)
         return trouble if self.strikes >= config.patience else None
 
     def at_end(self, val_loss: float) -> str | None:
-        """The last steps leave no time to run out of patience, so the last validation decides."""
+        """Judge the run by its last validation: the last steps leave no time to run out of patience."""
         if not math.isfinite(val_loss):
             return "the last validation loss is not finite"
         if self.strikes and val_loss * _UNTRAINED_MARGIN > (self.untrained or 0):
             return f"the last validation loss ({val_loss:.4g}) is no better than an untrained model's"
         return None
 
-    def _above_untrained(self, loss: float) -> str | None:
-        if self.untrained is not None and loss > _UNTRAINED_MARGIN * self.untrained:
+    def above_untrained(self, loss: float, margin: float) -> str | None:
+        if self.untrained is not None and loss > margin * self.untrained:
             return f"the loss ({loss:.4g}) stayed above an untrained model's ({self.untrained:.4g})"
         return None
 
@@ -129,9 +149,11 @@ class Divergence:
 
 @dataclass
 class Grokfast:
+    """Decides when Grokfast starts, and how far it has ramped up."""
+
     ratios: list[float] = field(default_factory=list)
     since: int | None = None
-    """The step at which it started."""
+    """The step at which Grokfast started."""
 
     def observe(self, config: GrokfastConfig, step: int, warmup: int, ratio: float) -> bool:
         """Note one validation's loss over the training loss. True if that starts it."""
@@ -149,7 +171,7 @@ class Grokfast:
 def apply_grokfast(
     config: GrokfastConfig, ramp: float, gradients: Mapping[str, Tensor], averages: dict[str, Tensor]
 ) -> None:
-    """Changes both `gradients` and `averages` in place."""
+    """Update the gradients' moving `averages`, and add them to the `gradients`, both in place."""
     for name, gradient in gradients.items():
         if name not in averages:
             averages[name] = gradient.clone()
@@ -159,6 +181,8 @@ def apply_grokfast(
 
 @dataclass
 class LossScale:
+    """The dynamic loss scale of float16 training."""
+
     value: float = 2.0**16
     calm_steps: int = 0
 
@@ -226,15 +250,16 @@ class StepDecision:
 
 
 class Guards:
-    """Checks each step's loss and gradient norm against all the guards, in order."""
+    """Checks each step's loss and gradient norm against all the guards, in order.
 
-    def __init__(self, config: Config, warmup: int, uniform_loss: float, scales_loss: bool = False) -> None:
-        self.config, self.warmup, self.uniform_loss, self.scales_loss = (
-            config,
-            warmup,
-            uniform_loss,
-            scales_loss,
-        )
+    `uniform_loss` and `noisy` describe the loss, as `Task.uniform_loss` and `Task.loss_is_noisy` do.
+    """
+
+    def __init__(
+        self, config: Config, warmup: int, uniform_loss: float, scales_loss: bool = False, noisy: bool = False
+    ) -> None:
+        self.config, self.warmup, self.scales_loss = config, warmup, scales_loss
+        self.uniform_loss, self.noisy = uniform_loss, noisy
         self.state = GuardState()
 
     @property
@@ -251,9 +276,13 @@ class Guards:
         if self.scales_loss and math.isfinite(loss) and state.loss_scale.absorbs(not math.isfinite(norm)):
             said = f"skipped the step: float16 overflowed. The loss scale is now {state.loss_scale.value:g}"
             return StepDecision(False, norm, actions={"overflow": said})
-        skip = reason_to_skip(config.skip, state.raw_history, loss, norm)
+        # Once most pairs are ranked well, the few that are not look like spikes, yet only they still teach.
+        may_spike = not self.noisy or state.divergence.above_untrained(loss, _NOISY_MARGIN) is not None
+        skip = reason_to_skip(config.skip, state.raw_history, loss, norm, may_spike)
         decision = StepDecision(apply=skip is None, norm=norm)
-        diverged = state.divergence.observe(config.rollback, loss, norm, skip is not None, self.uniform_loss)
+        diverged = state.divergence.observe(
+            config.rollback, loss, norm, skip is not None, self.uniform_loss, self.noisy
+        )
         decision.diverged = diverged if config.rollback.enabled else None
         if skip:
             state.skips += 1
@@ -290,7 +319,7 @@ class Guards:
             decision.actions["optimizer_reset"] = f"cleared the optimizer's state after {state.panics} panics"
 
     def starts_grokfast(self, step: int, val_loss: float) -> bool:
-        """Show the guards a validation."""
+        """Record a validation, and say whether it starts Grokfast."""
         losses = self.state.history.losses
         if not (self.config.grokfast.enabled and losses and losses[-1] > 0 and math.isfinite(val_loss)):
             return False

@@ -150,3 +150,29 @@ def test_all_state_survives_json():
     play(guards, climbing(260))
     guards.starts_grokfast(260, 3.0)
     assert GuardState.from_json(json.loads(json.dumps(dataclasses.asdict(guards.state)))) == guards.state
+
+
+def pairwise_guards(noisy, values=None):
+    return Guards(load_config(None, values), 0, uniform_loss=math.log(2), noisy=noisy)
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [[0.693] + [0.8, 0.75, 0.5] * 30, [0.693] + [0.01] * 70 + [0.4] * 20],
+    ids=["pairs that are hard to rank", "hard pairs after easy ones"],
+)
+def test_the_swings_of_a_pairwise_loss_are_no_divergence(losses):
+    script = [(loss, 1) for loss in losses]
+    assert any(decision.diverged for decision in play(pairwise_guards(noisy=False), script))
+    assert not any(decision.diverged for decision in play(pairwise_guards(noisy=True), script))
+
+
+def test_a_pairwise_loss_diverges_far_below_a_blind_guess_at_a_token():
+    decisions = play(pairwise_guards(noisy=True), [(0.693, 1)] + [(1.5, 1)] * 10)
+    assert [bool(decision.diverged) for decision in decisions] == [False] * 10 + [True]
+
+
+def test_a_wrongly_ranked_pair_is_no_spike_to_skip():
+    guards = pairwise_guards(noisy=True, values={"skip": {"spikes": True, "window": 8}})
+    decisions = play(guards, [(0.693, 1)] + [(0.01, 0.1)] * 8 + [(0.6, 9), (30, 9), (0.1, math.nan)])
+    assert [decision.apply for decision in decisions[-3:]] == [True, False, False]
