@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 import torch
 
 from raytrainer.config import Config
-from raytrainer.config.loading import ConfigLike, as_config
+from raytrainer.config.loading import ConfigLike, as_begun, as_config
 from raytrainer.distributed.world import World
 from raytrainer.errors import UserError
 from raytrainer.model.devices import choose_device, using_threads
@@ -67,8 +67,13 @@ def train(
     in which the config may differ from the existing run's. `callbacks` hook into the loop on every worker,
     and `trackers` receive its metrics in this process.
     """
-    config = as_config(config)
+    config = as_config(config) if fresh else as_begun(as_config(config), _stored_config)
     return _command(config, choose_folder(config, fresh), allow_change, [], callbacks, trackers)
+
+
+def _stored_config(config: Config) -> Mapping[str, Any] | None:
+    folder = choose_folder(config, fresh=False)
+    return RunState.read(folder).config if RUN.is_in(folder) else None
 
 
 def resume(

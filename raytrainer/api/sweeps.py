@@ -6,8 +6,9 @@ from typing import Any, Protocol
 
 from raytrainer.api.runs import cache_for, local_device
 from raytrainer.config import Config
-from raytrainer.config.loading import ConfigLike, as_config
+from raytrainer.config.loading import ConfigLike, as_begun, as_config
 from raytrainer.errors import RunFailed
+from raytrainer.storage.formats import SWEEP
 from raytrainer.sweeps.findings import SweepResult, findings
 from raytrainer.sweeps.plan import SweepPlan
 from raytrainer.sweeps.segments import Outcome, TrialSegment, in_this_process, train_segment
@@ -24,7 +25,7 @@ def tune(config: ConfigLike = None, *, fresh: bool = False) -> SweepResult:
     `config` is a Config, a preset's name, a YAML file, or values to put on top of the quickstart.
     `fresh` starts a new sweep beside an existing one.
     """
-    config = as_config(config)
+    config = as_config(config) if fresh else as_begun(as_config(config), _stored_config)
     stop, folder = StopSignal(config.tune.minutes or config.train.max_minutes), sweep_folder(config, fresh)
     with sweep_lock(folder), cache_for(config, folder), contextlib.closing(SweepDisplay()) as display:
         plan = plan_new(config, folder)
@@ -46,6 +47,11 @@ def tune(config: ConfigLike = None, *, fresh: bool = False) -> SweepResult:
                 finally:
                     sweep.abandon_segments()
         return _result(sweep, stop)
+
+
+def _stored_config(config: Config) -> dict[str, Any] | None:
+    folder = sweep_folder(config, fresh=False)
+    return SweepState.read(folder).config if SWEEP.is_in(folder) else None
 
 
 class Tuner(Protocol):

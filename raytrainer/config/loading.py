@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from raytrainer.errors import UserError, did_you_mean
 from raytrainer.storage import Folder, is_uri
 
 _PRESETS = Path(__file__).parent / "presets"
+_RELEASED = _PRESETS / "released"
 _MOST_VALUES = 100_000
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str] | None
@@ -34,6 +35,19 @@ def as_config(given: ConfigLike) -> Config:
     if isinstance(given, Config):
         return given
     return load_config(None, given) if isinstance(given, Mapping) else load_config(given)
+
+
+def as_begun(config: Config, stored_for: Callable[[Config], Mapping[str, Any] | None]) -> Config:
+    """Return `config`, or its released form if that is what an existing run or sweep began with.
+
+    So repeating a command goes on with its run, though the preset has changed since. `stored_for` gives the
+    stored config in the folder that a config leads to, if there is one.
+    """
+    if config.released is None or not (values := stored_for(config.released)):
+        return config
+    stored = Config().with_values(values).flat().items()
+    # On a tie, `max` takes the first.
+    return max(config, config.released, key=lambda own: sum(item in stored for item in own.flat().items()))
 
 
 def parse_yaml(content: bytes, origin: object) -> dict[str, Any]:
@@ -118,6 +132,9 @@ def _load(file: Folder, extending: tuple[str, ...]) -> Config:
     parent = values.pop("extends", None)
     base = _load(_locate(str(parent), file.parent), (*extending, identity)) if parent else Config()
     try:
-        return base.with_values(values)
+        config = base.with_values(values)
     except UserError as error:
         raise UserError(f"{file.as_typed()}: {error}") from None
+    if Path(identity).parent == _PRESETS.resolve() and (released := _RELEASED / file.name).exists():
+        return config.with_released(_load(Folder.at(released), ()))
+    return config

@@ -1,13 +1,15 @@
 """The whole config, with each key's type and help. It is validated as it is made."""
 
 import ast
+import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self, get_type_hints
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, get_type_hints
 
 import yaml
 
@@ -51,6 +53,12 @@ class Config:
     hub: outputs.HubConfig = field(default_factory=outputs.HubConfig)
     tune: TuneConfig = field(default_factory=TuneConfig)
 
+    if TYPE_CHECKING:  # an attribute, but not a section
+        released: "Config | None" = field(init=False)
+    else:
+        released = None
+    """If its preset has changed since the first release, the config that the same command gave then."""
+
     def __post_init__(self) -> None:
         kinds = key_types()
         typed = _nest({key: convert(key, value, kinds[key]) for key, value in self.flat().items()})
@@ -90,7 +98,17 @@ class Config:
         if changes.get("train.sharding", "hybrid") != "hybrid":
             merged["train.shard_group"] = None
         nested = _nest(merged | changes)
-        return type(self)(**{name: section(**nested[name]) for name, section in section_types().items()})
+        config = type(self)(**{name: section(**nested[name]) for name, section in section_types().items()})
+        if self.released:
+            with contextlib.suppress(UserError):  # then no run can have begun with it
+                return config.with_released(self.released.with_values(values))
+        return config
+
+    def with_released(self, released: "Config") -> Self:
+        """A copy that remembers `released`."""
+        config = copy.copy(self)
+        object.__setattr__(config, "released", released)
+        return config
 
     def _refuse_impossible(self) -> None:
         run, train = self.run, self.train
