@@ -31,6 +31,8 @@ Style = Literal["line", "faint", "dashed", "points", "ring", "dot", "cross", "st
 
 @dataclass(frozen=True)
 class Curve:
+    """One series of a chart."""
+
     name: str
     colour: str
     style: Style
@@ -45,6 +47,8 @@ class Curve:
 
 @dataclass(frozen=True)
 class Marks:
+    """The signs above a chart for one kind of event in one run."""
+
     kind: str
     colour: str
     sign: str
@@ -55,7 +59,7 @@ class Marks:
 
 @dataclass(frozen=True)
 class Scale:
-    """Of the vertical axis."""
+    """The scale and number format of a chart's vertical axis."""
 
     log: bool = False
     ceiling: float | None = None
@@ -67,6 +71,8 @@ class Scale:
 
 @dataclass(frozen=True)
 class Chart:
+    """One figure of the page, as page/report.js takes it."""
+
     title: str
     curves: list[Curve]
     scale: Scale
@@ -109,7 +115,7 @@ class Pen:
         return (self.plain(key, name, style="faint") if smoothed else []) + self.smooth(key, name)
 
     def marks(self, label: str = "") -> Iterator[Marks]:
-        """Events too close to tell apart share a mark."""
+        """Mark the run's events. Those too close to tell apart share a mark."""
         width = max(1, self.run.status.step / _MOST_MARKS)
         for kind, (colour, sign) in MARKS.items():
             near = itertools.groupby(self.run.standing(kind), lambda event: (event.step or 0) // width)
@@ -138,7 +144,7 @@ def rounded(values: np.ndarray, digits: int) -> list[float | None]:
 
 
 def scale_for(curves: list[Curve]) -> Scale:
-    """One on which neither a few spikes nor a diverging run press all the rest flat."""
+    """Choose a scale on which neither a few spikes nor a diverging run press all the rest flat."""
     series = [values for curve in curves if (values := [y for y in curve.y if y is not None and y > 0])]
     if not series:
         return Scale()

@@ -1,5 +1,6 @@
 """What the numbers of a run, or of several, say in plain words. docs/report.md gives the thresholds."""
 
+import math
 import shlex
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -20,18 +21,22 @@ _TIME_SINKS = {
     "sample": (0.25, "Raise sample.every, or make the samples shorter."),
     "save": (0.25, "Raise checkpoint.every, or use faster storage."),
 }
-_COMPARABLE = ("task.name", "model.context", "eval.windows")
+_COMPARABLE = ("task.name", "model.context", "eval.windows", "dpo.label_smoothing", "dpo.sft_weight")
+_PAIRWISE_SPIKE = 2 * math.log(2)  # a loss over a few pairs swings freely below twice a blind guess's
+_UNLIKELIER = 0.5  # nats a token
 
 
 class Finding(NamedTuple):
+    """One statement at the top of a report."""
+
     tone: Literal["bad", "warning", "good", "note"]
     headline: str
     detail: str
 
 
 def of_run(run: RunRecord) -> list[Finding]:
-    """The gravest first."""
-    rules = (_ending, _learning, _guards, _spike, _time_sinks, _slowdown)
+    """List the findings about one run, the gravest first."""
+    rules = (_ending, _learning, _preferences, _guards, _spike, _time_sinks, _slowdown)
     order = ("bad", "warning", "good", "note")
     return sorted((found for rule in rules for found in rule(run)), key=lambda found: order.index(found.tone))
 
@@ -78,11 +83,12 @@ def _learning(run: RunRecord) -> Iterator[Finding]:
         if after < before * (1 - _REAL_CHANGE):
             epochs = run.metrics.last("data/epoch") or 0
             seen = f" The data has been seen {epochs:,.1f} times." if epochs >= 2 else ""
+            brake = "dpo.label_smoothing" if _is_dpo(run) else "model.dropout"
             yield Finding(
                 "warning",
                 f"Overfitting {since}.",
                 f"{rise} while training loss fell from {before:.4f} to {after:.4f}.{seen} "
-                "Use more data, more model.dropout or fewer steps.",
+                f"Use more data, more {brake} or fewer steps.",
             )
         else:
             detail = f"{rise}, and training loss did not fall either. Try a lower optim.lr."
@@ -102,6 +108,33 @@ def _learning(run: RunRecord) -> Iterator[Finding]:
             yield Finding("good", "Still improving.", f"{fall}, and the last is the lowest.{longer}")
         else:
             yield Finding("good", f"Best at step {steps[best]:,.0f}.", f"{fall}, and has stayed near that.")
+
+
+def _is_dpo(run: RunRecord) -> bool:
+    return run.config.get("task.name") == "dpo"
+
+
+def _preferences(run: RunRecord) -> Iterator[Finding]:
+    """Say how the best checkpoint of a DPO run ranks the held-out pairs, and at what price."""
+    accuracy, margin, nll, rise = (
+        run.at_best(f"val/{name}")
+        for name in ("reward_accuracy", "reward_margin", "chosen_nll", "chosen_nll_rise")
+    )
+    if not (run.best and run.best[0]) or accuracy is None or margin is None or nll is None or rise is None:
+        return
+    yield Finding(
+        "good" if accuracy > 0.5 else "warning",
+        f"Reward accuracy is {accuracy:.1%} at step {run.best[0]:,}.",
+        "On that share of the held-out pairs, tuning has favoured the chosen answer over the rejected one; "
+        f"chance is 50%. The mean margin is {margin:.3g}.",
+    )
+    if rise > _UNLIKELIER:
+        yield Finding(
+            "warning",
+            "The chosen answers have become much less likely.",
+            f"Their loss per token rose from {nll - rise:.3g} to {nll:.3g}, so the margin comes from pushing "
+            "both answers down. Read some samples; raise dpo.sft_weight or dpo.beta, or lower optim.lr.",
+        )
 
 
 def _training_level(run: RunRecord, step: float) -> float:
@@ -125,7 +158,7 @@ def _guards(run: RunRecord) -> Iterator[Finding]:
 
 
 def _spike(run: RunRecord) -> Iterator[Finding]:
-    """Each stretch is judged by the one before it, so that a steep fall is no spike."""
+    """Find the worst spike. Each stretch is judged by the one before it, so a steep fall is none."""
     steps, losses = run.metrics.series("train/loss")
     size, worst = max(5, len(losses) // 500), (_SPIKE_RATIO, -1, 0.0)
     for start in range(size, len(losses), size):
@@ -134,7 +167,7 @@ def _spike(run: RunRecord) -> Iterator[Finding]:
         if level > 0 and losses[top] > level + _SPIKE_DEVIATIONS * np.median(abs(before - level)):
             worst = max(worst, (losses[top] / level, top, level))
     _, top, level = worst
-    if top >= 0:
+    if top >= 0 and not (_is_dpo(run) and losses[top] < _PAIRWISE_SPIKE):
         skipped = any(event.step == steps[top] for event in run.standing("skip"))
         yield Finding(
             "note" if skipped else "warning",
@@ -181,7 +214,7 @@ def _contest(runs: Sequence[RunRecord]) -> Iterator[Finding]:
     if 0 < ours < theirs:
         detail += f" It passed that loss after {amount(ours)} tokens, where the other took {amount(theirs)}."
     if others := [key for key in _COMPARABLE if winner.config.get(key) != second.config.get(key)]:
-        detail += f" They differ in {' and '.join(others)}, so they are not scored on the same windows."
+        detail += f" They differ in {' and '.join(others)}, so they are not scored alike."
     yield Finding("good", f"{winner.name} has the lowest validation loss.", detail)
 
 

@@ -32,6 +32,8 @@ ACTIVITIES = {
 
 @dataclass(frozen=True)
 class MetricsTable:
+    """A run's metrics.jsonl, as one array for each key."""
+
     columns: dict[str, np.ndarray]
     """By key, with NaN where a line has no finite value."""
 
@@ -81,7 +83,7 @@ def sound_lines(content: bytes) -> Iterator[dict[str, Any]]:
 
 
 def _whole_lines(folder: Folder) -> Iterator[bytes]:
-    """Many at a time, and never the last one if a live run is still writing it."""
+    """Read metrics.jsonl in chunks of whole lines, without one that a live run is still writing."""
     if not folder.has(METRICS):
         return
     with folder.open(METRICS) as file:
@@ -115,6 +117,8 @@ _RETURNS = (*_STARTS, "rollback", "reset", "exploit")
 
 @dataclass
 class LoggedEvent:
+    """One line of events.jsonl."""
+
     time: float
     step: int | None
     kind: str
@@ -145,6 +149,8 @@ def read_events(folder: Folder) -> list[LoggedEvent]:
 
 @dataclass(frozen=True)
 class RunRecord:
+    """All that a report knows about one run."""
+
     name: str
     folder: Folder
     status: RunStatus
@@ -185,9 +191,14 @@ class RunRecord:
         steps, losses = self.validations
         return (int(steps[losses.argmin()]), float(losses.min())) if len(losses) else None
 
+    def at_best(self, key: str) -> float | None:
+        """The value of a validation metric at the best step, if the run logs it."""
+        value = self.metrics.by_step(key, np.array(self.best[:1]))[0] if self.best else math.nan
+        return float(value) if math.isfinite(value) else None
+
     @cached_property
     def seconds(self) -> dict[str, float]:
-        """By activity. They add up to the whole, as the waits are taken out of the training time."""
+        """The seconds of each activity. They add up to the whole: training time leaves out the waits."""
         newest = next((manifest for _, manifest in committed(self.folder)), None)
         saved = newest["progress"]["seconds"] if newest else {}
         seconds = {  # the last samples come after the last line

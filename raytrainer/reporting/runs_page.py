@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from raytrainer.reporting import findings, tables
-from raytrainer.reporting.curves import COLOURS, Chart, Curve, Pen, Scale, colour_of, scale_for, spread
+from raytrainer.reporting.curves import COLOURS, Chart, Curve, Marks, Pen, Scale, colour_of, scale_for, spread
 from raytrainer.reporting.records import RunRecord, distinct_names
 from raytrainer.reporting.rendering import render
 from raytrainer.storage import Folder
@@ -52,6 +52,10 @@ def runs_page(folders: Sequence[Folder]) -> bytes:
 
 _LEARNING_RATE = Scale(from_zero=True)
 _SPEED, _MFU = Scale(from_zero=True, format=".3~s"), Scale(from_zero=True, format=".3~p")
+_REWARDS = {
+    "Reward accuracy": ("reward_accuracy", Scale(format=".3~p")),
+    "Reward margin": ("reward_margin", Scale()),
+}
 
 
 def charts_of(runs: Sequence[RunRecord]) -> list[Chart]:
@@ -69,6 +73,7 @@ def _alone(pen: Pen) -> Iterator[Chart]:
         *pen.plain("val/loss", "val/loss", COLOURS[1], "points"),
     ]
     yield Chart("Loss", losses, scale_for(losses), marks, legend=True, wide=True)
+    yield from _preference_charts(pen, marks)
     yield Chart("Learning rate", pen.plain("optim/lr", "optim/lr"), _LEARNING_RATE, marks)
     norms = pen.noisy("optim/grad_norm", "norm") + pen.plain("optim/clip", "clip", COLOURS[4], "dashed")
     yield Chart("Gradient norm", norms, scale_for(norms), marks, legend=True)
@@ -82,12 +87,30 @@ def _alone(pen: Pen) -> Iterator[Chart]:
     yield Chart("Gradient norm by layer", norms, Scale(log=True), legend=len(layers) <= len(COLOURS))
 
 
+def _preference_charts(pen: Pen, marks: list[Marks]) -> Iterator[Chart]:
+    """The charts of a DPO run. Other runs have no curves for them."""
+    for title, (name, scale) in _REWARDS.items():
+        curves = pen.noisy(f"train/{name}", "training")
+        curves += pen.plain(f"val/{name}", "validation", COLOURS[1], "points")
+        yield Chart(title, curves, scale, marks, legend=True)
+    sides = {"chosen": COLOURS[2], "rejected": COLOURS[4]}
+    rewards = _each(
+        [pen.plain(f"val/reward_{side}", side, colour, "points") for side, colour in sides.items()]
+    )
+    yield Chart("Validation rewards", rewards, Scale(), marks, legend=True)
+    own_loss = pen.plain("val/chosen_nll", "val/chosen_nll", COLOURS[2], "points")
+    yield Chart("Validation loss of the chosen answers, per token", own_loss, Scale(), marks)
+
+
 def _overlaid(pens: Sequence[Pen]) -> Iterator[Chart]:
     marks = [marks for pen in pens for marks in pen.marks(f"{pen.run.name}, ")]
     held_out = _each([pen.plain("val/loss", style="points") for pen in pens])
     yield Chart("Validation loss", held_out, scale_for(held_out), marks, wide=True)
     seen = _each([pen.noisy("train/loss") for pen in pens])
     yield Chart("Training loss", seen, scale_for(seen), marks)
+    for title, (name, scale) in _REWARDS.items():
+        curves = _each([pen.plain(f"val/{name}", style="points") for pen in pens])
+        yield Chart(f"Validation {title.lower()}", curves, scale)
     bits = _each([pen.plain("val/bits_per_byte", style="points") for pen in pens])
     yield Chart("Bits per byte", bits, scale_for(bits))
     yield Chart("Learning rate", _each([pen.plain("optim/lr") for pen in pens]), _LEARNING_RATE)
@@ -123,6 +146,8 @@ _VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"
 
 @dataclass(frozen=True)
 class GalleryItem:
+    """One sample of a run, ready to embed in the page."""
+
     step: int
     name: str
     parts: dict[str, str]
@@ -131,12 +156,14 @@ class GalleryItem:
 
 @dataclass(frozen=True)
 class Gallery:
+    """The samples that a page shows, and how many more the run has."""
+
     samples: list[GalleryItem]
     left_out: int
 
 
 def gallery(run: RunRecord, runs: int = 1) -> Gallery:
-    """A run that shares the page with others shows only its last samples."""
+    """Choose the samples to show. A run that shares the page with others shows only its last ones."""
     folder = run.folder / SAMPLES
     files: dict[tuple[int, str], dict[str, int]] = defaultdict(dict)
     for file, size in folder.walk():
@@ -152,7 +179,7 @@ def gallery(run: RunRecord, runs: int = 1) -> Gallery:
 
 
 def _within(sizes: dict[tuple[int, str], int], most_steps: int, most_bytes: int) -> list[tuple[int, str]]:
-    """Fewer steps until they fit, and then fewer of the last step's samples, down to one."""
+    """Drop steps until the samples fit, and then drop the last step's samples, down to one."""
     steps = sorted({step for step, _ in sizes})
     for count in range(most_steps, 0, -1):
         shown = {steps[at] for at in spread(len(steps), count)}

@@ -12,14 +12,19 @@ from raytrainer.reporting.records import ACTIVITIES, LoggedEvent, RunRecord
 
 _MOST_EVENTS = 200
 _FREQUENT = ("skip", "panic", "overflow", "optimizer_reset")
+_BESIDE_BEST = {"val/bits_per_byte": "{:.3f} bits/byte", "val/reward_accuracy": "{:.1%} accuracy"}
 
 
 class Figure(NamedTuple):
+    """A headline number, with a note below it."""
+
     value: str
     note: str = ""
 
 
 class TimeShare(NamedTuple):
+    """The part of a run's time that one activity took."""
+
     activity: str
     label: str
     share: float
@@ -27,6 +32,8 @@ class TimeShare(NamedTuple):
 
 
 class EventRow(NamedTuple):
+    """An event, with its time as the page shows it."""
+
     time: str
     event: LoggedEvent
 
@@ -36,9 +43,12 @@ def figures(run: RunRecord) -> dict[str, Figure]:
     speeds, mfus = (metrics.series(key)[1] for key in ("speed/tokens_per_s", "speed/mfu"))
     best = nothing
     if run.best:
-        bits = metrics.by_step("val/bits_per_byte", np.array(run.best[:1]))[0]
-        in_bits = f", {bits:.3f} bits/byte" if np.isfinite(bits) else ""
-        best = Figure(f"{run.best[1]:.4f}", f"step {run.best[0]:,}{in_bits}")
+        notes = [
+            form.format(value)
+            for key, form in _BESIDE_BEST.items()
+            if (value := run.at_best(key)) is not None
+        ]
+        best = Figure(f"{run.best[1]:.4f}", ", ".join([f"step {run.best[0]:,}", *notes]))
     watts = f"estimated at {run.config.get('log.watts', 0):g} W" if status.kwh_estimated else "measured"
     return {
         "Best validation loss": best,
@@ -68,7 +78,7 @@ def description(run: RunRecord) -> list[str]:
 
 
 def event_rows(run: RunRecord) -> list[EventRow]:
-    """Of very many, the newest, though the routine acts of guards give way to all others."""
+    """List the newest events. Where there are too many, the routine acts of guards are dropped first."""
     events = run.events
     kept = sorted(range(len(events)), key=lambda at: (events[at].kind not in _FREQUENT, at))[-_MOST_EVENTS:]
     return [
@@ -92,7 +102,7 @@ def shared_keys(configs: Sequence[dict[str, Any]]) -> Iterator[tuple[str, str, b
 
 
 def written(value: Any) -> str:
-    """As a flag would take it."""
+    """Spell a config value as a flag would take it."""
     if isinstance(value, float):
         return f"{value:.10g}"
     return value if value and isinstance(value, str) else json.dumps(value, ensure_ascii=False)

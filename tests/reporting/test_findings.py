@@ -111,3 +111,22 @@ def test_losses_on_earlier_data_do_not_count(tmp_path):
     assert min(series(run, "val/loss")) < status.best_loss
     assert record(Path(run)).best == (status.best_step, status.best_loss)
     assert "Still improving." in [found.headline for found in findings.of_run(record(Path(run)))]
+
+
+@pytest.mark.parametrize(
+    ("rise", "warnings"), [(0.1, []), (0.9, ["The chosen answers have become much less likely."])]
+)
+def test_a_dpo_run_is_judged_by_its_rewards_and_not_by_the_swings_of_its_loss(rise, warnings, tmp_path):
+    lines = history(
+        {
+            "train/loss": lambda step: 0.9 if step == 613 else 0.1,
+            "val/loss": lambda step: 0.69 - step / 2000,
+            "val/reward_accuracy": lambda step: 0.5 + step * 0.0004,
+            "val/reward_margin": lambda step: step / 500,
+            "val/chosen_nll": lambda step: 1 + rise * step / 1000,
+            "val/chosen_nll_rise": lambda step: rise * step / 1000,
+        }
+    )
+    run = record(rewritten(tmp_path / "run", lines, config={"task": {"name": "dpo"}}))
+    headlines = [found.headline for found in findings.of_run(run)]
+    assert headlines == [*warnings, "Still improving.", "Reward accuracy is 90.0% at step 1,000."]
