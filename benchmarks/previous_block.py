@@ -20,7 +20,6 @@ from raytrainer.storage import Folder
 from raytrainer.training.messages import LocalChannel
 from raytrainer.training.planning import plan_new
 from raytrainer.training.trainer import Trainer
-from raytrainer.training.warm_start import start_weights
 
 TASKS = ("text", "wave")
 WARMING_STEPS, TRIAL_STEPS = 10, 100
@@ -54,7 +53,7 @@ def main() -> None:
 def new_run(values: dict[str, object], folder: Folder) -> Trainer:
     job = plan_new(raytrainer.load_config("wave-tiny", values), folder).spec()
     run = Trainer(job, World(torch.device("cpu")), LocalChannel())
-    start_weights(run.module)
+    run.module.initialize()
     return run
 
 

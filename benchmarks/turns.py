@@ -72,12 +72,11 @@ def start_run(preset: str | None, values: Mapping[str, Any], folder: Path) -> tu
     from raytrainer.training.messages import LocalChannel
     from raytrainer.training.planning import plan_new
     from raytrainer.training.trainer import Trainer
-    from raytrainer.training.warm_start import start_weights
 
     os.environ["RAYTRAINER_CACHE"] = str(folder / "cache")
     spec = plan_new(raytrainer.load_config(preset, values), Folder.at(folder / "run")).spec()
     trainer = Trainer(spec, World(torch.device("cpu")), LocalChannel())
-    start_weights(trainer.module)
+    trainer.module.initialize()
     return trainer, (
         trainer.train_step(trainer.batches.take(trainer.state)) for _ in range(spec.schedule.steps)
     )

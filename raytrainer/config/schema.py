@@ -17,7 +17,7 @@ from raytrainer.config import guards, outputs
 from raytrainer.config.data import SOURCE_KEYS, DataConfig
 from raytrainer.config.model import InitConfig, ModelConfig, sized_keys
 from raytrainer.config.tasks import FineConfig, MusicConfig, TaskConfig, WaveConfig
-from raytrainer.config.train import OptimConfig, RunConfig, ScheduleConfig, TrainConfig
+from raytrainer.config.train import LoraConfig, OptimConfig, RunConfig, ScheduleConfig, TrainConfig
 from raytrainer.config.tune import TuneConfig
 from raytrainer.config.values import convert, describe
 from raytrainer.errors import UserError, did_you_mean
@@ -35,6 +35,7 @@ class Config:
     wave: WaveConfig = field(default_factory=WaveConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     init: InitConfig = field(default_factory=InitConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
@@ -142,6 +143,12 @@ class Config:
             raise UserError("sample.top_k_start eases towards sample.top_k; set that too")
         if self.init.model is None and self.init != InitConfig():
             raise UserError("the init keys describe a warm start; set init.model too")
+        if self.lora.rank is None and self.lora != LoraConfig():
+            raise UserError("the lora keys describe an adapter; set lora.rank too")
+        if self.lora.targets == ():
+            raise UserError("lora.targets is empty, so nothing would train; name some, or set it to null")
+        if self.lora.rank and self.init.optimizer:
+            raise UserError("init.optimizer has no state for a new adapter; drop it, or lora.rank")
 
 
 @functools.cache

@@ -82,6 +82,27 @@ class TrainConfig:
 
 
 @dataclass(frozen=True)
+class LoraConfig:
+    """LoRA: freeze init.model, and train a small adapter on the linear layers of its blocks."""
+
+    rank: Annotated[int, Range(1, 4096)] | None = None
+    """The rank of each layer's update. Setting it turns LoRA on."""
+    alpha: Positive | None = None
+    """The update is scaled by alpha / rank. By default twice the rank."""
+    dropout: BelowOne = 0.0
+    """The share of an adapter's inputs dropped in training."""
+    targets: tuple[Literal["q", "k", "v", "o", "gate", "up", "down"], ...] | None = None
+    """The projections of attention and of the MLP that get an adapter. By default all."""
+    base_precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The type that frozen matrices are held in. auto is 16 bits on CUDA, and elsewhere float32."""
+
+    @property
+    def scale(self) -> float:
+        assert self.rank
+        return (self.alpha or 2 * self.rank) / self.rank
+
+
+@dataclass(frozen=True)
 class OptimConfig:
     """The optimizer."""
 

@@ -15,7 +15,7 @@ from raytrainer.storage import MANIFEST, Folder
 from raytrainer.storage.formats import HF_EXPORT
 from raytrainer.storage.hub import CARD, HubWriter
 
-_PRIVATE_SECTIONS = ("run", "init", "wandb", "hub")
+_PRIVATE_SECTIONS = ("run", "init", "lora", "wandb", "hub")
 
 
 ExportFormat = Literal["raytrainer", "hf"]

@@ -1,16 +1,21 @@
 """Loads what a MODEL argument names: a run, a checkpoint, an export, a Hugging Face model or a .pt file."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 from collections.abc import Iterator
 from pathlib import PurePath
 
+from torch import Tensor
+
 from raytrainer.config import Config
 from raytrainer.convert import hf
 from raytrainer.convert.nanogpt import read_nanogpt
 from raytrainer.errors import UserError, did_you_mean
-from raytrainer.model.io import StoredModel
+from raytrainer.model import lora
+from raytrainer.model.io import Base, StoredModel, digest
+from raytrainer.model.tensors import LazyTensors, with_rows
 from raytrainer.storage import MANIFEST, Damaged, Folder
 from raytrainer.storage.checkpoints import best_first, best_trial
 from raytrainer.storage.formats import MODEL, RUN, SWEEP
@@ -22,19 +27,56 @@ log = logging.getLogger(__name__)
 def read_model(
     location: str | os.PathLike[str], optimizer: bool = False, hint: Config | None = None, lazy: bool = False
 ) -> StoredModel:
-    """A run or sweep folder (its best checkpoint), a checkpoint, an export, a Hugging Face name or folder,
-    or a nanoGPT-style file.
+    """Read a whole model, with any adapter merged into its base.
 
+    `location` is a run or sweep folder (its best checkpoint), a checkpoint, an export, a Hugging Face name or
+    folder, or a nanoGPT-style file.
     `hint` supplies what a file does not say about its own shape and tokenizer.
     `lazy` is that of `StoredModel.read`.
     """
+    return with_base(_read_stored(location, optimizer, hint, lazy))
+
+
+def with_base(stored: StoredModel) -> StoredModel:
+    """Add the weights that a checkpoint leaves to its base, and merge its adapter into them."""
+    if stored.base is None:
+        return stored
+    base = read_base(stored.base, stored.config)
+    stored.base.verified({name: digest(weight) for name, weight in base.items()})
+    weights = lora.merge(stored.architecture, stored.config.lora, base, stored.weights)
+    return dataclasses.replace(stored, weights=weights, base=None, unmerged=stored)
+
+
+def read_base(base: Base, config: Config) -> LazyTensors:
+    """The weights that a run with `config` takes from `base`. The caller verifies their checksum."""
+    try:
+        source = LazyTensors.of(read_model(base.model, hint=config, lazy=True).weights)
+    except UserError as error:
+        raise UserError(
+            f"the checkpoint needs its base model; put it back at {base.model}, since {error}"
+        ) from None
+    if not base.shapes.keys() <= source.shapes.keys():
+        raise base.changed()
+
+    def fetch(name: str) -> Tensor:
+        if (weight := with_rows(source[name], base.shapes[name][0])).shape != base.shapes[name]:
+            raise base.changed()
+        return weight.float()
+
+    pieces = source.only(base.shapes.__contains__).pieces
+    return LazyTensors([{name: base.shapes[name] for name in piece} for piece in pieces], fetch)
+
+
+def _read_stored(
+    location: str | os.PathLike[str], optimizer: bool, hint: Config | None, lazy: bool
+) -> StoredModel:
     if repo := HubRepo.named_by(location):
         with _naming(repo):
             return _read_repo(repo, optimizer, lazy)
     if is_torch_file(location):
         with _naming(location):
             folder, name = Folder.locate(location)
-            return read_nanogpt(folder.local_copy(name), optimizer, hint or Config())
+            return _at(folder / name, read_nanogpt(folder.local_copy(name), optimizer, hint or Config()))
     folder = Folder.at(location)
     if SWEEP.is_in(folder):
         return _read_run(best_trial(folder), optimizer, lazy)
@@ -44,7 +86,7 @@ def read_model(
         return StoredModel.read(folder, optimizer, lazy)
     if folder.has(hf.CONFIG):
         with _naming(location):
-            return hf.read_hf(folder.parent.local_copy(folder.name))
+            return _at(folder, hf.read_hf(folder.parent.local_copy(folder.name)))
     if not folder.exists():
         remedy = did_you_mean(folder.name, folder.parent.names()) or "; a Hugging Face name is OWNER/NAME"
         raise UserError(f"{location} does not exist{remedy}")
@@ -73,8 +115,12 @@ def _read_repo(repo: HubRepo, optimizer: bool, lazy: bool) -> StoredModel:
     same_commit = HubRepo(repo.name, path.name)
     if MODEL.is_in(folder := Folder.at(path)):
         same_commit.fetch(list(MODEL.read_committed(folder)["files"]))
-        return StoredModel.read(folder, optimizer, lazy)
-    return hf.read_hf(path, same_commit.fetch)
+        return _at(f"hf://{same_commit}", StoredModel.read(folder, optimizer, lazy))
+    return _at(f"hf://{same_commit}", hf.read_hf(path, same_commit.fetch))
+
+
+def _at(location: Folder | str, stored: StoredModel) -> StoredModel:
+    return dataclasses.replace(stored, location=str(location))
 
 
 def _read_run(run: Folder, optimizer: bool, lazy: bool) -> StoredModel:

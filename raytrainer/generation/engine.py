@@ -31,7 +31,7 @@ class Engine:
     def __init__(self, model: Transformer, slots: int = SLOTS, context: int | None = None) -> None:
         """A `context` shorter than the model's saves memory."""
         self.model, self.context = model, context or model.arch.context
-        weight = next(model.parameters())
+        weight = next(model.norm.parameters())  # frozen matrices may be held in another type
         self.device = weight.device
         self.cache = KVCache(model.arch, slots, self.context, self.device, weight.dtype)
         self.piece_tokens = _PIECE_TOKENS[self.device.type]

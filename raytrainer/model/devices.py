@@ -66,6 +66,13 @@ def training_precision(config: Config, device: torch.device) -> torch.dtype:
     return pick_precision(train.precision, device)
 
 
+def base_precision(config: Config, device: torch.device) -> torch.dtype:
+    """The type of LoRA's frozen matrices: by default the one that validation rounds them to anyway."""
+    if config.lora.base_precision == "auto":
+        return pick_precision(config.train.precision, device)
+    return getattr(torch, config.lora.base_precision)
+
+
 @contextlib.contextmanager
 def using_threads(count: int | None) -> Iterator[None]:
     """For a run in the caller's own process, whose setting is put back."""

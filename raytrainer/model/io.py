@@ -1,13 +1,17 @@
 """A model in a folder: a checkpoint, or an export, which is a checkpoint less its training state."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from raytrainer.config import Config
+from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.tensors import LazyTensors, Shapes, split_into_pieces
 from raytrainer.storage import MANIFEST, Folder
@@ -26,14 +30,63 @@ class TensorFile(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Base:
+    """The model from which a checkpoint takes the weights that it does not hold itself."""
+
+    model: str
+    """Where it is: a checkpoint, an export, a file, or a Hugging Face name with its commit."""
+    shapes: Shapes
+    """The weights that are taken."""
+    checksum: str = ""
+    """Of their values, so it does not depend on how the base is stored. Empty until they have been read."""
+
+    @classmethod
+    def named_in(cls, manifest: Mapping[str, Any]) -> Self | None:
+        if (base := manifest.get("base")) is None:
+            return None
+        return cls(
+            base["model"], {name: tuple(shape) for name, shape in base["shapes"].items()}, base["checksum"]
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {"model": self.model, "checksum": self.checksum, "shapes": dict(self.shapes)}
+
+    def verified(self, digests: Mapping[str, str]) -> "Base":
+        """This base with its checksum, given the `digest` of each weight. A changed base is refused."""
+        found = checksum(json.dumps(digests, sort_keys=True).encode())
+        if self.checksum not in ("", found):
+            raise self.changed()
+        return Base(self.model, self.shapes, found)
+
+    def changed(self) -> UserError:
+        return UserError(
+            f"the base model {self.model} has changed since it was tuned, and the checkpoint fits only "
+            "the weights that it had; put those back, or train again"
+        )
+
+
+def digest(weight: Tensor) -> str:
+    """The checksum of a weight's values in float32."""
+    return hashlib.sha256(weight.to(torch.float32).contiguous().numpy().data).hexdigest()
+
+
+@dataclass(frozen=True)
 class StoredModel:
+    """A model's config, tokenizer and tensors, as they are read from any format and written to ours."""
+
     config: Config
-    """Settled. Its `model` and `task` keys give the shape."""
+    """With its defaults resolved. Its `model` and `task` keys give the shape."""
     tokenizer: Tokenizer
     weights: Mapping[str, Tensor]
     step: int = 0
     optimizer: Mapping[str, Tensor] = field(default_factory=dict)
     """The optimizer's and the guards' tensors, each named `PARAMETER/SLOT`."""
+    base: Base | None = None
+    """Where the other weights are, if `weights` are only some. `read_model` adds them."""
+    location: str = ""
+    """The exact checkpoint, folder, file or Hub commit that it was read from."""
+    unmerged: "StoredModel | None" = None
+    """The checkpoint as it is stored, if `read_model` made these weights from it and its base."""
 
     @property
     def architecture(self) -> Architecture:
@@ -52,6 +105,8 @@ class StoredModel:
         """Add the tokenizer and the manifest to files of tensors that are there already."""
         entry, files = registry.pack_tokenizer(self.tokenizer)
         about = {"step": self.step, "config": self.config.nested(), "tokenizer": entry, **fields}
+        if self.base:
+            about["base"] = self.base.to_json()
         about["tensors"] = {file: record.shapes for file, record in written.items()}
         MODEL.commit(folder, files, about, {file: record.checksum for file, record in written.items()})
 
@@ -73,6 +128,8 @@ class StoredModel:
             weights=tensors(WEIGHTS),
             step=manifest["step"],
             optimizer=tensors(OPTIMIZER) if optimizer else {},
+            base=Base.named_in(manifest),
+            location=str(folder),
         )
 
 

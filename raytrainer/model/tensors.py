@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 PIECE_VALUES = 2**24
@@ -31,6 +32,13 @@ def fill(parameter: Tensor, values: Tensor, first_row: int = 0) -> None:
         local(parameter)[start - held.start : stop - held.start] = values[
             start - first_row : stop - first_row
         ]
+
+
+def with_rows(table: Tensor, rows: int) -> Tensor:
+    """`table` cut or padded to `rows`. Padding is the mean row: zeros could outscore every token."""
+    if len(table) >= rows:
+        return table[:rows]
+    return torch.cat([table, table.mean(0).expand(rows - len(table), -1)])
 
 
 Shapes = Mapping[str, tuple[int, ...]]

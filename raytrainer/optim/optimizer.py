@@ -34,7 +34,7 @@ class Optimizer:
     ) -> None:
         """`config` has its defaults resolved."""
         self.config, self._matrices = config, matrices
-        self.parameters = dict(model.named_parameters())
+        self.parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.groups: dict[ParamGroup, list[str]] = {}
         self.state: dict[str, Tensor] = {}
         tables = {

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from raytrainer.convert.loading import read_model
+from raytrainer.convert.loading import read_model, with_base
 from raytrainer.errors import UserError
 from raytrainer.generation.engine import SLOTS, Engine
 from raytrainer.generation.kv_cache import KVCache
@@ -102,7 +102,7 @@ class Service:
         """Switch to the run's best checkpoint. One that cannot be read changes nothing."""
         try:
             if (best := self._best_checkpoint()) != self._checkpoint:
-                self._serve(StoredModel.read(best))
+                self._serve(with_base(StoredModel.read(best)))
                 self._checkpoint = best
         except Exception as error:  # the run may even prune a checkpoint while it is being read
             if str(error) != self._complaint:

@@ -70,7 +70,7 @@ class MicroBatches:
             rng = KeyedRNG(config.run.seed, number, self._places[at : at + size])
             some = {name: array[at : at + size] for name, array in examples.items()}
             batch = spec.task.batch(some, rng, spec.schedule.warmup_done(step))
-            if config.model.dropout:
+            if config.model.dropout or config.lora.dropout:
                 batch["noise"] = torch.from_numpy(rng.bits("dropout").astype(np.int32))
             micro_batches.append(to_device(batch, self._device))
         return micro_batches

@@ -65,7 +65,7 @@ class Checkpointer:
             return
         tensors = self._module.state_dict()
         snapshot = self._writer.snapshot(tensors[WEIGHTS], tensors[OPTIMIZER])
-        stored = StoredModel(self._spec.config, self._spec.task.tokenizer, {}, step)
+        stored = StoredModel(self._spec.config, self._spec.task.tokenizer, {}, step, base=self._module.base)
         self._writing = self._thread.submit(self._write, snapshot, stored, name, fields, milestone)
 
     def check(self) -> None:
@@ -87,6 +87,8 @@ class Checkpointer:
     def load(self, name: str) -> dict[str, Any]:
         """Load a checkpoint's tensors into the module, and return its manifest. A collective."""
         stored = StoredModel.read(self._folder / name, optimizer=True, lazy=True)
+        if stored.base:
+            self._module.load_base(stored.base)
         self._module.load_state_dict({WEIGHTS: stored.weights, OPTIMIZER: stored.optimizer})
         self._newest = name
         return MODEL.read_committed(self._folder / name)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from raytrainer.config import Config
 from raytrainer.config.defaults import micro_batch_size
@@ -38,13 +39,15 @@ class Placement:
 
 
 def estimate(config: Config, model: Transformer, placement: Placement) -> dict[str, int]:
-    """Bytes of the leader's device at its fullest, by what they hold. `model` may be empty."""
-    sizes = {name: weight.numel() for name, weight in model.named_parameters()}
-    matrices = sum(p.numel() for p in model.blocks.parameters() if p.ndim == 2)
+    """Bytes of rank 0's device at its fullest, by what they hold. `model` may be empty."""
+    sizes = {name: weight.numel() for name, weight in model.named_parameters() if weight.requires_grad}
+    matrices = sum(p.numel() for p in model.blocks.parameters() if p.ndim == 2 and p.requires_grad)
+    frozen = sum(p.numel() * p.itemsize for p in model.parameters() if not p.requires_grad)
     total, muon = sum(sizes.values()), matrices if config.optim.name == "muon" else 0
     slots = 2 * total - muon + (total if config.grokfast.enabled else 0)
     state = {"weights": total, "gradients": total, "optimizer": slots}
-    parts = {name: 4 * values // placement.shards for name, values in state.items()}
+    parts = {"frozen weights": frozen // placement.shards}
+    parts |= {name: 4 * values // placement.shards for name, values in state.items()}
 
     windows = micro_batch_size(config, placement.workers)
     tokens = windows * model.arch.context
@@ -82,10 +85,14 @@ def _activations(config: Config, arch: Architecture, placement: Placement) -> tu
 
 
 def _loss(model: Transformer, tokens: int, placement: Placement) -> int:
-    """One chunk of logits, their softmax, and the head's gradient."""
+    """One chunk of logits, their softmax, and the head's gradient or, if it is frozen, a cast of it."""
     head = sum(weight.numel() for weight in model.head.parameters())
     logits = min(tokens * head // model.arch.width, CHUNK_LOGITS[placement.device])
-    return logits * (8 + placement.dtype.itemsize) + 4 * head
+    beside = sum(
+        p.numel() * (4 if p.requires_grad else placement.dtype.itemsize * (p.dtype != placement.dtype))
+        for p in model.head.parameters()
+    )
+    return logits * (8 + placement.dtype.itemsize) + beside
 
 
 def _working_copies(config: Config, model: Transformer, placement: Placement) -> int:
@@ -94,9 +101,15 @@ def _working_copies(config: Config, model: Transformer, placement: Placement) ->
     blocks = [sum(weight.numel() for weight in block.parameters()) for block in model.blocks]
     ends = sum(weight.numel() for weight in model.parameters()) - sum(blocks)
     if placement.shards == 1:
-        return 0 if size == 4 else size * sum(blocks)
+        return 0 if size == 4 else size * _trained(model.blocks)
     whole = sum(blocks) if config.train.sharding == "gradients" else sum(sorted(blocks)[-2:])
-    return size * whole + 8 * ends + 12 * max(ends, *blocks)
+    trained_ends = _trained(model) - _trained(model.blocks)
+    unsent = max(trained_ends, *map(_trained, model.blocks))
+    return size * whole + 4 * (ends + trained_ends) + 4 * max(ends, *blocks) + 8 * unsent
+
+
+def _trained(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
 
 
 def require_room(config: Config, model: Transformer, placement: Placement, world: World) -> None:

@@ -1,19 +1,21 @@
 """The model and its optimizer on one worker, with their precision and parallelism."""
 
 import math
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from raytrainer.config.defaults import micro_batch_size
+from raytrainer.convert.loading import read_base
 from raytrainer.distributed.ddp import DDPStrategy, recompute_blocks
 from raytrainer.distributed.world import World
 from raytrainer.errors import UserError
-from raytrainer.model import devices
-from raytrainer.model.io import OPTIMIZER, WEIGHTS
+from raytrainer.model import devices, lora
+from raytrainer.model.io import OPTIMIZER, WEIGHTS, Base, digest
 from raytrainer.model.kernels import use_liger
-from raytrainer.model.tensors import local
+from raytrainer.model.tensors import LazyTensors, local
 from raytrainer.model.transformer import Batch
 from raytrainer.optim.muon import DistributedMuon
 from raytrainer.optim.optimizer import BUILT_IN, Optimizer
@@ -21,19 +23,20 @@ from raytrainer.optim.torch_optim import TorchOptimizer
 from raytrainer.training import memory
 from raytrainer.training.guards import StepDecision, apply_grokfast
 from raytrainer.training.spec import TrainSpec
+from raytrainer.training.warm_start import find_base, fitting_weights, read_source
 
 _FLOPS_THAT_REPAY_COMPILING = 1e16
 _GROKFAST = "/grokfast"
 
 StateDict = Mapping[str, Mapping[str, Tensor]]
-"""Under `weights` the parameters by name, and under `optimizer` their state as `PARAMETER/SLOT`."""
+"""Under `weights` the trained parameters by name, and under `optimizer` their state as `PARAMETER/SLOT`."""
 
 
 class TrainModule:
     """Owns the model, the optimizer, the precision and the parallelism, and computes the halves of a step.
 
     It knows nothing of steps, schedules or files. Creating one is a collective. Its weights are empty until
-    `model.initialize` or `load_state_dict` fills them.
+    `initialize`, or `load_base` and `load_state_dict`, fill them.
     """
 
     def __init__(self, spec: TrainSpec, world: World, heartbeat: Callable[[], None] = lambda: None) -> None:
@@ -45,6 +48,13 @@ class TrainModule:
             raise UserError("the workers' GPUs differ in precision; set train.precision or run.accelerator")
         self.liger = use_liger(config.train.liger, world.device)
         self.model = spec.task.build_model()
+        self.base: Base | None = None
+        """With LoRA, where the frozen weights come from."""
+        if config.lora.rank:
+            self.base = base = world.all_gather(find_base(config, spec.folder, self.model.weights()))[0]
+            frozen_dtype = devices.base_precision(config, world.device)
+            lora.apply_lora(self.model, config.lora, base.shapes, frozen_dtype)
+        self._has_base = False
         self.parallel = self._parallelize(spec.schedule.steps)
         self.optimizer = (
             Optimizer(self.model, config.optim, DistributedMuon(world, self.parallel.group))
@@ -52,6 +62,55 @@ class TrainModule:
             else TorchOptimizer(self.model, config.optim)
         )
         self._grokfast_averages: dict[str, Tensor] = {}
+
+    def initialize(self) -> tuple[int, list[str]]:
+        """Fill a new run's model, and return its first step and what a warm start left out. A collective."""
+        config, group, own = self.config, self.parallel.group, self.model.weights()
+        if config.init.model is None:
+            self.model.initialize(config.run.seed)
+            return 0, []
+        source = read_source(config)
+        plain = {name: weight for name, weight in own.items() if not lora.is_adapter(name)}
+        taken, left_out = fitting_weights(config.init, source.weights, plain)
+        if len(taken) < len(plain):
+            self.model.initialize(config.run.seed)
+        self.heartbeat()
+        if self.base:
+            lora.initialize_adapters(self.model, config.run.seed)
+            self.load_base(self.base)
+        else:
+            group.load(taken, {name: local(weight) for name, weight in own.items()}, self.heartbeat)
+        if config.init.optimizer:
+            whole = dict(taken.shapes.items() & LazyTensors.of(source.weights).shapes.items())
+            state = LazyTensors.of(source.optimizer).only(lambda key: key.split("/")[0] in whole)
+            self.optimizer.allocate(list(state))
+            if not self.optimizer.state:
+                left_out.append("the optimizer state")
+            group.load(state, self.optimizer.state, self.heartbeat)
+            absent = self.optimizer.state - state.keys()
+            left_out += sorted({f"the optimizer state of {key.split('/')[0]}" for key in absent})
+        return source.step if config.init.step else 0, left_out
+
+    def load_base(self, base: Base) -> Base:
+        """Fill the weights that `base` supplies, and return it with their checksum. A collective."""
+        if self._has_base and base == self.base:  # frozen, so they are still what was loaded
+            return base
+        source, digests = read_base(base, self.config), {}
+
+        def fetch(name: str) -> Tensor:
+            digests[name] = digest(weight := source[name])
+            return weight
+
+        own = {name: local(weight) for name, weight in self.model.weights().items()}
+        self.parallel.group.load(LazyTensors(source.pieces, fetch), own, self.heartbeat)
+        everyones = self.world.all_gather(digests)
+        digests = dict(ChainMap(*everyones))
+        if any(theirs.items() - digests.items() for theirs in everyones):
+            raise UserError(f"the workers' copies of {base.model} differ; copy it to each node again")
+        base = base.verified(digests)
+        if self.base:
+            self.base, self._has_base = base, True
+        return base
 
     def forward_backward(self, micro_batches: Sequence[Batch], loss_scale: float = 1.0) -> list[Tensor]:
         """Accumulate the gradient of the global batch. A collective, which never waits for the device.
@@ -106,7 +165,10 @@ class TrainModule:
     def state_dict(self) -> StateDict:
         """The live tensors, not copies. Under FSDP they are this worker's shards."""
         averages = {name + _GROKFAST: mean for name, mean in self._grokfast_averages.items()}
-        return {WEIGHTS: self.model.weights(), OPTIMIZER: self.optimizer.state | averages}
+        weights = {
+            name: weight.detach() for name, weight in self.model.named_parameters() if weight.requires_grad
+        }
+        return {WEIGHTS: weights, OPTIMIZER: self.optimizer.state | averages}
 
     def load_state_dict(self, state: StateDict) -> None:
         """Load whole tensors, which may be lazy. Optimizer state that is absent is zeroed. A collective."""
@@ -121,6 +183,7 @@ class TrainModule:
     def describe(self) -> str:
         """The workers, the precision, and the techniques in use."""
         techniques = {
+            f"LoRA of rank {self.config.lora.rank}": self.base,
             self.parallel.name: self.parallel.name,
             "activation checkpointing": self.config.train.activation_checkpointing,
             "compiled": self.parallel.compiled,

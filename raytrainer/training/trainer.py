@@ -31,7 +31,6 @@ from raytrainer.training.run_logger import RunLogger
 from raytrainer.training.spec import TrainSpec
 from raytrainer.training.state import TrainerState
 from raytrainer.training.train_module import TrainModule
-from raytrainer.training.warm_start import start_weights
 
 _OWN_METRICS = ("step", "train/loss", "val/loss", "data/tokens")  # what status and sweeps rely on
 
@@ -222,7 +221,7 @@ class Trainer:
         if newest := self.world.all_gather(found)[0]:
             self.load_state_dict(self.checkpointer.load(newest.name))
         else:
-            step, left_out = start_weights(self.module)
+            step, left_out = self.module.initialize()
             self.state.step = self.state.batch = step
             if left_out:
                 self.event("warm_start", f"not taken from init.model: {', '.join(left_out)}")
@@ -335,7 +334,7 @@ class Trainer:
             self.logger.cut_back(state.step)
 
     def _describe(self, resumed: bool) -> str:
-        parameters = sum(parameter.numel() for parameter in self.model.parameters())
+        parameters = sum(parameter.numel() for parameter in self.module.optimizer.parameters.values())
         size = (
             f"{'going on with' if resumed else 'training'} {parameters:,} parameters for "
             f"{self.spec.schedule.steps:,} steps of {self.spec.step_tokens:,} tokens "

@@ -1,8 +1,7 @@
-"""The weights that a run starts from: new ones, or another model's."""
+"""Which weights a run takes from `init.model`: to start from, or as the frozen base of an adapter."""
 
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
 from raytrainer.config import Config
@@ -10,44 +9,30 @@ from raytrainer.config.model import InitConfig
 from raytrainer.convert.loading import read_model
 from raytrainer.convert.weights import VOCABULARY_TABLES
 from raytrainer.errors import UserError
-from raytrainer.model.io import StoredModel
-from raytrainer.model.tensors import LazyTensors, Shapes, local
-from raytrainer.training.train_module import TrainModule
+from raytrainer.model.io import Base, StoredModel
+from raytrainer.model.tensors import LazyTensors, Shapes, with_rows
+from raytrainer.storage import Folder
+from raytrainer.storage.checkpoints import committed
 
 _POSITIONS = "positions.weight"
 
 
 def read_source(config: Config) -> StoredModel:
-    assert config.init.model
-    source = read_model(
-        config.init.model, config.init.optimizer, config, lazy=config.train.sharding != "none"
-    )
+    if not config.init.model:
+        raise UserError("lora.rank adapts a trained model; name one with init.model")
+    source = read_model(config.init.model, config.init.optimizer, config, config.train.sharding != "none")
     if config.init.optimizer and not source.optimizer:
         raise UserError(f"{config.init.model} holds no optimizer state; turn init.optimizer off")
     return source
 
 
-def start_weights(module: TrainModule) -> tuple[int, list[str]]:
-    """Fill a new run's model. Returns the step to start at, and what a warm start left out. A collective."""
-    config = module.config
-    module.model.initialize(config.run.seed)
-    module.heartbeat()
-    if config.init.model is None:
-        return 0, []
-    source, own = read_source(config), module.model.weights()
-    taken, left_out = fitting_weights(config.init, source.weights, own)
-    module.parallel.group.load(taken, {name: local(weight) for name, weight in own.items()}, module.heartbeat)
-    if config.init.optimizer:
-        whole = dict(taken.shapes.items() & LazyTensors.of(source.weights).shapes.items())
-        state = LazyTensors.of(source.optimizer).only(lambda key: key.split("/")[0] in whole)
-        module.optimizer.allocate(list(state))
-        if not module.optimizer.state:
-            left_out.append("the optimizer state")
-        module.parallel.group.load(state, module.optimizer.state, module.heartbeat)
-        left_out += sorted(
-            {f"the optimizer state of {key.split('/')[0]}" for key in module.optimizer.state - state.keys()}
-        )
-    return source.step if config.init.step else 0, left_out
+def find_base(config: Config, run: Folder, own: Mapping[str, Tensor]) -> Base:
+    """The base that the run's checkpoints name or, before it has any, what `init.model` has of `own`."""
+    for _, manifest in committed(run):
+        if base := Base.named_in(manifest):
+            return base
+    source = read_source(config)
+    return Base(source.location, fitting_weights(config.init, source.weights, own)[0].shapes)
 
 
 def fitting_weights(
@@ -56,7 +41,7 @@ def fitting_weights(
     """The source's weights that are wanted and fit, and the names of all others on either side."""
     stored, needed = LazyTensors.of(source), LazyTensors.of(own).shapes
     pieces = [{name: _adapted(name, piece[name], needed) for name in piece} for piece in stored.pieces]
-    adapted = LazyTensors(pieces, lambda name: _with_rows(source[name], needed[name][0]))
+    adapted = LazyTensors(pieces, lambda name: with_rows(source[name], needed[name][0]))
     offered = adapted.shapes
     names = sorted({*needed, *offered})
     wanted = [name for name in names if _is_wanted(config, name)]
@@ -81,13 +66,6 @@ def _adapted(name: str, shape: tuple[int, ...], needed: Shapes) -> tuple[int, ..
     shortened = name == _POSITIONS and rows < shape[0]
     repadded = name in VOCABULARY_TABLES and (shape[0] - 1) // 64 == (rows - 1) // 64
     return (rows, *shape[1:]) if shortened or repadded else shape
-
-
-def _with_rows(table: Tensor, rows: int) -> Tensor:
-    """Padding is the mean row: zeros could outscore every token."""
-    if len(table) >= rows:
-        return table[:rows]
-    return torch.cat([table, table.mean(0).expand(rows - len(table), -1)])
 
 
 def _is_wanted(config: InitConfig, name: str) -> bool:

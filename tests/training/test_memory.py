@@ -21,7 +21,6 @@ from raytrainer.training.checkpoint import Checkpointer
 from raytrainer.training.messages import LocalChannel
 from raytrainer.training.state import TrainerState
 from raytrainer.training.train_module import TrainModule
-from raytrainer.training.warm_start import start_weights
 from tests.cluster.support import config_file
 from tests.support import events, json_lines, last_weights
 from tests.training.support import on_gloo, spec_of, started
@@ -94,7 +93,7 @@ def _start_save_and_load(world, first, warm):
 
     def start(spec):
         run = TrainModule(spec, world)
-        start_weights(run)
+        run.initialize()
         return run
 
     def save():

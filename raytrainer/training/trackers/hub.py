@@ -8,6 +8,7 @@ from raytrainer.config import Config
 from raytrainer.config.outputs import HubConfig
 from raytrainer.convert.export import open_repository, push_export, write_export
 from raytrainer.convert.hf import require_text_task
+from raytrainer.convert.loading import with_base
 from raytrainer.errors import UserError
 from raytrainer.model.io import StoredModel
 from raytrainer.storage import Folder
@@ -67,7 +68,7 @@ class HubTracker(Tracker):
                 self._report_failure(checkpoint, str(error) if isinstance(error, UserError) else repr(error))
 
     def _push(self, checkpoint: Folder) -> None:
-        stored = StoredModel.read(checkpoint)
+        stored = with_base(StoredModel.read(checkpoint))
         with tempfile.TemporaryDirectory() as scratch:
             write_export(stored, Folder.at(scratch), self._config.format)
             name = push_export(stored, Folder.at(scratch), self._writer)
