@@ -1,5 +1,5 @@
 import pytest
-from tests.tokenizers.audio.test_snac import saved
+from tests.audio.test_snac import saved
 
 from raytrainer import main, prepare, round_trip
 from raytrainer.audio.io import read_audio

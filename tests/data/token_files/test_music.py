@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from tests.tokenizers.audio.test_snac import saved
+from tests.audio.test_snac import saved
 
 from raytrainer import UserError, load, load_config, prepare, train
 from raytrainer.config.data import DataConfig

@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from tests.convert.test_inert import Call
+from tests.storage.test_safe_pickle import Call
 
 from raytrainer import UserError, evaluate, load, prepare, resume, train
 from raytrainer.config.data import DataConfig
