@@ -15,20 +15,23 @@ FUNCTIONS = {
     "load_config": "source values",
     "prepare": "inputs out * tokenizer val_fraction vocab_size column encoding coarse fine frame_ratio"
     " workers",
-    "train": "config * fresh allow_change",
-    "resume": "run values * allow_change reset",
+    "train": "config * fresh allow_change callbacks trackers",
+    "resume": "run values * allow_change reset callbacks trackers",
     "status": "run",
     "tune": "config * fresh",
     "report": "runs * out",
     "evaluate": "model data * windows device precision",
     "load": "model device quantize context",
     "export": "model out format * push private values",
-    "serve": "model * ray_logs settings",
+    "serve": "model * ray_logs",
     "round_trip": "file codec device",
     "register_task": "name task",
-    "main": "argv",
+    "main": "argv * callbacks trackers",
 }
 CLASSES = {
+    "Callback": "on_start on_step on_eval on_log on_end state_dict load_state_dict",
+    "Tracker": "name start log_metrics log_sample log_event finish state_dict load_state_dict",
+    "Trainer": "step model is_main log event stop",
     "Config": "with_values flat nested to_yaml",
     "Model": "generate stream generate_many generate_sound",
     "RunStatus": "dir state reason step steps saved_step train_loss best_loss best_step tokens"

@@ -7,16 +7,14 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import argcomplete
 
 from raytrainer.cli.arguments import Parser
 from raytrainer.errors import RunFailed, UserError, did_you_mean
-
-if TYPE_CHECKING:
-    from raytrainer.training.callbacks.base import Callback
-    from raytrainer.training.trackers.base import Tracker
+from raytrainer.training.callbacks.base import Callback
+from raytrainer.training.trackers.base import Tracker
 
 
 class Command(NamedTuple):
@@ -50,8 +48,8 @@ COMMANDS = {
 def main(
     argv: Sequence[str] | None = None,
     *,
-    callbacks: "Sequence[Callback]" = (),
-    trackers: "Sequence[Tracker]" = (),
+    callbacks: Sequence[Callback] = (),
+    trackers: Sequence[Tracker] = (),
 ) -> int:
     """Run a command line, by default that of this process, and return its exit status.
 
@@ -86,7 +84,7 @@ class _LogFormatter(logging.Formatter):
         return ("warning: " if record.levelno >= logging.WARNING else "") + super().format(record)
 
 
-def _dispatch(words: list[str], callbacks: "Sequence[Callback]", trackers: "Sequence[Tracker]") -> int:
+def _dispatch(words: list[str], callbacks: Sequence[Callback], trackers: Sequence[Tracker]) -> int:
     if not words or words[0].startswith("-"):
         _overview().parse_args(words or ["--help"])
     name = words[0]

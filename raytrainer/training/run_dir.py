@@ -157,8 +157,11 @@ def status(run: str | os.PathLike[str]) -> RunStatus:
 
 def read_status(folder: Folder, running: bool) -> RunStatus:
     state = RunState.read(folder)
-    # Lines that hold only a callback's metrics are passed over.
-    line = next((line for _, line in lines_backwards(folder, METRICS) if "data/tokens" in line), {})
+    line: dict[str, Any] = {}
+    for _, earlier in lines_backwards(folder, METRICS):
+        line = earlier | line
+        if "data/tokens" in line:  # the lines after it hold only a callback's metrics
+            break
     manifest = next((manifest for _, manifest in committed(folder)), None)
     saved = manifest["progress"] if manifest else {}
     best = saved.get("best") or {}

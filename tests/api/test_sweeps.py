@@ -261,7 +261,7 @@ def test_a_folder_keeps_to_one_sweep(sweep, tiny, tmp_path):
         raytrainer.resume(tmp_path / "sweep")
 
     sweep_state = tmp_path / "sweep" / "sweep.json"
-    sweep_state.write_text(json.dumps(json.loads(sweep_state.read_text()) | {"version": 2}))
+    sweep_state.write_text(json.dumps(json.loads(sweep_state.read_text()) | {"version": 99}))
     for use in (sweep, lambda: raytrainer.load(sweep_state.parent)):
         with pytest.raises(UserError, match="upgrade raytrainer"):
             use()

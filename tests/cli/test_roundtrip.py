@@ -1,8 +1,8 @@
 import pytest
-from tests.audio.test_snac import saved
 
 from raytrainer import main, prepare, round_trip
 from raytrainer.audio.io import read_audio
+from tests.audio.test_snac import saved
 from tests.generation.models import write_tiny
 from tests.music import music_run, prepared_songs, songs, write_song
 

@@ -87,11 +87,11 @@ def test_a_worker_reserves_only_the_cpus_that_are_free_and_keeps_its_threads():
 
 
 @pytest.mark.parametrize(
-    ("beats", "ages", "culprit"), [((8, 7, 8), (0, 0, 0), 1), ((8, 7, 8), (0, 0, 60), 2)]
+    ("counts", "ages", "culprit"), [((8, 7, 8), (0, 0, 0), 1), ((8, 7, 8), (0, 0, 60), 2)]
 )
-def test_the_watchdog_names_the_silent_worker_or_else_the_one_behind_and_only_once(count, ages, culprit):
+def test_the_watchdog_names_the_silent_worker_or_else_the_one_behind_and_only_once(counts, ages, culprit):
     heartbeats = {
-        rank: (Heartbeat(rank, "node", "host", 100 + rank, count[rank]), ages[rank]) for rank in range(3)
+        rank: (Heartbeat(rank, "node", "host", 100 + rank, counts[rank]), ages[rank]) for rank in range(3)
     }
     watchdog = Watchdog(patience_s=60)
     assert [watchdog.hung(heartbeats, now) for now in (0, 59, 60, 500)] == [

@@ -1,163 +1,126 @@
-"""Every key changes something. A new one fails here until it has a case.
+"""Every key has the effect that it promises. A new key fails here until it has a case.
 
-A case says how to watch the product, from which values to start, and a value for the key that must change
-what is seen. What is seen never includes the config itself, or a clock.
+A case gives a value for the key, a way to watch the product (from watches.py), and what must follow: a
+quantity that rises, falls, or becomes a stated value. So a key that is ignored, or wired backwards, fails.
 """
 
-import contextlib
+import ast
 import functools
-import io
 import json
 import math
-import random
-import re
-import tempfile
-from pathlib import Path
-from unittest import mock
+import operator
+from typing import Any, NamedTuple
 
 import pytest
+import torch
 
-import raytrainer
-from raytrainer.cluster.resources import size_request
 from raytrainer.config.schema import flatten, key_types
-from raytrainer.model.transformer import Transformer
-from raytrainer.optim.schedule import Schedule
-from raytrainer.training.guards import Guards
-from tests.conftest import ROOT
-from tests.music import tiny_music
-from tests.pairs import made_up_tracks, tiny_fine, write_folders
-from tests.support import TINY, json_lines, made_up_text
-
-_HOME = tempfile.TemporaryDirectory(prefix="raytrainer-keys-")
-HOME = Path(_HOME.name)
-STORY, OTHER, LINES, RECORDS, PAIRS, EARLIER = (
-    str(HOME / name)
-    for name in ("story.txt", "other.txt", "lines.jsonl", "records.jsonl", "pairs", "earlier")
+from raytrainer.model.io import StoredModel
+from raytrainer.model.loss import IGNORE
+from raytrainer.storage import Folder
+from tests.config.watches import (
+    EARLIER,
+    HOME,
+    LINES,
+    OTHER,
+    RATES,
+    RECORDS,
+    STORY,
+    called,
+    energy,
+    fails,
+    fine,
+    grokfast,
+    guarded,
+    inputs,
+    music,
+    music_run,
+    planned,
+    refused_by,
+    requested,
+    run,
+    sampled,
+    scheduled,
+    shards,
+    stepped,
+    swept,
+    told_to_ray,
+    trials_at_once,
+    written_to,
 )
-SMALL = {"train.steps": 3, "train.batch_size": 2, "eval.windows": 2, "sample.max_tokens": 6}
+from tests.conftest import ROOT
 
 
-@pytest.fixture(scope="module", autouse=True)
-def inputs():
-    text = made_up_text(4000)
-    Path(STORY).write_text(text)
-    Path(OTHER).write_bytes(text.encode("cp1252"))
-    Path(LINES).write_text("".join(json.dumps({"text": line}) + "\n" for line in text.splitlines()))
-    records = ({"text": line, "loud": line.upper()} for line in text.splitlines())
-    Path(RECORDS).write_text("".join(json.dumps(record) + "\n" for record in records))
-    write_folders(Path(PAIRS))
-    write_folders(HOME / "short", made_up_tracks([2, 2, 2]))  # so short that two ratios fit
-    with (
-        mock.patch("raytrainer.training.callbacks.monitors.peak_flops", return_value=1e9),
-        mock.patch("os.fsync"),
-    ):
-        raytrainer.train(text_config(EARLIER, CLASSIC))
-        yield
+class Case(NamedTuple):
+    value: Any
+    watch: Any
+    quantity: Any
+    holds: Any
+    """Of the quantity without the value and with it."""
+    start: dict
 
 
-def text_config(run, values):
-    return raytrainer.load_config(None, TINY | SMALL | {"data.path": STORY, "run.dir": run}).with_values(
-        values
-    )
+def rises(value, watch, quantity=lambda seen: seen, start=None):
+    return Case(value, watch, quantity, operator.lt, start or {})
 
 
-def left_by(make_config, values):
-    """What a run leaves in its folder."""
-    run = Path(tempfile.mkdtemp(dir=HOME))
-    state = raytrainer.train(make_config(run, values)).state
-    timed = ("speed/", "time/", "energy/")
-    lines = [{key: line[key] for key in line if not key.startswith(timed)} for line in json_lines(run)]
-    samples = {file.name: file.read_bytes() for file in run.glob("samples/*")}
-    return state, lines, samples, sorted(folder.name for folder in run.glob("checkpoints/*"))
+def falls(value, watch, quantity=lambda seen: seen, start=None):
+    return Case(value, watch, quantity, operator.gt, start or {})
 
 
-def text(values):
-    return left_by(text_config, values)
+def becomes(value, watch, quantity, expected, start=None):
+    return Case(value, watch, quantity, lambda before, after: before != expected == after, start or {})
 
 
-def fails(values):
-    try:
-        return not text(values)
-    except (raytrainer.UserError, raytrainer.RunFailed):
-        return True
+def makes_true(value, watch, quantity=lambda seen: seen, start=None):
+    return becomes(value, watch, lambda seen: bool(quantity(seen)), True, start)
 
 
-def music(values):
-    return left_by(lambda run, values: tiny_music(run, SMALL).with_values(values), values)
+def text_of(seen):
+    return seen.tokenizer.decode(seen.examples["tokens"].ravel().tolist())
 
 
-def fine(values):
-    return left_by(lambda run, values: tiny_fine(PAIRS, run, SMALL).with_values(values), values)
+def is_inherited(name):
+    def quantity(seen):
+        source = StoredModel.read(Folder.at(EARLIER) / "checkpoints" / "step-00000003")
+        return name in seen.model.weights() and seen.model.weights()[name].equal(source.weights[name])
+
+    return quantity
 
 
-def swept(values):
-    keys = {"tune": {"trials": 2, "checks": 1, "search": "random", "space": {"optim.lr": RATES}}}
-    result = raytrainer.tune(text_config(tempfile.mkdtemp(dir=HOME), keys).with_values(values))
-    return [(trial.values, trial.state, trial.losses) for trial in result.trials]
+def starts_from_seed_1(seen):
+    (model := seen.task.build_model()).initialize(1)
+    return model.embed.tokens.weight.equal(seen.model.embed.tokens.weight)
 
 
-def judged(values):
-    """The guards' verdicts on losses and norms that are noisy, then spike, then climb."""
-    guards, draw, seen = Guards(text_config(None, values), warmup=20, uniform_loss=9), random.Random(0), []
-    for step in range(120):
-        rise = 3 if step == 50 else math.exp(max(0, step - 70) / 40)
-        loss, norm = 2 * rise * draw.gauss(1, 0.01), 0.3 * rise**2 * draw.gauss(1, 0.05)
-        seen.append((guards.check(step, loss, norm, amplify=lambda ramp: ramp), guards.state.lr_scale))
-        seen.append(step % 10 == 0 and guards.starts_grokfast(step, 1.1 * loss))
-    return seen
+def scored(seen):
+    return (seen.batch["targets"] != IGNORE).sum().item()
 
 
-def scheduled(values):
-    return list(
-        map(Schedule.of(text_config(None, {"train.steps": 100} | values).schedule, steps=100), range(100))
-    )
+def blanked(seen):
+    """The coarse codes that the model is not shown."""
+    layout = seen.task.layout
+    return (layout.coarse.codes(seen.batch["inputs"][:, : layout.keys.frames].numpy()) < 0).sum()
 
 
-def requested(values):
-    nodes = [{"CPU": 8, "GPU": 2, "accelerator_type:H100": 1}]
-    return size_request(
-        text_config(None, {"run.workers": 1, "run.threads": None} | values).run, nodes, fixed=True
-    )
+def corrupted(seen):
+    layout = seen.task.layout
+    return (layout.coarse.codes(seen.batch["inputs"][:, :4].numpy()) != seen.examples["coarse"]).sum()
 
 
-def energy(values):
-    with mock.patch("raytrainer.training.callbacks.monitors.time") as clock:
-        clock.monotonic.side_effect = range(1000)
-        return raytrainer.train(text_config(tempfile.mkdtemp(dir=HOME), values)).kwh
+def variety(text):
+    return len(set(text))
 
 
-def passes(values):
-    with mock.patch.object(Transformer, "forward", autospec=True, side_effect=Transformer.forward) as forward:
-        text(values)
-    return forward.call_count
+def argument(name):
+    return lambda call: call and call.kwargs[name]
 
 
-def told_to_ray(values):
-    with mock.patch("ray.init", side_effect=InterruptedError) as init, pytest.raises(InterruptedError):
-        text(values | {"run.workers": 1})
-    return init.call_args.kwargs["log_to_driver"]
+def pruned(trials):
+    return sum(trial.state == "pruned" for trial in trials)
 
 
-def trials_at_once(values):
-    """What a sweep on eight cores announces before it asks anything of Ray."""
-    with (
-        mock.patch("raytrainer.cluster.tune.tuner.RayTuner._start"),
-        mock.patch("raytrainer.cluster.tune.tuner.nodes", **{"all_resources.return_value": [{"CPU": 8}]}),
-        mock.patch("ray.init", side_effect=InterruptedError),
-        mock.patch("raytrainer.cluster.tune.tuner._this_node", side_effect=InterruptedError),
-        contextlib.redirect_stderr(io.StringIO()) as said,
-        pytest.raises(InterruptedError),
-    ):
-        swept(values | {"run.workers": 1})
-    return re.search(r"training (\d+) at a time", said.getvalue())[1]
-
-
-def written_to(values):
-    with contextlib.chdir(HOME):
-        return raytrainer.train(text_config(None, values)).dir
-
-
-RATES = {"log_uniform": [1e-3, 0.1]}
+QKV, EMBEDDING, HEAD = "blocks.0.attention.qkv.weight", "embed.tokens.weight", "head.out.weight"
 LAST_IS_SECOND = {
     "tune": {
         "space": {"optim.lr": {"grid": [0.005, 0.08, 0.058]}},
@@ -169,168 +132,309 @@ LAST_IS_SECOND = {
 CLASSIC = {"model.style": "classic"}
 WARM = {"init.model": EARLIER, "train.steps": 5}
 MIXED = {"data.path": None, "data.mix": {STORY: 1, LINES: 9}}
-SAMPLING = {"sample.count": 1, "sample.temperature": 1}
+NARROW = {"sample.top_k": 1, "sample.temperature": 9}
+HOT = {"sample.temperature": 9}
+WANDB, wandb_init = {"wandb.enabled": True}, called("wandb.init")
+open_repository = refused_by("raytrainer.training.trackers.hub.open_repository")
 ADAPTIVE = {"clip": {"mode": "adaptive", "window": 9}}
 PANIC = ADAPTIVE | {"panic.enabled": True}
-GROKFAST = {"grokfast": {"enabled": True, "ratio": 0.1, "validations": 1, "ramp_steps": 1}, "eval.every": 1}
+GROKFAST = {"grokfast": {"enabled": True, "ramp_steps": 1}}
 RUINED = {"optim.lr": 30, "train.steps": 4, "rollback": {"patience": 1, "lr_factor": 1e-4, "limit": 1}}
 KEEPING = {"checkpoint": {"every": 1, "keep": 1}, "rollback.patience": 1, "train.steps": 6}
 
-CASES = [
-    (written_to, {}, {"run.dir": str(HOME / "named")}),
-    (
-        requested,
-        {},
-        {"run": {"workers": 2, "device": "cpu", "gpus_per_worker": 0.5, "accelerator": "H100", "threads": 2}},
+CASES = {
+    "run.dir": becomes(str(HOME / "named"), written_to, str, str(HOME / "named")),
+    "run.seed": makes_true(1, planned, starts_from_seed_1),
+    "run.workers": becomes(2, requested, lambda it: it.workers, 2),
+    "run.device": becomes("cpu", requested, lambda it: it.gpus, 0),
+    "run.gpus_per_worker": becomes(0.5, requested, lambda it: it.gpus, 0.5),
+    "run.accelerator": becomes("H100", requested, lambda it: it.accelerator, "H100"),
+    "run.threads": becomes(2, requested, lambda it: it.threads, 2),
+    "run.ray_logs": makes_true(True, told_to_ray),
+    "data.path": makes_true(LINES, planned, lambda it: it.tokenizer.end_of_text in it.examples["tokens"][:4]),
+    "data.mix": rises(
+        {STORY: 3, LINES: 1}, planned, lambda it: it.spec.corpus.sources["story"].weight, MIXED
     ),
-    (
-        text,
-        {},
-        {
-            "run": {"seed": 1},
-            "data": {"path": LINES, "tokenizer": "char", "val_fraction": 0.2},
-            "task": {"name": "wave"},
-            "model": {"style": "classic", "layers": 2, "width": 16, "heads": 1, "context": 8, "dropout": 0.5},
-            "train": {"steps": 4, "tokens": 64, "epochs": 0.05, "batch_size": 3, "precision": "bfloat16"},
-            "optim": {"name": "adamw", "lr": 0.01, "weight_decay": 0.5, "betas": [0.1, 0.5], "momentum": 0.1},
-            "eval": {"every": 1, "tiers": [[9, 1]], "windows": 3, "train_windows": 2},
-            "checkpoint": {"every": 1, "minutes": 1e-9, "milestone": 1},
-            "log": {"every": 2, "layer_norms": True},
-            "init": {"model": EARLIER},
-            "sample": {"count": 1},
-        },
+    "data.random": becomes(9000, planned, lambda it: it.tokens["train"], 9000, {"data.random": 5000}),
+    "data.tokenizer": becomes("char", planned, lambda it: it.tokenizer.kind, "char"),
+    "data.vocab_size": rises(
+        280, planned, lambda it: it.tokenizer.vocab_size, {"data": {"tokenizer": "bpe", "vocab_size": 260}}
     ),
-    (
-        text,
-        {},
-        {
-            "model": {"kv_heads": 1, "head_size": 8, "positions": "learned", "rope_base": 2, "norm": "layer"},
-            "optim": {"embedding_lr_scale": 1, "other_lr_scale": 0.5},
-            "train": {"max_minutes": 1e-9},
-        },
+    "data.val_fraction": rises(0.2, planned, lambda it: it.tokens["val"]),
+    "data.column": makes_true("loud", planned, lambda it: "THE" in text_of(it), {"data.path": RECORDS}),
+    "data.encoding": makes_true(
+        "cp437", planned, lambda it: "cafΘ" in text_of(it), {"data": {"path": OTHER, "encoding": "cp1252"}}
     ),
-    (text, {}, {"model": {"norm_eps": 1, "qk_norm": False, "bias": True, "mlp": "gelu", "mlp_ratio": 2}}),
-    (text, {}, {"model": {"tied": True, "start": "gpt2", "token_shift": False, "ngram_rows": 64}}),
-    (text, CLASSIC, {"model.pad_vocab": True}),
-    (text, {"model.ngram_rows": 64}, {"model.ngram_length": 2}),
-    (text, {"model": {"layers": None, "width": None, "heads": None}}, {"model.size": 1}),
-    (text, {"optim.weight_decay": 0.5}, {"optim.decay_on": "everything"}),
-    (text, MIXED, {"data.mix": {STORY: 3, LINES: 1}, "eval.weighted": False}),
-    (text, {"data.path": None, "data.random": 5000}, {"data.random": 9000}),
-    (text, {"data.tokenizer": "bpe", "data.vocab_size": 260}, {"data.vocab_size": 280}),
-    (text, {"data.path": RECORDS}, {"data.column": "loud"}),
-    (text, {"data.path": OTHER, "data.encoding": "cp1252"}, {"data.encoding": "cp437"}),
-    (text, {"data.path": LINES, "model.context": 64}, {"data.within_documents": True}),
-    (text, {"task.name": "wave"}, {"wave": {"fan_in": 2, "drop": 0.9}}),
-    (text, WARM, {"init": {"embeddings": False, "positions": False, "optimizer": True, "step": True}}),
-    (fails, WARM | {"model.layers": 2}, {"init.strict": False}),
-    (text, {"schedule.warmup_steps": 2}, {"eval.every_in_warmup": 1}),
-    (text, KEEPING, {"checkpoint.keep": 5}),
-    (text, KEEPING | {"eval.every": 2}, {"checkpoint.every_eval": True}),
-    (text, KEEPING | {"train.batch_size": 100}, {"checkpoint.every_epoch": True}),
-    (
-        text,
+    "data.within_documents": makes_true(
+        True, planned, lambda it: "documents" in it.batch, {"data.path": LINES}
+    ),
+    "data.coarse": becomes("2x9", fine, lambda it: it.tokenizer.coarse.size, 9),
+    "data.fine": becomes("3x11", fine, lambda it: it.tokenizer.fine.size, 11),
+    "data.frame_ratio": becomes(
+        3, fine, lambda it: it.tokenizer.ratio, 3, {"data.path": str(HOME / "short")}
+    ),
+    "task.name": makes_true("wave", planned, lambda it: "previous" in it.batch),
+    "music.softmax": becomes("full", music, lambda it: it.model.head.restricted, False),
+    "music.codebook_start": falls(False, music, lambda it: it.model.embed.tokens.weight.norm()),
+    "music.curriculum": falls(True, music, scored),
+    "music.last_chunk_share": rises(0, music, scored, {"music.curriculum": True}),
+    "fine.frames": becomes(3, fine, lambda it: it.examples["coarse"].shape[1], 3),
+    "fine.delay": becomes(1, fine, lambda it: it.batch["targets"].shape[1], 8 + 2),
+    "fine.last_weight": rises(1, fine, lambda it: it.model.head.loss_weights[-1]),
+    "fine.keep_every": rises(2, fine, blanked),
+    "fine.blank_last": rises(1, fine, blanked),
+    "fine.drop_codebooks": rises(1, fine, blanked),
+    "fine.corrupt": rises(0.5, fine, corrupted),
+    "fine.coarse_as_fine": becomes(True, fine, lambda it: it.batch["targets"].shape[2], 2),
+    "fine.hop": falls(4, fine, lambda it: it.task.prompt(it.examples["coarse"].reshape(-1, 2)).walk.windows),
+    "wave.fan_in": rises(2, planned, lambda it: len(it.model.tree), {"task.name": "wave"}),
+    "wave.drop": rises(0.9, planned, lambda it: (it.batch["previous"] < 0).sum(), {"task.name": "wave"}),
+    "model.style": makes_true("classic", planned, lambda it: "positions.weight" in it.model.weights()),
+    "model.size": becomes(2, planned, lambda it: len(it.model.norm.weight), 64),
+    "model.layers": becomes(2, planned, lambda it: len(it.model.blocks), 2),
+    "model.width": becomes(16, planned, lambda it: len(it.model.norm.weight), 16),
+    "model.heads": becomes(1, planned, lambda it: len(it.block.attention.q_norm.weight), 32),
+    "model.context": becomes(8, planned, lambda it: it.batch["inputs"].shape[1], 8),
+    "model.dropout": makes_true(
+        0.5,
+        stepped,
+        lambda it: (
+            not it.module.model.hidden(it.batches[0]).equal(
+                it.module.model.hidden({"inputs": it.batches[0]["inputs"]})
+            )
+        ),
+    ),
+    "model.kv_heads": becomes(1, planned, lambda it: len(it.model.weights()[QKV]), 32 + 16 + 16),
+    "model.head_size": becomes(8, planned, lambda it: len(it.model.weights()[QKV]), 3 * 16),
+    "model.positions": makes_true("learned", planned, lambda it: "positions.weight" in it.model.weights()),
+    "model.rope_base": rises(
+        2,
+        planned,
+        lambda it: sum(buffer[1].abs().sum() for name, buffer in it.model.named_buffers() if "sin" in name),
+    ),
+    "model.norm": makes_true("layer", planned, lambda it: it.model.norm(torch.rand(32)).mean().abs() < 1e-4),
+    "model.norm_eps": falls(1, planned, lambda it: it.model.norm(torch.ones(32)).sum()),
+    "model.qk_norm": makes_true(
+        False, planned, lambda it: not any("q_norm" in name for name in it.model.weights())
+    ),
+    "model.bias": makes_true(True, planned, lambda it: "blocks.0.attention.qkv.bias" in it.model.weights()),
+    "model.mlp": becomes("swiglu", planned, lambda it: len(it.block.mlp.up.weight), 2 * 4 * 32),
+    "model.mlp_ratio": becomes(2, planned, lambda it: len(it.block.mlp.up.weight), 2 * 32),
+    "model.tied": makes_true(
+        True, planned, lambda it: it.model.head.out.weight is it.model.embed.tokens.weight
+    ),
+    "model.start": rises("gpt2", planned, lambda it: it.model.weights()[HEAD].norm()),
+    "model.token_shift": makes_true(
+        False, planned, lambda it: not any("shift" in name for name in it.model.weights())
+    ),
+    "model.ngram_rows": becomes(
+        64, planned, lambda it: len(it.model.weights().get("embed.ngrams.weight", ())), 64
+    ),
+    "model.ngram_length": falls(
+        2, stepped, lambda it: it.module.model.embed.ngrams.weight.any(1).sum(), {"model.ngram_rows": 4096}
+    ),
+    "model.pad_vocab": becomes(True, planned, lambda it: len(it.model.weights()[HEAD]), 320),
+    "init.model": makes_true(EARLIER, planned, is_inherited(QKV)),
+    "init.strict": falls(False, fails, start=WARM | {"model.layers": 2}),
+    "init.embeddings": falls(False, planned, is_inherited(EMBEDDING), WARM),
+    "init.positions": falls(False, planned, is_inherited("positions.weight"), WARM),
+    "init.optimizer": becomes(True, planned, lambda it: it.optimizer.state[f"{QKV}/step"].item(), 3, WARM),
+    "init.step": becomes(True, planned, lambda it: it.step, 3, WARM),
+    "train.steps": becomes(4, run, lambda it: it.last["step"], 4),
+    "train.tokens": becomes(64, run, lambda it: it.last["data/tokens"], 64),
+    "train.epochs": makes_true(0.05, run, lambda it: 0.05 <= it.last["data/epoch"] < 0.06),
+    "train.batch_size": becomes(3, stepped, lambda it: len(it.batches[0]["inputs"]), 3),
+    "train.micro_batch_size": becomes(1, stepped, lambda it: len(it.batches), 2),
+    "train.sharding": becomes("full", shards, int, 4),
+    "train.shard_group": becomes(2, shards, int, 2, {"train.sharding": "hybrid"}),
+    "train.activation_checkpointing": becomes(True, stepped, lambda it: it.block_calls, 4),
+    "train.precision": becomes("bfloat16", stepped, lambda it: it.module.dtype, torch.bfloat16),
+    "train.compile": makes_true(True, refused_by("torch.compile")),
+    "train.liger": becomes(
+        False, refused_by("raytrainer.training.train_module.use_liger"), lambda call: call.args[0], False
+    ),
+    "train.max_minutes": becomes(1e-9, run, lambda it: it.status.state, "stopped"),
+    "train.profile": makes_true(True, run, lambda it: "profiles" in it.names),
+    "optim.name": makes_true(
+        "adamw", stepped, lambda it: f"{QKV}/exp_avg" in it.state, {"optim.name": "muon"}
+    ),
+    "optim.options": falls({"eps": 1}, stepped, lambda it: it.moved[QKV], {"optim.name": "Adam"}),
+    "optim.lr": rises(0.01, stepped, lambda it: it.moved[QKV]),
+    "optim.embedding_lr_scale": becomes(0, stepped, lambda it: it.moved[EMBEDDING], 0),
+    "optim.other_lr_scale": becomes(0, stepped, lambda it: it.moved[HEAD], 0),
+    "optim.weight_decay": falls(50, stepped, lambda it: it.size[QKV]),
+    "optim.decay_on": falls(
+        "everything", stepped, lambda it: it.size["norm.weight"], {"optim.weight_decay": 50}
+    ),
+    "optim.betas": rises([0.1, 0.5], stepped, lambda it: it.state[f"{QKV}/exp_avg_sq"]),
+    "optim.momentum": rises(0.1, stepped, lambda it: it.state[f"{QKV}/momentum"], {"optim.name": "muon"}),
+    "schedule.kind": falls("cosine", scheduled, lambda rates: rates[30]),
+    "schedule.warmup_steps": becomes(9, scheduled, lambda rates: rates.index(1), 9),
+    "schedule.warmup_share": becomes(0.3, scheduled, lambda rates: rates.index(1), 30),
+    "schedule.start": becomes(0.5, scheduled, lambda rates: rates[0], 0.5),
+    "schedule.end": makes_true(0.5, scheduled, lambda rates: 0.5 < rates[-1] < 0.51),
+    "schedule.decay_share": becomes(0.1, scheduled, lambda rates: rates.count(1), 89),
+    "schedule.decay_end_step": becomes(50, scheduled, lambda rates: rates.index(rates[-1]), 50),
+    "clip.mode": becomes("off", guarded, lambda it: set(it.clips), {None}),
+    "clip.norm": becomes(2, guarded, lambda it: set(it.clips), {2}),
+    "clip.percentile": rises(90, guarded, lambda it: it.clips[40], ADAPTIVE),
+    "clip.window": rises(3, guarded, lambda it: it.clips[85], ADAPTIVE),
+    "clip.min": becomes(0.5, guarded, lambda it: min(it.clips), 0.5, ADAPTIVE),
+    "clip.max": becomes(0.2, guarded, lambda it: max(it.clips), 0.2, ADAPTIVE),
+    "clip.after_warmup_share": becomes(2, guarded, lambda it: it.clips[:50].count(0.85), 40, ADAPTIVE),
+    "panic.enabled": rises(True, guarded, lambda it: it.state.panics, ADAPTIVE),
+    "panic.growth": falls(2, guarded, lambda it: it.state.panics, PANIC),
+    "panic.lr_factor": falls(0.5, guarded, lambda it: it.state.lr_scale, PANIC),
+    "panic.reset_share": rises(0.1, guarded, lambda it: it.state.optimizer_resets, PANIC),
+    "grokfast.enabled": falls(True, guarded, lambda it: it.grokfast_at),
+    "grokfast.alpha": falls(0.1, grokfast, lambda norms: norms[1], GROKFAST),
+    "grokfast.gain": becomes(5, grokfast, lambda norms: norms[0], 6, GROKFAST),
+    "grokfast.ramp_steps": falls(2, grokfast, lambda norms: norms[0], GROKFAST),
+    "grokfast.ratio": becomes(2, guarded, lambda it: it.grokfast_at, math.inf, GROKFAST),
+    "grokfast.validations": becomes(9, guarded, lambda it: it.grokfast_at, 80, GROKFAST),
+    "grokfast.after_warmups": becomes(3, guarded, lambda it: it.grokfast_at, 60, GROKFAST),
+    "skip.spikes": rises(True, guarded, lambda it: it.state.skips, {"skip.window": 20}),
+    "skip.sigmas": rises(1, guarded, lambda it: it.state.skips, {"skip": {"spikes": True, "window": 20}}),
+    "skip.window": becomes(
+        128, guarded, lambda it: it.state.skips, 0, {"skip": {"spikes": True, "window": 20}}
+    ),
+    "rollback.enabled": becomes(False, guarded, lambda it: it.diverged_at, math.inf),
+    "rollback.patience": falls(2, guarded, lambda it: it.diverged_at),
+    "rollback.loss_ratio": rises(2, guarded, lambda it: it.diverged_at),
+    "rollback.window": rises(8, guarded, lambda it: it.diverged_at),
+    "rollback.lr_factor": becomes(2e-4, run, lambda it: it.last["guard/lr_scale"], 2e-4, RUINED),
+    "rollback.pass_over": falls(1, run, lambda it: it.last["data/epoch"], RUINED),
+    "rollback.limit": makes_true(0, fails, start=RUINED),
+    "eval.every": becomes(2, run, lambda it: it.validated, [0, 2, 3]),
+    "eval.every_in_warmup": becomes(1, run, lambda it: it.validated, [0, 1, 3], {"schedule.warmup_steps": 1}),
+    "eval.tiers": becomes([[9, 2]], run, lambda it: it.validated, [0, 2, 3]),
+    "eval.windows": becomes(
+        3,
+        refused_by("raytrainer.model.transformer.Transformer.forward"),
+        lambda call: len(call.args[0]["inputs"]),
+        3,
+    ),
+    "eval.train_windows": makes_true(2, run, lambda it: "train_eval/loss" in it.last),
+    "eval.patience": becomes(2, run, lambda it: it.last["step"], 2, {"eval.every": 1, "optim.lr": 1e-30}),
+    "eval.weighted": makes_true(
+        False,
+        run,
+        lambda it: (
+            2 * it.last["val/loss"] == pytest.approx(it.last["val/story/loss"] + it.last["val/lines/loss"])
+        ),
+        MIXED,
+    ),
+    "checkpoint.every": makes_true(2, run, lambda it: 2 in it.saved),
+    "checkpoint.minutes": makes_true(1e-9, run, lambda it: 2 in it.saved),
+    "checkpoint.keep": rises(5, run, lambda it: len(it.saved), KEEPING),
+    "checkpoint.best_train": rises(
+        True,
+        run,
+        lambda it: len(it.saved),
         {"eval.every": 1, "optim.lr": 1e-9, "checkpoint.keep": 1, "train.steps": 8},
-        {"checkpoint.best_train": True},
     ),
-    (
-        text,
-        SAMPLING,
-        {"sample": {"every": 1, "prompt": "A", "max_tokens": 3, "temperature": 0, "top_k": 1, "top_p": 0.01}},
+    "checkpoint.every_eval": makes_true(
+        True, run, lambda it: {2, 4} <= set(it.saved), KEEPING | {"eval.every": 2}
     ),
-    (text, SAMPLING, {"sample.min_p": 1}),
-    (text, SAMPLING | {"sample.top_k": 1}, {"sample.top_k_start": 200}),
-    (text, SAMPLING | {"sample": {"top_k": 1, "top_k_start": 200}}, {"sample.top_k_tokens": 1}),
-    (text, GROKFAST, {"grokfast": {"alpha": 0.1, "gain": 5, "ramp_steps": 2}}),
-    (text, RUINED, {"rollback": {"lr_factor": 2e-4, "pass_over": 1}}),
-    (fails, RUINED, {"rollback.limit": 0}),
-    (passes, {}, {"train.micro_batch_size": 1}),
-    (told_to_ray, {}, {"run.ray_logs": True}),
-    (trials_at_once, {}, {"tune.concurrent": 1}),
-    (energy, {}, {"log.watts": 100}),
-    (music, {}, {"music": {"softmax": "full", "codebook_start": False, "curriculum": True}}),
-    (music, {"music.curriculum": True}, {"music.last_chunk_share": 0}),
-    (music, {"sample": {"count": 1, "seconds": 0.1}}, {"sample.seconds": 0.2}),
-    (fine, {}, {"data": {"coarse": "2x9", "fine": "3x11"}}),
-    (fine, {"data.path": str(HOME / "short")}, {"data.frame_ratio": 3}),
-    (fine, {}, {"fine": {"frames": 3, "delay": 1, "last_weight": 1, "keep_every": 2, "blank_last": 1}}),
-    (fine, {}, {"fine": {"drop_codebooks": 1, "corrupt": 0.5, "coarse_as_fine": True}}),
-    (fine, {"sample.count": 1}, {"fine.hop": 4}),
-    (scheduled, {}, {"schedule": {"kind": "cosine", "warmup_steps": 9, "warmup_share": 0.3, "start": 0.5}}),
-    (scheduled, {}, {"schedule": {"end": 0.5, "decay_share": 0.1, "decay_end_step": 50}}),
-    (judged, {}, {"clip": {"mode": "off", "norm": 2}}),
-    (judged, {}, {"rollback": {"enabled": False, "patience": 2, "loss_ratio": 2, "window": 8}}),
-    (judged, {}, {"grokfast.enabled": True}),
-    (
-        judged,
-        ADAPTIVE,
-        {"clip": {"percentile": 90, "window": 6, "min": 0.5, "max": 0.2}, "panic.enabled": True},
+    "checkpoint.every_epoch": makes_true(
+        True, run, lambda it: 3 in it.saved, KEEPING | {"train.batch_size": 100}
     ),
-    (judged, ADAPTIVE, {"clip.after_warmup_share": 2}),
-    (judged, PANIC, {"panic": {"growth": 2, "lr_factor": 0.5, "reset_share": 0.1}}),
-    (judged, {"skip.window": 20}, {"skip.spikes": True}),
-    (judged, {"skip": {"spikes": True, "window": 20}}, {"skip": {"sigmas": 1, "window": 60}}),
-    (judged, {"grokfast.enabled": True}, {"grokfast": {"ratio": 2, "validations": 9, "after_warmups": 4}}),
-    (
-        swept,
-        {},
-        {
-            "tune": {
-                "space": {"optim.weight_decay": RATES},
-                "trials": 1,
-                "runs": 1,
-                "minutes": 1e-9,
-                "checks": 3,
-            }
-        },
+    "checkpoint.milestone": makes_true(2, run, lambda it: {2, 4} <= set(it.saved), KEEPING),
+    "log.every": becomes(2, run, lambda it: it.logged, [0, 2, 3]),
+    "log.layer_norms": makes_true(True, run, lambda it: "grad_norm/blocks.0" in it.last),
+    "log.watts": falls(100, energy, start={"log.watts": 200}),
+    "sample.every": becomes(1, run, lambda it: len(it.samples), 3, {"sample.count": 1}),
+    "sample.count": becomes(2, run, lambda it: len(it.samples), 2),
+    "sample.prompt": makes_true("Once", sampled, lambda text: text.startswith("Once")),
+    "sample.max_tokens": falls(3, sampled, len),
+    "sample.seconds": rises(
+        0.2, music_run, lambda it: len(it.samples[-1]), {"sample": {"count": 1, "seconds": 0.1}}
     ),
-    (swept, {}, {"tune": {"search": "grid", "metric": "val/bits_per_byte", "baseline": False}}),
-    (swept, {"tune": {"search": "grid", "trials": 3}}, {"tune.grid_points": 2}),
-    (swept, LAST_IS_SECOND | {"tune.reduction": 9}, {"tune.asha": True}),
-    (swept, LAST_IS_SECOND | {"tune.asha": True, "tune.reduction": 9}, {"tune.reduction": 2}),
-]
+    "sample.temperature": falls(0, sampled, variety, HOT),
+    "sample.top_k": falls(1, sampled, variety, HOT),
+    "sample.top_p": falls(0.01, sampled, variety, HOT),
+    "sample.min_p": falls(1, sampled, variety, HOT),
+    "sample.top_k_start": rises(200, sampled, variety, NARROW),
+    "sample.top_k_tokens": falls(1, sampled, variety, NARROW | {"sample.top_k_start": 200}),
+    "wandb.enabled": makes_true(True, wandb_init),
+    "wandb.project": becomes("p", wandb_init, argument("project"), "p", WANDB),
+    "wandb.entity": becomes("e", wandb_init, argument("entity"), "e", WANDB),
+    "wandb.name": becomes("n", wandb_init, argument("name"), "n", WANDB),
+    "wandb.group": becomes("g", wandb_init, argument("group"), "g", WANDB),
+    "tensorboard.enabled": makes_true(True, run, lambda it: "tensorboard" in it.names),
+    "hub.repo": becomes("a/b", open_repository, lambda call: call and call.args[0], "a/b"),
+    "hub.private": becomes(False, open_repository, lambda call: call.args[1], False, {"hub.repo": "a/b"}),
+    "tune.space": becomes(
+        {"optim.weight_decay": RATES}, swept, lambda trials: list(trials[0].values), ["optim.weight_decay"]
+    ),
+    "tune.search": makes_true(
+        "grid", swept, lambda trials: any(trial.values["optim.lr"] == pytest.approx(1e-3) for trial in trials)
+    ),
+    "tune.trials": becomes(1, swept, len, 1),
+    "tune.runs": becomes(1, swept, len, 1),
+    "tune.minutes": becomes(1e-9, swept, len, 0),
+    "tune.concurrent": becomes(1, trials_at_once, int, 1),
+    "tune.metric": rises("val/perplexity", swept, lambda trials: trials[0].loss),
+    "tune.baseline": falls(False, swept, lambda trials: sum(trial.baseline for trial in trials)),
+    "tune.checks": becomes(3, swept, lambda trials: len(trials[0].losses), 3),
+    "tune.grid_points": becomes(
+        2, swept, len, 2, {"tune": {"search": "grid", "trials": 3, "baseline": False}}
+    ),
+    "tune.asha": rises(True, swept, pruned, LAST_IS_SECOND | {"tune.reduction": 9}),
+    "tune.reduction": falls(2, swept, pruned, LAST_IS_SECOND | {"tune.asha": True, "tune.reduction": 9}),
+}
 
-# These act only on Ray, on several processes, on a GPU, on a service, or on memory and time.
+# These need a real cluster or service. The test that is named must set the key in its own body.
 SHOWN_ELSEWHERE = {
-    "cluster/test_chaos.py": ["run.hang_seconds"],
-    "cluster/test_tuner.py": ["run.max_restarts"],
-    "experiments/test_own_task.py": ["task.options"],
-    "gpu/test_cuda.py": ["train.liger"],
-    "training/listeners/test_hub_push.py": ["hub.repo", "hub.format", "hub.private", "hub.wait_minutes"],
-    "training/test_memory.py": ["train.sharding", "train.shard_group", "train.activation_checkpointing"],
-    "training/test_step.py": ["train.compile", "train.profile"],
-    "training/test_wandb_log.py": [
-        "wandb.enabled",
-        "wandb.project",
-        "wandb.entity",
-        "wandb.name",
-        "wandb.group",
-    ],
+    "run.hang_seconds": "cluster/test_chaos.py::"
+    "test_a_two_worker_run_with_every_guard_survives_kills_and_a_hang_bit_for_bit",
+    "run.max_restarts": "cluster/test_jobs.py::test_a_job_outlasts_a_node_stops_cleanly_and_goes_on",
+    "task.options": "experiments/test_own_task.py::test_the_example_trains_scores_and_samples",
+    "hub.format": "training/trackers/test_hub.py::test_milestones_are_pushed_and_the_best_ends_on_top",
+    "hub.wait_minutes": "training/trackers/test_hub.py::"
+    "test_a_hanging_upload_holds_up_neither_training_nor_the_end",
+    "mlflow.enabled": "training/trackers/test_mlflow.py::test_a_resumed_run_is_one_mlflow_run",
+    "mlflow.tracking_uri": "training/trackers/test_mlflow.py::test_a_resumed_run_is_one_mlflow_run",
+    "mlflow.experiment": "training/trackers/test_mlflow.py::test_a_resumed_run_is_one_mlflow_run",
 }
-EACH_KEY = {
-    key: (watch, start, value) for watch, start, changes in CASES for key, value in flatten(changes).items()
-}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def files():
+    with inputs():
+        yield
 
 
 @functools.cache
-def at_the_start(watch, start):
+def without_the_key(watch, start):
     return watch(json.loads(start))
 
 
+def literals(nodes):
+    return [node.value for node in nodes if isinstance(node, ast.Constant)]
+
+
 def test_every_key_has_a_case():
-    elsewhere = [key for keys in SHOWN_ELSEWHERE.values() for key in keys]
-    assert sorted([*EACH_KEY, *elsewhere]) == sorted(key_types())
-    for file, keys in SHOWN_ELSEWHERE.items():
-        tests = (ROOT / "tests" / file).read_text()
-        assert [key for key in keys if key not in tests and f"--{key.split('.')[1]}" not in tests] == []
+    assert sorted([*CASES, *SHOWN_ELSEWHERE]) == sorted(key_types())
 
 
-@pytest.mark.parametrize("key", EACH_KEY)
-def test_the_key_changes_something(key):
-    watch, start, value = EACH_KEY[key]
-    assert watch(flatten(start) | {key: value}) != at_the_start(watch, json.dumps(start))
+@pytest.mark.parametrize("key", SHOWN_ELSEWHERE)
+def test_the_named_test_sets_the_key(key):
+    file, name = SHOWN_ELSEWHERE[key].split("::")
+    (test,) = (
+        node
+        for node in ast.parse((ROOT / "tests" / file).read_text()).body
+        if getattr(node, "name", "") == name
+    )
+    keys = [word for node in ast.walk(test) if isinstance(node, ast.Dict) for word in node.keys]
+    flags = [word for node in ast.walk(test) if isinstance(node, ast.Call) for word in node.args]
+    assert key in literals(keys) or f"--{key}" in literals(flags)
 
 
-@pytest.mark.parametrize("watch", dict.fromkeys(watch for watch, _, _ in CASES))
-def test_a_key_that_does_nothing_would_be_caught(watch):
-    assert watch({"wandb.project": "idle, while W&B is off"}) == at_the_start(watch, "{}")
+@pytest.mark.slow
+@pytest.mark.parametrize("key", CASES)
+def test_the_key_has_its_effect(key):
+    value, watch, quantity, holds, start = CASES[key]
+    before = quantity(without_the_key(watch, json.dumps(flatten(start))))
+    after = quantity(watch(flatten(start) | {key: value}))
+    assert holds(before, after), (before, after)

@@ -21,16 +21,17 @@ RECORDS = "".join(json.dumps({"text": made_up_text(300, seed)}) + "\n" for seed 
 KILLED_IN_A_WRITE = """
 import itertools, os, signal, sys
 from raytrainer import main
-from raytrainer.data import survey
+from raytrainer.data.prepare import scan
 
-survey.SHARD_BYTES, writes = 1000, itertools.count()
+scan.SHARD_BYTES, writes = 1000, itertools.count()
 os.fsync = lambda file: next(writes) == 30 and os.kill(os.getpid(), signal.SIGKILL)
 main(["prepare", sys.argv[1], "--out", sys.argv[2], "--run.workers", "0"])
 """
 
 
 @pytest.fixture(autouse=True)
-def small_shards(monkeypatch):
+def small_shards(monkeypatch, caplog):
+    caplog.set_level("INFO", "raytrainer")
     monkeypatch.setattr(scan, "SHARD_BYTES", 1000)
 
 
@@ -44,7 +45,7 @@ def interrupted(plan, folder, tasks):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
-def test_after_a_kill_the_same_command_goes_on_to_the_same_files(tmp_path, capsys, name):
+def test_after_a_kill_the_same_command_goes_on_to_the_same_files(tmp_path, caplog, name):
     raw = write(tmp_path / "in", {name: gzip.compress(RECORDS.encode()) if name.endswith("gz") else RECORDS})
     whole, out = prepare(raw, tmp_path / "whole", workers=0), raw / "out"
     assert subprocess.run([sys.executable, "-c", KILLED_IN_A_WRITE, raw, out]).returncode == -signal.SIGKILL
@@ -53,7 +54,7 @@ def test_after_a_kill_the_same_command_goes_on_to_the_same_files(tmp_path, capsy
     first = next(out.glob("train-00000.tokens.*"))
     before = first.stat().st_ino
     assert stored_files(prepare(raw, out, workers=0).folder) == stored_files(whole.folder)
-    assert "resuming: " in capsys.readouterr().err
+    assert "resuming: " in caplog.text
     assert first.stat().st_ino == before
     assert {path.name for path in out.glob(".*")} <= {".preparing"}
 
@@ -71,11 +72,11 @@ def test_parts_of_other_data_are_not_kept(tmp_path):
         )
 
 
-def test_audio_goes_on_too(tmp_path, capsys):
+def test_audio_goes_on_too(tmp_path, caplog):
     whole, out = prepared_songs(), Folder.at(tmp_path)
     interrupted(plan := plan_preparation([songs()], DataConfig(), whole.tokenizer()), out, tasks=1)
     resumed = plan.build(out)
-    assert "resuming: 1 of 2 parts" in capsys.readouterr().err
+    assert "resuming: 1 of 2 parts" in caplog.text
     assert (resumed.manifest["splits"], resumed.describe()) == (whole.manifest["splits"], whole.describe())
 
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-from tests.audio.test_snac import saved
 
 from raytrainer import UserError, load, load_config, prepare, train
 from raytrainer.config.data import DataConfig
 from raytrainer.data.mixture import open_data
 from raytrainer.tokenizers.codec import CodecLayout
+from tests.audio.test_snac import saved
 from tests.music import FOUR_LEVELS, random_codes
 from tests.support import TINY, events
 

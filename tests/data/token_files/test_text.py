@@ -4,7 +4,6 @@ import shutil
 
 import numpy as np
 import pytest
-from tests.storage.test_safe_pickle import Call
 
 from raytrainer import UserError, evaluate, load, prepare, resume, train
 from raytrainer.config.data import DataConfig
@@ -12,6 +11,7 @@ from raytrainer.data.corpus import Corpus
 from raytrainer.data.mixture import open_data
 from raytrainer.storage import Folder
 from raytrainer.tokenizers.subword import SubwordTokenizer
+from tests.storage.test_safe_pickle import Call
 from tests.support import assert_same_run, made_up_text
 
 TEXT = made_up_text(9000)
