@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import inspect
+import re
 import typing
 from importlib import import_module
 
@@ -54,6 +55,13 @@ def test_the_names_are_the_same_here_in_the_docs_and_for_a_type_checker():
         for alias in node.names
     }
     assert declared == {name: getattr(raytrainer, name) for name in raytrainer.__all__}
+
+
+def test_the_manual_lists_all_of_extend_and_the_example_needs_nothing_else():
+    page = (ROOT / "docs" / "python.md").read_text()
+    assert [name for name in import_module("raytrainer.extend").__all__ if f"`{name}`" not in page] == []
+    example = (ROOT / "experiments" / "own_task.py").read_text()
+    assert re.findall(r"^(?:from|import) (raytrainer\S*)", example, re.M) == ["raytrainer.extend"]
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -21,7 +21,6 @@ from raytrainer.data.rng import KeyedRNG
 from raytrainer.model.transformer import Block
 from raytrainer.optim.schedule import Schedule
 from raytrainer.training.guards import Guards
-from raytrainer.training.warm_start import start_weights
 from tests.music import tiny_music
 from tests.pairs import made_up_tracks, tiny_fine, write_folders
 from tests.support import TINY, json_lines, made_up_text
@@ -102,7 +101,7 @@ def fails(values):
 def planned(values, make=text_config):
     """A run before its first step: its data, its task, a large batch, and its model at the start."""
     trainer = new_trainer(spec := spec_of(make(_scratch(), values)))
-    step, _ = start_weights(trainer.module)
+    step, _ = trainer.module.initialize()
     dataset, stream = spec.task.training_dataset(spec.corpus), "coarse" if make is fine_config else "tokens"
     examples = dataset.read(torch.arange(64).numpy() % len(dataset))
     return SimpleNamespace(

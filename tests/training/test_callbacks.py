@@ -1,11 +1,13 @@
 import dataclasses
 import math
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
 import raytrainer
+from tests.conftest import ROOT
 from tests.support import TINY, assert_same_run, events, flags, json_lines, series
 from tests.training.support import spec_of, train_here, train_on_gloo
 
@@ -181,3 +183,16 @@ def test_more_steps_are_suggested_only_while_the_loss_improves(tiny, capsys, key
     said = capsys.readouterr().out
     assert ("--train.steps" in said, "overfitting" in said) == (improves, not improves)
     assert callback.total > 0
+
+
+def test_the_example_of_the_manual_runs_as_written(tmp_path, text_file, monkeypatch):
+    example = (ROOT / "docs/callbacks.md").read_text().split("```python\n")[1].split("```")[0]
+    shutil.copytree(text_file.parent, tmp_path / "notes")
+    monkeypatch.chdir(tmp_path)
+    train, small = raytrainer.train, TINY | {"train.steps": 100, "eval.every": 10}
+    monkeypatch.setattr(raytrainer, "train", lambda keys, **more: train(keys | small, **more), raising=False)
+    exec(example, {"__name__": "example"})
+    (run,) = (tmp_path / "runs").iterdir()
+    status = raytrainer.status(run)
+    assert (status.state, status.reason) == ("finished", "reaching the target")
+    assert status.best_loss < 2 and len(series(run, "train/average")) == status.step // 10 < 10

@@ -8,6 +8,7 @@ import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
 import raytrainer
+from tests.music import tiny_music
 from tests.support import series
 
 
@@ -59,3 +60,11 @@ def test_a_failure_of_wandb_never_ends_a_run(tiny, monkeypatch, caplog, owner, n
     monkeypatch.setattr(owner, name, fail)
     assert raytrainer.train(tiny({"wandb.enabled": True})).state == "finished"
     assert caplog.text.count("W&B failed (down)") == 1
+
+
+@pytest.mark.slow
+def test_music_samples_reach_wandb_as_sound_and_picture(tmp_path, caplog):
+    run = raytrainer.train(tiny_music(tmp_path, {"wandb.enabled": True, "sample.count": 1})).dir
+    sent = {path.read_bytes() for path in Path(run, "wandb").glob("offline-run-*/files/media/**/*.*")}
+    made = {path.read_bytes() for path in Path(run, "samples").iterdir()}
+    assert len(made) > 2 and made <= sent and "failed" not in caplog.text
