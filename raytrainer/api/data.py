@@ -22,6 +22,7 @@ def prepare(
     vocab_size: int = Config().data.vocab_size,
     column: str | None = None,
     encoding: str | None = None,
+    max_bad_records: int = 0,
     coarse: str | None = None,
     fine: str | None = None,
     frame_ratio: int | None = None,
@@ -32,7 +33,7 @@ def prepare(
     Ray Data does it in up to `workers` tasks at once, by default one for each CPU; 0 does it in this process.
     """
     data = {"tokenizer": tokenizer, "val_fraction": val_fraction, "vocab_size": vocab_size}
-    data |= {"column": column, "encoding": encoding}
+    data |= {"column": column, "encoding": encoding, "max_bad_records": max_bad_records}
     streams = {"coarse": coarse, "fine": fine, "frame_ratio": frame_ratio}
     if given := {key: value for key, value in streams.items() if value is not None}:
         if tokenizer not in (None, PAIRED):

@@ -51,7 +51,7 @@ class TrackPreparation(Preparation):
     """What preparing audio files takes, whatever is made of each track."""
 
     def __init__(self, files: Sequence[InputFile], where: str, config: DataConfig) -> None:
-        self._library, self._fraction = Library(files, where), config.val_fraction
+        self._library, self.val_fraction = Library(files, where), config.val_fraction
         self.fingerprint = fingerprint_of("audio", self._library.digests, config.val_fraction)
 
     def most_training_tokens(self) -> int:
@@ -59,7 +59,7 @@ class TrackPreparation(Preparation):
 
     @cached_property
     def _sides(self) -> dict[str, list[Track]]:
-        return self._library.split(self._fraction)
+        return self._library.split(self.val_fraction)
 
     def _training_clips(self, sample_rate: int) -> Iterator[np.ndarray]:
         tracks = self._sides["train"]

@@ -45,6 +45,14 @@ def prepare_arguments(parser: Parser) -> None:
         metavar="NAME",
         help="of the files that are not Unicode, such as cp1252",
     )
+    parser.add_argument(
+        "--max-bad-records",
+        "--data.max_bad_records",
+        dest="max_bad_records",
+        default=data.max_bad_records,
+        metavar="N",
+        help="how many malformed records may be skipped and listed (default %(default)s)",
+    )
     for flag, default, metavar, text in (
         ("--coarse", data.coarse, "SHAPE", "the coarse stream's CODEBOOKSxCODES or codec"),
         ("--fine", data.fine, "SHAPE", "the fine stream's CODEBOOKSxCODES or codec"),
@@ -71,6 +79,7 @@ def run_prepare(args: argparse.Namespace) -> None:
         vocab_size=args.vocab_size,
         column=args.column,
         encoding=args.encoding,
+        max_bad_records=args.max_bad_records,
         coarse=args.coarse,
         fine=args.fine,
         frame_ratio=args.frame_ratio,

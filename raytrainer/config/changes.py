@@ -15,6 +15,7 @@ _FREE = (
     "mlflow.",
     "hub.",
     "tune.",
+    "data.max_bad_records",
     "eval.patience",
     "fine.hop",
     "train.micro_batch_size",

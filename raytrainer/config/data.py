@@ -6,13 +6,13 @@ from dataclasses import dataclass, fields, replace
 from pathlib import PurePosixPath
 from typing import Annotated, Any
 
-from raytrainer.config.values import Count, NonNegative, Range, convert
+from raytrainer.config.values import NonNegative, Range, convert
 from raytrainer.errors import UserError, did_you_mean
 
 SOURCE_KEYS = ("data.path", "data.mix", "data.random")
 """The ways to say where the data comes from."""
 
-OWN_KEYS = ("path", "val_fraction", "column", "encoding")
+OWN_KEYS = ("path", "val_fraction", "column", "encoding", "max_bad_records")
 """The data keys that a source may set for itself."""
 
 
@@ -25,12 +25,12 @@ class DataConfig:
     mix: dict[str, Any] | None = None
     """Instead of data.path, several with their weights, such as {books: 3, s3://bucket/code: 1}.
     A source may also be written NAME: {path: PATH, weight: 3, column: body}."""
-    random: Count | None = None
+    random: Annotated[int, Range(1, 10**10)] | None = None
     """Instead of data.path, this many random tokens, such as 1e7, for a trial of speed."""
     tokenizer: str | None = None
     """byte, char, bpe, a Hugging Face name or file, an audio codec (mel, snac_44khz, ...), or paired.
     By default that of the data or init.model, else byte or mel."""
-    vocab_size: Annotated[int, Range(257)] = 4096
+    vocab_size: Annotated[int, Range(257, 10**6)] = 4096
     """The size of the vocabulary that bpe learns."""
     val_fraction: Annotated[float, Range(0, 1, open_low=True, open_high=True)] = 0.1
     """The share of raw data that is held out for validation."""
@@ -39,13 +39,15 @@ class DataConfig:
     By default the obvious one."""
     encoding: str | None = None
     """The encoding of raw text files that are not Unicode, such as cp1252. By default they are refused."""
+    max_bad_records: Annotated[int, Range(0, 10**6)] = 0
+    """How many malformed records of raw text may be skipped. They are listed; one more stops the work."""
     within_documents: bool = False
     """Of text, let a token see only its own document, and not those before it in its window."""
     coarse: str = "12x4096"
     """Of raw paired data, the coarse stream: CODEBOOKSxCODES, or a codec's name."""
     fine: str = "16x1024"
     """Of raw paired data, the fine stream: CODEBOOKSxCODES, or a codec's name."""
-    frame_ratio: Count = 4
+    frame_ratio: Annotated[int, Range(1, 1024)] = 4
     """Of paired .npy streams, the fine frames to a coarse one."""
 
     def __post_init__(self) -> None:

@@ -76,6 +76,7 @@ def open_source(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
 def use_cache(plan: Preparation) -> Corpus | Preparation:
     """The corpus that an earlier command made from `plan`, or else `plan`."""
     if cached := plan.existing(plan.cache):
+        plan.check_split(cached)
         return plan.current(cached)
     plan.cache.require_writable("RAYTRAINER_CACHE")
     return plan

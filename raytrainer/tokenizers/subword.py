@@ -19,6 +19,7 @@ from raytrainer.tokenizers.text import TextTokenizer
 
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_LONGEST_WORD = 1024  # bytes
 FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
@@ -44,7 +45,9 @@ class SubwordTokenizer(TextTokenizer):
     def train(cls, texts: Iterable[str], vocab_size: int) -> Self:
         """Byte-level BPE, which can encode any text."""
         backend = tokenizers.Tokenizer(models.BPE())
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        words = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        # Fitting takes time in the square of a word's length, and a line of DNA is one word.
+        backend.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.FixedLength(_LONGEST_WORD)])
         backend.decoder = decoders.ByteLevel()
         trainer = trainers.BpeTrainer(
             vocab_size=vocab_size,
@@ -53,6 +56,7 @@ class SubwordTokenizer(TextTokenizer):
             show_progress=False,
         )
         backend.train_from_iterator(texts, trainer)
+        backend.pre_tokenizer = words
         return cls({"tokenizer.json": backend.to_str().encode()})
 
     @classmethod

@@ -162,6 +162,7 @@ CASES = {
     ),
     "data.val_fraction": rises(0.2, planned, lambda it: it.tokens["val"]),
     "data.column": makes_true("loud", planned, lambda it: "THE" in text_of(it), {"data.path": RECORDS}),
+    "data.max_bad_records": falls(1, fails, start={"data.path": str(HOME / "spoiled.jsonl")}),
     "data.encoding": makes_true(
         "cp437", planned, lambda it: "cafΘ" in text_of(it), {"data": {"path": OTHER, "encoding": "cp1252"}}
     ),

@@ -44,6 +44,7 @@ def inputs():
     Path(LINES).write_text("".join(json.dumps({"text": line}) + "\n" for line in text.splitlines()))
     records = ({"text": line, "loud": line.upper()} for line in text.splitlines())
     Path(RECORDS).write_text("".join(json.dumps(record) + "\n" for record in records))
+    (HOME / "spoiled.jsonl").write_text(Path(LINES).read_text() + "{")
     write_folders(Path(PAIRS))
     write_folders(HOME / "short", made_up_tracks([2, 2, 2]))  # so short that two ratios fit
     with (

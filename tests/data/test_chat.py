@@ -180,3 +180,15 @@ def test_a_model_tuned_on_chats_answers_them_when_served(tmp_path, tiny):
             reply = server.openai.chat.completions.create(model="tiny", messages=[question], temperature=0)
             assert reply.choices[0].message.content == f" {answer['content']}"
             assert reply.choices[0].finish_reason == "stop"
+
+
+def test_a_chat_that_the_template_refuses_counts_as_a_bad_record(prepared, tmp_path):
+    template = "{{ raise_exception('no') if messages[0].content == 'bad' }}" + CLOSED
+    write(tmp_path / "tokenizer", templated(template).files())
+    questions = ["bad", *map(str, range(40))]
+    files = {"a.jsonl": lines(*({"question": question, "answer": "So"} for question in questions))}
+    corpus = prepared(files, tokenizer=str(tmp_path / "tokenizer"), max_bad_records=1)
+    assert len(examples(corpus)) == 40
+    assert b"a.jsonl, line 1: " in corpus.folder.read("bad_records.txt")
+    with pytest.raises(UserError, match=r"line 1: .*max_bad_records"):
+        prepared(files, tokenizer=str(tmp_path / "tokenizer"))

@@ -115,3 +115,17 @@ def test_a_damaged_or_missing_shard_is_named(tmp_path, text_file):
     shard.unlink()
     with pytest.raises(UserError, match="is missing"):
         Corpus.open(corpus.folder)
+
+
+def test_a_split_far_from_the_one_asked_for_is_named(prepared, caplog):
+    prepared({f"{seed}.txt": made_up_text(100, seed) for seed in range(300)})
+    assert not caplog.text
+    prepared({"book.txt": made_up_text(9699), "notes.txt": made_up_text(299, 1)})
+    assert "3% of the tokens are held out, not the 10% of data.val_fraction" in caplog.text
+
+
+def test_bpe_is_fitted_on_pieces_of_an_unbroken_line_and_still_encodes_it_whole(prepared):
+    corpus = prepared({"a.txt": "A" * 2**15}, tokenizer="bpe")
+    assert max(map(len, corpus.tokenizer().token_bytes)) == 1024
+    assert len(corpus.tokenizer().backend.pre_tokenizer.pre_tokenize_str("A" * 5000)) == 1
+    assert texts(corpus, "train")[0] + texts(corpus, "val")[0] == "A" * 2**15

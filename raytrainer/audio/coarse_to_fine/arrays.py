@@ -153,7 +153,7 @@ class ArrayPreparation(Preparation):
             raise UserError(f"the data is paired codes, which the model's {pair.kind} tokenizer cannot read")
         self._pair, self._tracks = pair, len(tracks)
         parts = [_checked(track, pair, fixed=given is not None) for track in tracks]
-        self._parts = _split(parts, config.val_fraction)
+        self._parts, self.val_fraction = _split(parts, config.val_fraction), config.val_fraction
         self.recipe = pair.fingerprint()
         self.fingerprint = fingerprint_of("paired", [part.digest for part in parts], config.val_fraction)
 

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _LOCK, _PLAN = ".preparing", "plan"
 _SHARD_FILE = re.compile(r"(train|val)-\d{5,}\..*")
+_SPLIT_TOLERANCE = 1.5  # the factor by which the share held out may miss data.val_fraction without a word
 _Result = TypeVar("_Result")
 
 
@@ -59,6 +60,8 @@ class Preparation(ABC):
     recipe: str
     """The tokenizer's fingerprint, or, for one that is still to be fitted, a name for its settings."""
     reads_local_files = True
+    val_fraction = 0.0
+    """The share to hold out, where whole documents or tracks can only come near it. Elsewhere 0."""
 
     @abstractmethod
     def tokenizer(self) -> Tokenizer:
@@ -75,6 +78,16 @@ class Preparation(ABC):
     def current(self, cached: Corpus) -> Corpus:
         """The cached corpus, with what its summary says about files as it is now."""
         return cached
+
+    def check_split(self, corpus: Corpus) -> None:
+        """Warn if the share that was held out is far from the one that was asked for."""
+        share = corpus.token_count("val") / (corpus.token_count("train") + corpus.token_count("val"))
+        if (asked := self.val_fraction) and not 1 / _SPLIT_TOLERANCE <= share / asked <= _SPLIT_TOLERANCE:
+            log.warning(
+                f"{100 * share:.2g}% of the tokens are held out, not the {100 * asked:.3g}% of "
+                "data.val_fraction, since each document or track goes whole to one side; "
+                "more and smaller ones would come closer"
+            )
 
     def runs_anywhere(self, folder: Folder) -> bool:
         """Whether the tasks that build it in `folder` need no file of this machine."""
@@ -135,6 +148,7 @@ class Preparation(ABC):
         for half_written in folder.path.glob(f".*{PARTIAL}") if folder.is_local else ():
             half_written.unlink(missing_ok=True)
         folder.remove(UNFINISHED)
+        self.check_split(corpus)
         return corpus
 
 
@@ -173,7 +187,7 @@ def with_progress(results: Iterable[_Result], sizes: Sequence[int], what: str) -
 
 @dataclass(frozen=True)
 class CompletionMarkers:
-    """A task writes a part's receipt after its shards. They lie in the subfolder `UNFINISHED`."""
+    """A file for each part whose shards are written, in the subfolder `UNFINISHED`."""
 
     folder: Folder
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from raytrainer.data.readers.records import Bookmark, Record, RecordReader
 from raytrainer.data.readers.schema import Content, RecordSchema, SchemaMismatch, canonical
-from raytrainer.data.readers.streams import BadRecord
+from raytrainer.data.readers.streams import UNDECODED, BadRecord
 from raytrainer.errors import UserError
 
 
@@ -35,8 +35,10 @@ class DocumentFile:
     def records(self, start: Bookmark | None = None) -> Iterator[Record]:
         return self.reader.records(start, self.schema.columns if self.schema else None)
 
-    def passage(self, record: Record) -> Passage | None:
-        """None for an empty record."""
+    def passage(self, record: Record) -> Passage | BadRecord | None:
+        """The record's document, or what is wrong with it. None for an empty record."""
+        if isinstance(record.value, BadRecord):
+            return record.value
         try:
             if self.schema is None:
                 text, offset, closes = record.value
@@ -48,8 +50,11 @@ class DocumentFile:
         except SchemaMismatch as misfit:
             why = str(misfit)
         except UnicodeEncodeError as error:
-            why = f"the text holds {error.object[error.start]!a}, which is half of a character"
-        raise BadRecord(f"{self.reader.where(record.number)}: {why}; mend or remove the record")
+            character = error.object[error.start]
+            why = f"the text holds {character!a}, which is half of a character"
+            if self.reader.stream.errors != "strict" and UNDECODED.match(character):
+                why = f"the text is not {self.reader.stream.encoding.upper()} (see --data.encoding)"
+        return BadRecord(f"{self.reader.where(record.number)}: {why}; mend or remove the record")
 
     def digest_of(self, passage: Passage) -> bytes:
         return self.digest or hashlib.sha256(passage.data).digest()
@@ -82,9 +87,10 @@ def read_spans(spans: Iterable[RecordSpan]) -> Iterator[Iterator[Passage]]:
 
 def _checked(span: RecordSpan, records: Iterator[Record]) -> Iterator[Passage]:
     checksum = 0
-    for passage in filter(None, map(span.source.passage, records)):
-        checksum = zlib.crc32(passage.data, checksum)
-        yield passage
+    for passage in map(span.source.passage, records):
+        if isinstance(passage, Passage):  # the scan has counted the others
+            checksum = zlib.crc32(passage.data, checksum)
+            yield passage
     if checksum != span.checksum:
         raise UserError(f"{span.source.reader.stream.file} changed while it was being prepared; try again")
 

@@ -2,11 +2,10 @@
 
 import contextlib
 import hashlib
-import itertools
 import logging
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing.pool import ThreadPool
@@ -48,6 +47,8 @@ _SAVED_DATASET = re.compile(r"dataset_(info|infos|dict)\.json|state\.json|cache-
 
 @dataclass
 class FileScan:
+    """What reading one file, or several, has found."""
+
     spans: list[RecordSpan] = field(default_factory=list)
     stats: DocumentStats = field(default_factory=DocumentStats)
     digests: list[str] = field(default_factory=list)
@@ -56,6 +57,8 @@ class FileScan:
     responses: int = 0
     """The documents of which only the responses are scored."""
     empty_records: int = 0
+    bad_records: list[str] = field(default_factory=list)
+    """Where each skipped record is, and what is wrong with it."""
     skipped: dict[str, list[InputFile | Folder]] = field(default_factory=dict)
     unparsed: list[InputFile] = field(default_factory=list)
     """Files that are named like records, and are read as plain text."""
@@ -69,25 +72,37 @@ class FileScan:
         self.text_bytes += other.text_bytes
         self.responses += other.responses
         self.empty_records += other.empty_records
+        self.bad_records += other.bad_records
         self.unparsed += other.unparsed
         self.refusal = self.refusal or other.refusal
         for reason, files in other.skipped.items():
             self.skipped.setdefault(reason, []).extend(files)
 
 
+def check_bad_records(faults: Sequence[str], allowed: int) -> None:
+    """Refuse the data if more records are bad than `data.max_bad_records` allows."""
+    if len(faults) <= allowed:
+        return
+    if not allowed:
+        raise BadRecord(f"{faults[0]}, or let --data.max_bad_records N skip up to N bad records")
+    raise BadRecord(f"{faults[allowed]}, or raise data.max_bad_records: {allowed:,} before it were bad too")
+
+
 def scan_files(files: Listing, config: DataConfig) -> FileScan:
     """Files that are mostly records are a dataset. Elsewhere, as in source code, a stray table is text."""
     size = sum(file.size for file in files)
     in_records = sum(file.size for file in files if format_named(file) != "text")
-    look = partial(_scan_file, config.column, standard_encoding(config.encoding), 2 * in_records > size)
+    config = replace(config, encoding=standard_encoding(config.encoding))
+    look = partial(_scan_file, config, 2 * in_records > size)
     if size > _ANNOUNCED_BYTES:
         log.info(f"checking {size / 1e9:,.1f} GB of data")
     total = FileScan(skipped={reason: list(places) for reason, places in files.skipped.items()})
     with contextlib.ExitStack() as stack:
         local = all(file.folder.is_local for file in files)
         mapper = map if local else stack.enter_context(ThreadPool(_DOWNLOADS_AT_ONCE)).imap
-        for surveyed in mapper(look, files):
-            total.merge(surveyed)
+        for scanned in mapper(look, files):
+            total.merge(scanned)
+            check_bad_records(total.bad_records, config.max_bad_records)
     if total.refusal and not total.spans:
         raise total.refusal
     if config.column and total.spans and not any(span.source.schema for span in total.spans):
@@ -102,7 +117,7 @@ def scan_files(files: Listing, config: DataConfig) -> FileScan:
     return total
 
 
-def _scan_file(column: str | None, encoding: str | None, dataset: bool, file: InputFile) -> FileScan:
+def _scan_file(config: DataConfig, dataset: bool, file: InputFile) -> FileScan:
     def skipped(reason: str, refusal: UserError | None = None) -> FileScan:
         return FileScan(skipped={reason: [file]}, refusal=refusal)
 
@@ -113,9 +128,10 @@ def _scan_file(column: str | None, encoding: str | None, dataset: bool, file: In
     try:
         stream, head = sniff(file)
         form = format_of(file, head) if head else "text"
-        tried = ["utf-8"] if form in COLUMNAR else encodings(file, head, encoding)
+        tried = ["utf-8"] if form in COLUMNAR else encodings(file, head, config.encoding)
+        allowed = config.max_bad_records if strict or form != "json" else 0
         try:
-            return _first_that_reads(stream, form, tried, column, strict)
+            return _best_reading(stream, form, tried, config.column, strict, allowed)
         except NoText as error:
             if file.named or (dataset and form != "json"):
                 raise
@@ -124,7 +140,7 @@ def _scan_file(column: str | None, encoding: str | None, dataset: bool, file: In
         except BadRecord:
             if strict or form != "json":  # in source code, JSON has any shape
                 raise
-        return replace(_first_that_reads(stream, "text", tried, column, strict), unparsed=[file])
+        return replace(_best_reading(stream, "text", tried, config.column, strict, 0), unparsed=[file])
     except UnreadableFile as error:
         if file.named or (dataset and form != "text" and error.reason != "empty"):
             raise
@@ -137,33 +153,41 @@ def _describes_dataset(file: InputFile) -> bool:
     return bool(_CARD.fullmatch(file.name))
 
 
-def _first_that_reads(
-    stream: FileStream, form: str, tried: Sequence[str], column: str | None, strict: bool
+def _best_reading(
+    stream: FileStream, form: str, tried: Sequence[str], column: str | None, strict: bool, allowed: int
 ) -> FileScan:
-    """Raises the fault of the likeliest reading that could decode the file."""
-    faults_met: list[UserError] = []
+    """The first reading with the fewest bad records. Failing any, the fault of the likeliest is raised."""
+    faults: list[UserError] = []
+    scans: list[FileScan] = []
     for encoding in tried:
-        faults_met.clear()
+        faults.clear()
+        if allowed and form != "text" and encoding == tried[-1]:
+            stream = replace(stream, errors="surrogateescape")
         try:
             for reader in readers(stream, form, encoding, column):
                 try:
-                    return _read(_source(reader, form, column, strict), bounded=form in COLUMNAR)
+                    source = _source(reader, form, column, strict, allowed)
+                    scans.append(_read(source, allowed, bounded=form in COLUMNAR))
+                    if not scans[-1].bad_records:
+                        break
                 except BadRecord as error:
-                    faults_met.append(error)
+                    faults.append(error)
             break
         except Undecodable as error:
-            faults_met.append(error)
-    raise faults_met[0]
+            faults.append(error)
+    if not scans:
+        raise faults[0]
+    return min(scans, key=lambda scan: len(scan.bad_records))
 
 
-def _source(reader: RecordReader, form: str, column: str | None, strict: bool) -> DocumentFile:
+def _source(reader: RecordReader, form: str, column: str | None, strict: bool, allowed: int) -> DocumentFile:
     if form == "text":
         return DocumentFile(reader, None)
     file = reader.stream.file
+    meant = strict or (isinstance(reader, TableReader) and names_text(reader.header, column))
     try:
-        sample = list(_sample(reader))
+        sample = _sample(reader, allowed if meant else 0)
     except BadRecord as error:
-        meant = strict or (isinstance(reader, TableReader) and names_text(reader.header, column))
         raise (error if meant else NoText(str(error))) from None
     if not sample:
         raise UnreadableFile(f"{file} has no records; give a file that holds some text", "empty")
@@ -174,15 +198,26 @@ def _source(reader: RecordReader, form: str, column: str | None, strict: bool) -
     return DocumentFile(reader, find_schema(file, sample, column, guess=strict and not doubtful))
 
 
-def _sample(reader: RecordReader) -> Iterator[object]:
+def _sample(reader: RecordReader, allowed: int) -> list[object]:
+    """The first records that can be read."""
+    sample: list[object] = []
+    faults: list[str] = []
     size = 0
-    for record in itertools.islice(reader.records(), _SAMPLE_RECORDS):
-        yield record.value
-        if (size := size + len(str(record.value))) > _SAMPLE_CHARACTERS:
-            return
+    for record in reader.records():
+        if isinstance(record.value, BadRecord):
+            faults.append(str(record.value))
+            check_bad_records(faults, allowed)
+            continue
+        sample.append(record.value)
+        size += len(str(record.value))
+        if len(sample) == _SAMPLE_RECORDS or size > _SAMPLE_CHARACTERS:
+            break
+    if faults and not sample:
+        raise BadRecord(faults[0])
+    return sample
 
 
-def _read(source: DocumentFile, bounded: bool) -> FileScan:
+def _read(source: DocumentFile, allowed: int, bounded: bool) -> FileScan:
     """`bounded` is for formats whose reader cannot tell how large a record is before it has it."""
     reader, file = source.reader, source.reader.stream.file
     found, documents, document = FileScan(), hashlib.sha256(), hashlib.sha256()
@@ -194,6 +229,10 @@ def _read(source: DocumentFile, bounded: bool) -> FileScan:
         count += 1
         if (passage := source.passage(record)) is None:
             found.empty_records += 1
+            continue
+        if isinstance(passage, BadRecord):
+            found.bad_records.append(str(passage))
+            check_bad_records(found.bad_records, allowed)
             continue
         content, data = passage.content, passage.data
         characters = passage.offset + len(content) if isinstance(content, str) else len(data)
@@ -218,6 +257,8 @@ def _read(source: DocumentFile, bounded: bool) -> FileScan:
             spans.append((first, count, bookmark, weight, checksum))
             bookmark = record.after() if reader.seeks else None
             first, count, weight, checksum = first + count, 0, 0, 0
+    if blank and found.bad_records:
+        raise BadRecord(found.bad_records[0])
     if blank:
         where = f" in its column {source.schema}" if source.schema and source.schema.paths else ""
         raise UnreadableFile(f"{file} is empty{where}; give a file that holds some text", "empty")

@@ -1,6 +1,7 @@
 """Prepares text, in any of its formats."""
 
 import itertools
+import logging
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -27,6 +28,11 @@ from raytrainer.storage import Folder
 from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.tokenizers.text import ByteTokenizer, CharTokenizer, TextTokenizer
 
+log = logging.getLogger(__name__)
+
+BAD_RECORDS = "bad_records.txt"
+"""In prepared data, a line for each record that was skipped."""
+_BAD_RECORDS_SHOWN = 5
 _BPE_BYTES = 2**28
 _BPE_PARTS = 64
 _TASKS_A_FILE = 8
@@ -34,11 +40,13 @@ _TASKS_A_FILE = 8
 
 
 class TextPreparation(Preparation):
+    """Prepares documents, prompts and chats from files of text or records."""
+
     def __init__(self, files: Listing, where: str, config: DataConfig, given: Tokenizer | None) -> None:
         """`given` is the tokenizer of a model that the data must suit; it overrides the config's."""
-        self._config = config
+        self._config, self.val_fraction = config, config.val_fraction
         self._tokenizer = given or _ready_made(config.tokenizer or "byte")
-        self._survey = found = scan.scan_files(files, config)
+        self._scan = found = scan.scan_files(files, config)
         if not found.spans:
             reasons = "".join(f"; {name}: {files}" for name, files in describe_skipped(found.skipped).items())
             raise UserError(f"{where} holds no text{reasons}")
@@ -55,8 +63,8 @@ class TextPreparation(Preparation):
         self.fingerprint = fingerprint_of("text", found.digests, config.val_fraction, template)
 
     def most_training_tokens(self) -> int:
-        stats = self._survey.stats
-        if self._survey.responses:
+        stats = self._scan.stats
+        if self._scan.responses:
             return sys.maxsize  # a chat template adds text of its own
         held_out = 0 if self._split.cut is None else stats.largest.characters - self._split.cut
         return stats.size + (1 - held_out) * stats.documents
@@ -68,10 +76,22 @@ class TextPreparation(Preparation):
 
     def current(self, cached: Corpus) -> Corpus:
         tokens = sum(shard.lengths["tokens"] for split in SPLITS for shard in cached.shards(split))
-        return Corpus(cached.folder, {**cached.manifest, "summary": self._summary(tokens)})
+        faults = self._scan.bad_records + cached.manifest.get("refused_by_template", [])
+        self._report_bad_records(faults, cached.folder)
+        return Corpus(cached.folder, {**cached.manifest, "summary": self._summary(tokens, len(faults))})
 
-    def _summary(self, tokens: int) -> dict[str, str]:
-        found = self._survey
+    def _report_bad_records(self, faults: Sequence[str], folder: Folder) -> None:
+        scan.check_bad_records(faults, self._config.max_bad_records)
+        for fault in faults[:_BAD_RECORDS_SHOWN]:
+            log.warning("skipped %s", fault)
+        if faults:
+            listed = "".join(f"{fault}\n" for fault in faults).encode(errors="backslashreplace")
+            if not folder.has(BAD_RECORDS) or folder.read(BAD_RECORDS) != listed:
+                folder.write(BAD_RECORDS, listed)
+            log.warning(f"bad records skipped: {len(faults):,}, all listed in {folder}/{BAD_RECORDS}")
+
+    def _summary(self, tokens: int, bad_records: int) -> dict[str, str]:
+        found = self._scan
         layouts = Counter(str(span.source.schema or "") for span in found.spans)
         summary = {
             "documents": f"{found.stats.documents:,}",
@@ -80,6 +100,7 @@ class TextPreparation(Preparation):
             "only responses scored in": f"{found.responses:,} documents" if found.responses else "",
             "read as plain text": name_some(found.unparsed),
             "skipped empty records": f"{found.empty_records:,}" if found.empty_records else "",
+            "skipped bad records": f"{bad_records:,}, listed in {BAD_RECORDS}" if bad_records else "",
         }
         return {name: said for name, said in summary.items() if said} | describe_skipped(found.skipped)
 
@@ -117,13 +138,23 @@ class TextPreparation(Preparation):
             raise UserError(f"the data is text, which the model's {tokenizer.kind} tokenizer cannot read")
         markers = CompletionMarkers(folder)
         if tasks := _plan_tasks([self._parts[number] for number in markers.missing(len(self._parts))]):
-            done = mapper(TokenizeTask(tokenizer, self._split, self._survey.responses > 0, markers), tasks)
+            scored, allowed = self._scan.responses > 0, self._config.max_bad_records
+            done = mapper(TokenizeTask(tokenizer, self._split, scored, markers, allowed), tasks)
             sizes = [len(task) for task in tasks]
             list(with_progress(done, sizes, "parts tokenized") if sum(sizes) > 1 else done)
         written = [markers.read(part.number) for part in self._parts]
         shards = {split: [Shard(**each[split]) for each in written if split in each] for split in SPLITS}
-        summary = self._summary(sum(shard.lengths["tokens"] for side in shards.values() for shard in side))
-        return Corpus.commit(folder, self.fingerprint, self.recipe, tokenizer, shards, summary)
+        refused = [fault for each in written for fault in each.get("bad_records", ())]
+        faults = self._scan.bad_records + refused
+        if refused and not all(shards.values()):
+            raise UserError(f"{faults[-1]}: without it, training or validation has no example")
+        self._report_bad_records(faults, folder)
+        tokens = sum(shard.lengths["tokens"] for side in shards.values() for shard in side)
+        summary, more = (
+            self._summary(tokens, len(faults)),
+            {"refused_by_template": refused} if refused else {},
+        )
+        return Corpus.commit(folder, self.fingerprint, self.recipe, tokenizer, shards, summary, **more)
 
 
 def _ready_made(name: str) -> Tokenizer | None:

@@ -9,8 +9,8 @@ import numpy as np
 from raytrainer.data.corpus import SPLITS
 from raytrainer.data.prepare.base import CompletionMarkers
 from raytrainer.data.prepare.documents import Assignment, Passage, RecordSpan, Split, read_spans
+from raytrainer.data.prepare.scan import check_bad_records
 from raytrainer.data.readers.records import cut_up
-from raytrainer.data.readers.streams import BadRecord
 from raytrainer.data.shards import Shard, write_shard
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
@@ -36,11 +36,14 @@ class Part:
 
 @dataclass(frozen=True)
 class TokenizeTask:
+    """Writes the shards of some parts, and a completion marker for each part."""
+
     tokenizer: TextTokenizer
     split: Split
     scored: bool
     """Whether the shards have a `scored` stream."""
     markers: CompletionMarkers
+    max_bad_records: int
 
     def __call__(self, parts: Sequence[Part]) -> None:
         responses = None
@@ -51,15 +54,22 @@ class TokenizeTask:
         readings = read_spans(span for part in parts for span in part.spans)
         for part in parts:
             sides = {split: _ShardBuilder(self.tokenizer, responses) for split in SPLITS}
+            faults: list[str] = []
             for span in part.spans:
-                self._deal(span, next(readings), sides)
+                for fault in self._add(span, next(readings), sides):
+                    faults.append(fault)
+                    check_bad_records(faults, self.max_bad_records)
             shards = {
                 split: side.write(self.markers.folder, f"{split}-{part.number:05d}")
                 for split, side in sides.items()
             }
-            self.markers.write(part.number, {split: vars(shard) for split, shard in shards.items() if shard})
+            written = {split: vars(shard) for split, shard in shards.items() if shard}
+            self.markers.write(part.number, {**written, "bad_records": faults})
 
-    def _deal(self, span: RecordSpan, passages: Iterator[Passage], sides: dict[str, "_ShardBuilder"]) -> None:
+    def _add(
+        self, span: RecordSpan, passages: Iterator[Passage], sides: dict[str, "_ShardBuilder"]
+    ) -> Iterator[str]:
+        """Add each passage to its side, and yield what is wrong with those that the chat template refuses."""
         for passage in passages:
             for dealt in self.split.deal(passage, span.source.digest_of(passage)):
                 if isinstance(dealt.content, str):
@@ -68,7 +78,7 @@ class TokenizeTask:
                 try:
                     sides[dealt.split].add_responses(dealt)
                 except UserError as error:
-                    raise BadRecord(f"{span.source.reader.where(passage.number)}: {error}") from None
+                    yield f"{span.source.reader.where(passage.number)}: {error}; mend or remove the record"
 
 
 class _ShardBuilder:

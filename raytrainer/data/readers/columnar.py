@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raytrainer.data.readers.records import Bookmark, Record, RecordReader
-from raytrainer.data.readers.streams import FileStream, check_expansion
+from raytrainer.data.readers.streams import BadRecord, FileStream, check_expansion
 from raytrainer.errors import UserError
 
 ARROW_FILE, PARQUET = b"ARROW1", b"PAR1"
@@ -19,6 +19,8 @@ _ROWS_AT_ONCE = 64
 
 @dataclass(frozen=True)
 class ColumnarReader(RecordReader):
+    """Reads each row as a record."""
+
     parquet: bool
     small_groups: bool
 
@@ -44,13 +46,13 @@ class ColumnarReader(RecordReader):
                         row += 1
                         yield Record(value, row, bookmark)
 
-    def _values(self, batch: pa.RecordBatch, before: int) -> list[dict[str, object]]:
+    def _values(self, batch: pa.RecordBatch, before: int) -> list[dict[str, object] | BadRecord]:
         try:
             return batch.to_pylist()
         except UnicodeDecodeError:
             if len(batch) > 1:
                 return [self._values(batch.slice(at, 1), before + at)[0] for at in range(len(batch))]
-            raise UserError(f"{self.where(before + 1)}: a string is not UTF-8; mend or remove it") from None
+            return [BadRecord(f"{self.where(before + 1)}: a string is not UTF-8; mend or remove it")]
 
     def _parquet(self, file: BinaryIO, skip: int, columns: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
         parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)

@@ -17,24 +17,34 @@ _decode = json.JSONDecoder().raw_decode
 
 @dataclass(frozen=True)
 class JsonReader(RecordReader):
+    """Reads each value at the top of the file, or of an array there, as a record."""
+
     def records(
         self, start: Bookmark | None = None, columns: Sequence[str] | None = None
     ) -> Iterator[Record]:
-        position, back, line, in_array = start or (0, 0, 1, False)
+        position, back, line, array_line = start or (0, 0, 1, 0)  # where the open array began, or 0
         with self.stream.text(position) as text:
             window = _Window(text, self.seeks, back, line)
 
             def bookmark() -> Bookmark:
-                return (*window.place(), in_array)
+                return (*window.place(), array_line)
 
             while first := window.next_character():
-                if first == ("]" if in_array else "["):
-                    in_array = not in_array
+                line = window.line
+                if first == ("]" if array_line else "["):
+                    array_line = 0 if array_line else line
                     window.advance(window.at + 1)
-                else:
-                    line = window.line
-                    yield Record(self._value(window), line, bookmark)
-            if in_array:
+                    continue
+                try:
+                    value = self._value(window)
+                except BadRecord as error:
+                    # Inside an array, a new line need not be a new record. A line such as "[ERROR]" is none.
+                    if array_line and not 1 < array_line == line:
+                        raise
+                    value, array_line = error, 0
+                    window.skip_line()
+                yield Record(value, line, bookmark)
+            if array_line:
                 raise BadRecord(
                     f"{self.where(window.line)}: the array is not closed; the file may be cut short"
                 )
@@ -62,9 +72,9 @@ class JsonReader(RecordReader):
             except ValueError:
                 raise BadRecord(f"{where(window.line)}: a number has too many digits; quote it") from None
         if end - window.at > streams.RECORD_CHARACTERS:
-            raise too_long(where(window.line))
-        if _is_too_deep(value):
-            raise _too_deep(where(window.line))
+            value = too_long(where(window.line))
+        elif _is_too_deep(value):
+            value = _too_deep(where(window.line))
         window.advance(end)
         return value
 
@@ -89,6 +99,13 @@ class _Window:
     def advance(self, to: int) -> None:
         self.line += self.text.count("\n", self.at, to)
         self.at = to
+
+    def skip_line(self) -> None:
+        while (end := self.text.find("\n", self.at)) < 0:
+            self.at = len(self.text)
+            if not self.extend():
+                return
+        self.advance(end)
 
     def next_character(self) -> str:
         while True:

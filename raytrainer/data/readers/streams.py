@@ -25,7 +25,8 @@ BLOCK = 2**18
 _COMPRESSIONS = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
 _SEVEN_BIT = ("iso2022", "hz", "utf-7")  # any text in these would pass for UTF-8
 _SHIFTED = re.compile(rb"\x1b\$(?:[@B]|\)C)")
-_UNDECODED = re.compile("[\udc80-\udcff]")
+UNDECODED = re.compile("[\udc80-\udcff]")
+"""What surrogateescape makes of a byte that it cannot decode."""
 
 
 class UnreadableFile(UserError):
@@ -45,7 +46,10 @@ class NoText(UserError):
 
 
 class BadRecord(UserError):
-    """Its message names the file and the line."""
+    """A fault in one record. Its message names the file and the line.
+
+    A reader that can go on with the next record yields this as the record's value, and raises it otherwise.
+    """
 
 
 def too_long(where: str) -> BadRecord:
@@ -74,9 +78,13 @@ _MARKS = {
 
 @dataclass(frozen=True)
 class FileStream:
+    """A file, and how to turn it into bytes or text."""
+
     file: InputFile
     compression: str | None = None
     encoding: str = "utf-8"
+    errors: str = "strict"
+    """With surrogateescape, bytes that cannot be decoded spoil only their own record."""
 
     @property
     def seeks(self) -> bool:
@@ -99,7 +107,7 @@ class FileStream:
     def text(self, position: int | None = None) -> Iterator[TextIO]:
         """Every line ends in LF. `position` is what `tell` gave on an earlier reading."""
         try:
-            with self.binary() as binary, io.TextIOWrapper(binary, self.encoding) as text:
+            with self.binary() as binary, io.TextIOWrapper(binary, self.encoding, self.errors) as text:
                 if position:
                     text.seek(position)
                 yield text
@@ -115,7 +123,7 @@ class FileStream:
             io.TextIOWrapper(binary, self.encoding, "surrogateescape") as text,
         ):
             while block := text.read(BLOCK):
-                fault = _UNDECODED.search(block)
+                fault = UNDECODED.search(block)
                 line += block.count("\n", 0, fault.start() if fault else None)
                 if fault:
                     break

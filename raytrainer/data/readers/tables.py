@@ -21,6 +21,8 @@ _NUMBER = re.compile(r"[-+\d.,:/ ]+")
 
 @dataclass(frozen=True)
 class TableReader(RecordReader):
+    """Reads each row below the header as a record."""
+
     separator: str
     header: tuple[str, ...]
     header_line: int
@@ -33,7 +35,6 @@ class TableReader(RecordReader):
     ) -> Iterator[Record]:
         position, line = start or (0, 0)
         first, size = line + 1, 0
-        header, width = list(self.header), len(self.header)
         _allow_long_cells()
         with self.stream.text(position) as text:
 
@@ -52,21 +53,33 @@ class TableReader(RecordReader):
             first = max(first, self.header_line + 1)
             quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
             options = {"delimiter": self.separator, "skipinitialspace": self.padded, "quoting": quoting}
-            try:
-                for row in csv.reader(below, strict=True, **options):  # type: ignore[arg-type]
-                    if len(row) > width and "".join(row[width:]).strip():
-                        raise BadRecord(
-                            f"{self.where(first)}: the row has {len(row)} cells and the header {width}; "
-                            f"put quotes around a cell that holds {self.separator!r}"
-                        )
-                    # Files that were joined repeat their header.
-                    if any(cell.strip("\x1a \t\n") for cell in row) and _names(row[:width]) != header:
-                        yield Record(dict(zip(header, row, strict=False)), first, bookmark)
-                    first, size = line + 1, 0
-            except csv.Error as error:
-                raise BadRecord(
-                    f"{self.where(first)}: a quote is not closed, or not doubled ({error}); mend the row"
-                ) from None
+            rows = csv.reader(below, strict=True, **options)  # type: ignore[arg-type]
+            while True:
+                try:
+                    value = self._value(next(rows), first)
+                except StopIteration:
+                    return
+                except csv.Error as error:
+                    value = BadRecord(
+                        f"{self.where(first)}: a quote is not closed, or not doubled ({error}); mend the row"
+                    )
+                    if line > first:  # the quote may have swallowed any number of rows
+                        raise value from None
+                if value is not None:
+                    yield Record(value, first, bookmark)
+                first, size = line + 1, 0
+
+    def _value(self, row: list[str], line: int) -> dict[str, str] | BadRecord | None:
+        """None for a blank row, and for the header, which files that were joined repeat."""
+        width = len(self.header)
+        if len(row) > width and "".join(row[width:]).strip():
+            return BadRecord(
+                f"{self.where(line)}: the row has {len(row)} cells and the header {width}; "
+                f"put quotes around a cell that holds {self.separator!r}"
+            )
+        if any(cell.strip("\x1a \t\n") for cell in row) and tuple(_names(row[:width])) != self.header:
+            return dict(zip(self.header, row, strict=False))
+        return None
 
 
 def table_readers(stream: FileStream, column: str | None) -> list[TableReader]:

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from raytrainer.config.data import DataConfig
 from raytrainer.data.files import find_files
+from raytrainer.data.prepare import scan
 from raytrainer.data.prepare.documents import read_spans
 from raytrainer.data.prepare.scan import scan_files
 from tests.data.support import documents, texts, tokens, write
@@ -131,15 +132,16 @@ def test_a_text_gives_the_tokens_of_the_clean_file(prepared, small_pieces, name)
     st.sampled_from(["utf-8", "utf-16"]),
 )
 def test_a_task_can_begin_at_any_span(tmp_path, small_pieces, held, encoding):
-    held = held * 6
+    held = held * (1 + 3 * scan.SHARD_BYTES // len("".join(held)))
     rows = [{"text": text} for text in held]
     forms = {"a.txt": "".join(held), "a.csv": table(["text"], rows), "a.json": json.dumps(rows, indent=1)}
     for name, text in forms.items():
         write(tmp_path, {name: text.replace("\n", "\r\n").encode(encoding)})
         spans = scan_files(find_files([tmp_path / name]), DataConfig()).spans
+        assert len(spans) > 1
         assert all(span.bookmark for span in spans[1:])
         read = [passage.content for span in spans for passage in next(read_spans([span]))]
-        assert "".join(read) == "".join(held)
+        assert ("".join(read) == text) if name == "a.txt" else (read == held)
 
 
 @pytest.mark.parametrize(
