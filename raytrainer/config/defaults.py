@@ -13,6 +13,7 @@ _MICRO_BATCH_TOKENS = 2**14
 _SIZE = {
     "layers": 2,
     "width": 96,
+    "dropout": 0.0,
     "mlp_ratio": 4.0,
     "rope_base": 10_000.0,
     "norm_eps": 1e-5,
@@ -24,7 +25,18 @@ _PARTS = ("positions", "norm", "qk_norm", "bias", "mlp", "tied", "start", "token
 
 _STYLES = {
     "modern": dict(zip(_PARTS, ("rotary", "rms", True, False, "relu2", False, "zero", True), strict=True)),
+    "portable": dict(
+        zip(_PARTS, ("rotary", "rms", True, False, "swiglu", False, "zero", False), strict=True)
+    ),
     "classic": dict(zip(_PARTS, ("learned", "layer", False, True, "gelu", True, "gpt2", False), strict=True)),
+}
+
+_NEEDS = {
+    "rope_factor": "rope_scaling",
+    "rope_context": "rope_scaling",
+    "rope_ramp": "rope_scaling",
+    "global_layers": "sliding_window",
+    "sliding_rope_base": "sliding_window",
 }
 
 
@@ -42,12 +54,15 @@ def resolve_defaults(config: Config, inherited: Mapping[str, Any] | None = None)
         model = {**defaults, "style": style, **chosen}
     model.setdefault("heads", max(1, model["width"] // (32 if model["width"] <= 256 else 64)))
     _check_model(model)
+    _check_attention(model)
+    if model.get("logit_softcap") and config.task.name in ("music", "fine"):
+        raise UserError(f"the {config.task.name} task's heads have no soft cap; set model.logit_softcap to 0")
 
     optim = _chosen(config, "optim")
     modern, warm = model["start"] == "zero", config.init.model is not None
     muon = optim.setdefault("name", "muon" if modern and not warm else "adamw") == "muon"
     narrower = rate_factor(config.model.size)
-    optim.setdefault("lr", (0.02 if muon else 1e-3 * narrower) / (10 if warm else 1))
+    optim.setdefault("lr", (0.02 if muon else 1e-3 * narrower) / (10 if warm and not config.lora.rank else 1))
     optim.setdefault("betas", (0.8, 0.95) if muon else (0.9, 0.95))
     # GPT-2's small starting weights cannot take AdamW at Muon's rate.
     optim.setdefault("embedding_lr_scale", (7.5 if modern else 0.1) if muon else 1 / narrower)
@@ -72,8 +87,33 @@ def _check_model(model: Mapping[str, Any]) -> None:
     head_size = model.get("head_size") or width // heads
     if model["positions"] == "rotary" and head_size % 2:
         raise UserError(f"rotary positions need an even head size, not {head_size}; set model.head_size")
+    rotating = int(head_size * model.get("rope_fraction", 1))
+    if model["positions"] == "rotary" and (rotating % 2 or not rotating):
+        raise UserError(
+            f"model.rope_fraction leaves {rotating} of a head's {head_size} channels to rotate; "
+            "choose one that leaves 2, 4, 6 or another even number"
+        )
     if round(model["mlp_ratio"] * width) < 1:
         raise UserError(f"model.mlp_ratio ({model['mlp_ratio']}) leaves the MLP no channels; raise it")
+
+
+def _check_attention(model: Mapping[str, Any]) -> None:
+    for key, needed in _NEEDS.items():
+        if model.get(key) and needed not in model:
+            raise UserError(f"model.{key} does nothing without model.{needed}; set that too")
+    for key in ("global_layers", "nope_layers"):
+        if (last := max(model.get(key, ()), default=0)) >= model["layers"]:
+            raise UserError(
+                f"model.{key} names layer {last}, and the last is {model['layers'] - 1}; shorten the list"
+            )
+    scaling = model.get("rope_scaling", "none")
+    for key in {"none": (), "linear": ("rope_factor",)}.get(scaling, ("rope_factor", "rope_context")):
+        if key not in model:
+            raise UserError(f"model.rope_scaling {scaling} needs model.{key}")
+    if scaling == "yarn" and model["rope_base"] <= 1:
+        raise UserError("model.rope_scaling yarn needs a model.rope_base above 1")
+    if "rope_ramp" in model and model["rope_ramp"][0] >= model["rope_ramp"][1]:
+        raise UserError(f"model.rope_ramp must rise, as [1, 4] does, and is {list(model['rope_ramp'])}")
 
 
 def micro_batch_size(config: Config, workers: int | None = None) -> int:

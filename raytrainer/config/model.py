@@ -3,18 +3,20 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from raytrainer.config.values import BelowOne, Count, Natural, Positive, Range
+from raytrainer.config.values import BelowOne, Count, Natural, NonNegative, Positive, Range, UpToOne
 
 DEFAULT_SIZE = 3
 _BATCH_TOKENS = 2048
+
+WeightType = Literal["float32", "bfloat16", "float16"]
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     """The transformer. A key left null comes from init.model if there is one, else from the style."""
 
-    style: Literal["modern", "classic"] | None = None
-    """The family of defaults: modern, or classic (GPT-2)."""
+    style: Literal["modern", "portable", "classic"] | None = None
+    """The set of defaults: modern, portable (runs in llama.cpp and vLLM), or classic (GPT-2)."""
     size: Count | None = None
     """One dial for layers, width (32 x size), heads, batch and rates. 3 is the default, 24 like GPT-2."""
     layers: Count | None = None
@@ -25,8 +27,8 @@ class ModelConfig:
     """Attention heads. By default one for every 32 channels, or every 64 above a width of 256."""
     context: Count = 128
     """Tokens in a window."""
-    dropout: BelowOne = 0.0
-    """The share of embedding and residual values dropped in training."""
+    dropout: BelowOne | None = 0.0
+    """The share of embedding and residual values dropped in training. Null takes init.model's own."""
     kv_heads: Count | None = None
     """Key/value heads, shared among the query heads. By default as many as heads."""
     head_size: Count | None = None
@@ -35,16 +37,50 @@ class ModelConfig:
     """How the model knows a token's place."""
     rope_base: Positive | None = None
     """The base of the rotary frequencies. By default 10000."""
+    rope_fraction: UpToOne | None = None
+    """The share of each head's channels that rotate. By default all."""
+    rope_scaling: Literal["none", "linear", "llama3", "yarn"] | None = None
+    """How rotary positions are stretched over a longer context. By default none."""
+    rope_factor: Annotated[float, Range(1, 1e6)] | None = None
+    """By how much rope_scaling stretches them."""
+    rope_context: Count | None = None
+    """For llama3 and yarn: the length that the model was trained at before the stretch."""
+    rope_ramp: tuple[Positive, Positive] | None = None
+    """Turns in rope_context between which the stretch fades out. By default [1, 4], for yarn [1, 32]."""
+    nope_layers: tuple[Natural, ...] | None = None
+    """Layers without rotary positions (NoPE), counted from 0. By default none."""
+    sliding_window: Natural | None = None
+    """Each token attends to this many tokens, itself included. By default, and with 0, to all before it."""
+    global_layers: tuple[Natural, ...] | None = None
+    """Layers that sliding_window does not limit, counted from 0. By default none."""
+    sliding_rope_base: Positive | None = None
+    """A rotary base of their own for the sliding layers, which rope_scaling then leaves alone."""
+    attention_scale: Positive | None = None
+    """Multiplies the attention scores. By default 1 / sqrt(head_size)."""
+    attention_softcap: NonNegative | None = None
+    """Squash attention scores to within this bound, by tanh. By default, and with 0, not at all."""
+    logit_softcap: NonNegative | None = None
+    """Squash the logits to within this bound, by tanh. By default, and with 0, not at all."""
     norm: Literal["rms", "layer"] | None = None
     """RMSNorm or LayerNorm."""
     norm_eps: Positive | None = None
     """Added to the variance in a norm. By default 1e-5."""
+    norm_position: Literal["pre", "post", "both"] | None = None
+    """Normalise the input of attention and the MLP, their output, or both. By default pre."""
+    zero_centered_norm: bool | None = None
+    """RMSNorm multiplies by 1 + its weight, as in Gemma. Off by default."""
     qk_norm: bool | None = None
     """Normalise queries and keys too."""
+    qk_norm_across_heads: bool | None = None
+    """Apply qk_norm to all heads as one vector, as in OLMo 2. Off by default."""
+    parallel_block: bool | None = None
+    """Attention and the MLP both read the block's input, as in GPT-NeoX. Off by default."""
+    scale_embeddings: bool | None = None
+    """Multiply the embeddings by sqrt(width), as in Gemma. Off by default."""
     bias: bool | None = None
     """Give the blocks' linear layers, and LayerNorm, a bias."""
-    mlp: Literal["relu2", "gelu", "geglu", "swiglu"] | None = None
-    """The MLP's activation: squared ReLU, GELU, or one of the two gated ones."""
+    mlp: Literal["relu2", "gelu", "gelu_exact", "geglu", "swiglu"] | None = None
+    """The MLP's activation: squared ReLU, GELU in its tanh or its exact form, or a gated one."""
     mlp_ratio: Positive | None = None
     """The MLP's hidden size over the width. By default 4."""
     tied: bool | None = None
@@ -59,6 +95,10 @@ class ModelConfig:
     """The longest run of tokens that is hashed. By default 5."""
     pad_vocab: bool | None = None
     """Pad the vocabulary to a multiple of 64, which GPUs multiply faster. Off by default."""
+    dtype: WeightType | None = None
+    """The type of an export's weights. By default the type that init.model came in, else float32."""
+    family: str | None = None
+    """The model_type of transformers that an export takes if it fits. By default that of init.model."""
 
 
 @dataclass(frozen=True)

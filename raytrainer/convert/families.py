@@ -215,7 +215,7 @@ class RemoteCode(Family):
 
     def model_keys(self, settings: Settings) -> dict[str, Any]:
         keys = (field.name for field in dataclasses.fields(Architecture) if field.name != "vocab_size")
-        return {key: settings[key] for key in keys}
+        return {key: settings[key] for key in keys if key in settings}
 
     def fits(self, arch: Architecture) -> bool:
         return True

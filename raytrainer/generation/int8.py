@@ -29,7 +29,8 @@ def require_int8() -> None:
 def quantize(model: Transformer) -> None:
     require_int8()
     for name in [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]:
-        kind = Int8Head if name == "head.out" else Int8Linear
+        # Int8Head shifts all logits alike, which a softmax ignores and a soft cap does not.
+        kind = Int8Head if name == "head.out" and not model.arch.logit_softcap else Int8Linear
         linear = model.get_submodule(name)
         model.set_submodule(name, kind(linear.get_parameter("weight"), getattr(linear, "bias", None)))
 

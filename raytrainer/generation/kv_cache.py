@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from raytrainer.model.architecture import Architecture
+from raytrainer.model.architecture import Architecture, AttentionSpec
+from raytrainer.model.attention import attend, causal_mask
 
 
 class KVCache:
@@ -25,6 +25,7 @@ class KVCache:
         shape = (arch.layers, slots, arch.kv_heads, length, arch.head_size)
         self.keys = torch.zeros(shape, device=device, dtype=dtype)
         self.values = torch.zeros_like(self.keys)
+        self.specs = arch.attention_specs
         self.filled = [0] * slots
         self.history: dict[str, Tensor] = {}
         """By site, (slots, count, ...): the token-shift state and the recent ids."""
@@ -75,34 +76,40 @@ class _Group:
 
     slots: slice
     rows: slice
-    length: int
+    positions: slice
+    """Of the keys that any of the new tokens sees."""
     mask: Tensor | None
 
 
 class KVCacheContext:
-    """What the model sees as its `Past` during one forward pass."""
+    """The attention context of one forward pass through the cache."""
 
     def __init__(self, cache: KVCache, spans: Sequence[_Span]) -> None:
         self._cache, self._spans, self._device = cache, spans, cache.keys.device
         self._slots = self._tensor([span.slot for span in spans for _ in range(span.count)])
         self._positions = self._tensor([at for span in spans for at in range(span.position, span.end)])
         self.positions = self._positions[:, None]
-        self._groups = [self._group(members) for members in self._neighbours()]
+        neighbours = self._neighbours()
+        self._groups = {
+            window: [self._group(members, window) for members in neighbours]
+            for window in {spec.window for spec in cache.specs}
+        }
         self._history_indices: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         all_keys, all_values = self._cache.keys[layer], self._cache.values[layer]
         all_keys[self._slots, :, self._positions] = keys[:, :, 0].to(all_keys.dtype)
         all_values[self._slots, :, self._positions] = values[:, :, 0].to(all_keys.dtype)
-        queries = queries.to(all_keys.dtype)
+        queries, spec = queries.to(all_keys.dtype), self._cache.specs[layer]
         parts = [
             _attend(
                 queries[group.rows],
-                all_keys[group.slots, :, : group.length],
-                all_values[group.slots, :, : group.length],
+                all_keys[group.slots, :, group.positions],
+                all_values[group.slots, :, group.positions],
                 group.mask,
+                spec,
             )
-            for group in self._groups
+            for group in self._groups[spec.window]
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
@@ -138,27 +145,30 @@ class KVCacheContext:
                 groups.append([span])
         return groups
 
-    def _group(self, members: Sequence[_Span]) -> _Group:
-        first, length = members[0], max(span.end for span in members)
+    def _group(self, members: Sequence[_Span], window: int | None) -> _Group:
+        first, stop = members[0], max(span.end for span in members)
+        earliest = min(span.position for span in members)
+        start = 0 if window is None else max(0, earliest + 1 - window)
         rows = slice(first.row, first.row + len(members) * first.count)
         mask = None
-        if any(span.position + 1 < length for span in members):
-            positions = self._positions[rows].view(len(members), 1, first.count, 1)
-            mask = torch.arange(length, device=self._device) <= positions
-        return _Group(slice(first.slot, first.slot + len(members)), rows, length, mask)
+        if earliest + 1 < stop:
+            positions = self._positions[rows].view(len(members), 1, first.count)
+            mask = causal_mask(positions, torch.arange(start, stop, device=self._device), window)
+        return _Group(slice(first.slot, first.slot + len(members)), rows, slice(start, stop), mask)
 
     def _tensor(self, indices: list) -> Tensor:
         return torch.tensor(indices, device=self._device)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, spec: AttentionSpec
+) -> Tensor:
     """`queries` (B x T, heads, 1, D) against `keys` and `values` (B, kv_heads, length, D)."""
     rows, heads, _, size = queries.shape
     batch, kv_heads = keys.shape[:2]
     if rows == batch:
         # The heads that share a key stand in for positions, so that it is read once for them all.
         shared = queries.reshape(batch, kv_heads, -1, size)
-        return F.scaled_dot_product_attention(shared, keys, values, mask).reshape(queries.shape)
+        return attend(shared, keys, values, mask, spec).reshape(queries.shape)
     queries = queries.reshape(batch, -1, heads, size).transpose(1, 2)
-    y = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=heads != kv_heads)
-    return y.transpose(1, 2).reshape(rows, heads, 1, size)
+    return attend(queries, keys, values, mask, spec).transpose(1, 2).reshape(rows, heads, 1, size)

@@ -112,15 +112,30 @@ def prefers_matmul_attention(values: Tensor) -> bool:
     return is_eager_cpu_training(values) and values.dtype == torch.bfloat16 and short
 
 
-def matmul_attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None) -> Tensor:
-    """Each is (B, its heads, T, D). `visible` is (B, 1, T, T), or None for all earlier positions."""
-    _, heads, length, size = queries.shape
-    if visible is None:
-        visible = torch.ones(length, length, dtype=torch.bool).tril()
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    """Squash `x` to within (-cap, cap). In float32, since half precision is too coarse for tanh near 1."""
+    return x if cap is None else cap * torch.tanh(x.float() / cap)
+
+
+def matmul_attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Tensor | None,
+    scale: float | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """Attention that holds its scores. Each tensor is (B, its heads, its positions, D).
+
+    `visible` is (B or 1, 1, T, S), or None if each query sees every key.
+    """
+    _, heads, _, size = queries.shape
     if (sharing := heads // keys.shape[1]) > 1:
         keys, values = keys.repeat_interleave(sharing, 1), values.repeat_interleave(sharing, 1)
-    scores = (queries * size**-0.5).to(values.dtype) @ keys.to(values.dtype).mT
-    return scores.add_(torch.where(visible, 0, -math.inf).to(scores.dtype)).softmax(-1) @ values
+    scores = soft_cap((queries * (scale or size**-0.5)).to(values.dtype) @ keys.to(values.dtype).mT, softcap)
+    if visible is not None:
+        scores.add_(torch.where(visible, 0, -math.inf).to(scores.dtype))
+    return scores.softmax(-1).to(values.dtype) @ values
 
 
 class CPURMSNorm(torch.autograd.Function):

@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from raytrainer.model import cuda_loss
+from raytrainer.model.kernels import soft_cap
 
 IGNORE = -100
 """The target of a position that is not scored."""
@@ -15,25 +17,41 @@ _CPU_BYTES_A_LOGIT = 8  # what the plain softmax and its input take, which the t
 _TILE_VALUES = 2**18
 
 
-def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None = None) -> Tensor:
     """The summed cross-entropy of `hidden` (N, C) @ `weight` (V, C).T against `targets` (N,)."""
+    if softcap:
+        return capped_losses(hidden, weight, targets, softcap).sum()
     if not (torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)):
         return token_losses(hidden, weight, targets).sum()
     if hidden.is_cuda:
-        return cuda_loss.head_loss(hidden, weight, targets, _compute_dtype(hidden))
+        return cuda_loss.head_loss(hidden, weight, targets, compute_dtype(hidden))
     chunked = _TiledHeadLoss if hidden.is_cpu and not torch.compiler.is_compiling() else _ChunkedHeadLoss
-    return chunked.apply(hidden, weight, targets, _compute_dtype(hidden))
+    return chunked.apply(hidden, weight, targets, compute_dtype(hidden))
 
 
 @torch.no_grad()
-def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None = None) -> Tensor:
     """(N,): each position's loss, 0 where it is not scored."""
-    dtype = _compute_dtype(hidden)
+    if softcap:
+        return capped_losses(hidden, weight, targets, softcap)
+    dtype = compute_dtype(hidden)
     if hidden.is_cuda:
         return cuda_loss.token_losses(hidden, weight, targets, dtype)
     matrix, rows = weight.to(dtype), _chunk_rows(weight)
     pieces = zip(hidden.to(dtype).split(rows), targets.split(rows), strict=True)
     return torch.cat([_picked(_log_probs(part, matrix), wanted) for part, wanted in pieces])
+
+
+def capped_losses(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float) -> Tensor:
+    """(N,): each position's loss under soft-capped logits. The backward pass computes each chunk again."""
+    dtype = compute_dtype(hidden)
+    matrix, rows = weight.to(dtype), _chunk_rows(weight)
+
+    def losses(part: Tensor, wanted: Tensor) -> Tensor:
+        return _picked(soft_cap(part @ matrix.T, softcap).log_softmax(-1), wanted)
+
+    pieces = zip(hidden.to(dtype).split(rows), targets.split(rows), strict=True)
+    return torch.cat([checkpoint(losses, *piece, use_reentrant=False) for piece in pieces])
 
 
 class _ChunkedHeadLoss(torch.autograd.Function):
@@ -119,6 +137,6 @@ def _chunk_rows(weight: Tensor) -> int:
     return max(1, CHUNK_LOGITS[weight.device.type] // weight.shape[0])
 
 
-def _compute_dtype(x: Tensor) -> torch.dtype:
+def compute_dtype(x: Tensor) -> torch.dtype:
     kind = x.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype

@@ -1,15 +1,16 @@
 """The one decoder-only transformer behind every task, from its smallest parts up to the whole model.
 
-Pre-norm blocks, with these options:
-- rotary (RoPE) or learned positions
-- RMSNorm or LayerNorm, and QK norm
-- multi-head or grouped-query attention (GQA)
-- a squared-ReLU, GELU, GeGLU or SwiGLU MLP
+Its options:
+- rotary (RoPE) or learned positions; partial rotary, NoPE layers, and linear, Llama 3 or YaRN scaling
+- RMSNorm or LayerNorm, before or after each sub-layer or both, and QK norm
+- multi-head or grouped-query attention (GQA), with sliding windows by layer
+- a squared-ReLU, GELU, GeGLU or SwiGLU MLP, after attention or in parallel with it
+- soft caps on attention scores and logits
 - a tied or untied LM head, and zero or GPT-2 initialisation
 - token shift and hashed n-gram embeddings
 - dropout that is the same on any number of workers
 
-Shapes: B sequences, T positions, C channels, D channels a head.
+Shapes: B sequences, T positions, C channels, D channels a head, of which R rotate.
 """
 
 import zlib
@@ -24,6 +25,7 @@ from raytrainer.model import kernels
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.attention import AttentionContext, FullSequenceContext
 from raytrainer.model.loss import IGNORE, head_loss
+from raytrainer.model.rope import RoPE
 from raytrainer.model.tensors import fill
 
 _NGRAM_FACTOR, _NGRAM_PRIME = 1_000_003, 2**31 - 1
@@ -43,64 +45,77 @@ class LossOutput(NamedTuple):
 
 
 Rotation = tuple[Tensor, Tensor]
-"""Cosines and signed sines, each (B or 1, 1, T, D)."""
+"""Cosines and signed sines, each (B or 1, 1, T, R)."""
 
 
 class Linear(nn.Linear):
+    """A linear layer whose weights start empty."""
+
     def reset_parameters(self) -> None:
         """Left empty: `initialize` or a checkpoint fills it, and torch's own start is slow."""
 
 
 class Embedding(nn.Embedding):
+    """An embedding table whose weights start empty."""
+
     def reset_parameters(self) -> None:
         """Left empty, like `Linear`."""
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
+    """Root-mean-square normalisation. If `zero_centered`, its gain is 1 + the weight."""
+
+    def __init__(self, width: int, eps: float, zero_centered: bool = False) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-        self.eps = eps
+        self.weight = nn.Parameter(torch.zeros(width) if zero_centered else torch.ones(width))
+        self.eps, self.zero_centered = eps, zero_centered
 
     def forward(self, x: Tensor) -> Tensor:
+        gain = 1 + self.weight.float() if self.zero_centered else self.weight
         if kernels.is_eager_cpu_training(x):
-            return kernels.CPURMSNorm.apply(x.float(), self.weight.float(), self.eps)
-        return kernels.rms_norm(x, self.weight, self.eps)
+            return kernels.CPURMSNorm.apply(x.float(), gain.float(), self.eps)
+        return kernels.rms_norm(x, gain, self.eps)
 
 
 class LayerNorm(nn.LayerNorm):
+    """LayerNorm in the type of its input: under FSDP the weights may arrive in half precision."""
+
     def forward(self, x: Tensor) -> Tensor:
-        """Under FSDP the weights may arrive in half precision."""
         bias = None if self.bias is None else self.bias.to(x.dtype)
         return F.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), bias, self.eps)
 
 
-def make_norm(arch: Architecture) -> nn.Module:
+def make_norm(arch: Architecture, wanted: bool = True) -> nn.Module:
+    if not wanted:
+        return nn.Identity()
     if arch.norm == "rms":
-        return RMSNorm(arch.width, arch.norm_eps)
+        return RMSNorm(arch.width, arch.norm_eps, arch.zero_centered_norm)
     return LayerNorm(arch.width, arch.norm_eps, bias=arch.bias)
 
 
 class Rotary(nn.Module):
-    """Turns channel i with channel i + D/2 by an angle that grows with the position."""
+    """The cosines and sines of one form of RoPE, for every position of the context."""
 
     cos: Tensor
     sin: Tensor
 
-    def __init__(self, arch: Architecture) -> None:
+    def __init__(self, rope: RoPE, context: int) -> None:
         super().__init__()
-        rates = 1.0 / arch.rope_base ** (torch.arange(0, arch.head_size, 2) / arch.head_size)
-        angles = torch.outer(torch.arange(arch.context).float(), rates)  # (context, D/2)
-        self.register_buffer("cos", torch.cat([angles.cos(), angles.cos()], dim=-1), persistent=False)
-        self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], dim=-1), persistent=False)
+        angles = torch.outer(torch.arange(context).float(), rope.frequencies())  # (context, R/2)
+        cos, sin = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
+        self.register_buffer("cos", torch.cat([cos, cos], dim=-1), persistent=False)
+        self.register_buffer("sin", torch.cat([-sin, sin], dim=-1), persistent=False)
 
     def forward(self, positions: Tensor) -> Rotation:
         return self.cos[positions][:, None], self.sin[positions][:, None]
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    """Turn channel i with channel i + R/2, among the first R channels of each head."""
     cos, sin = rotation
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin).to(x.dtype)
+    if (rotating := cos.shape[-1]) < x.shape[-1]:
+        return torch.cat([rotate(x[..., :rotating], rotation), x[..., rotating:]], dim=-1)
+    return torch.addcmul(x * cos, x.roll(rotating // 2, dims=-1), sin).to(x.dtype)
 
 
 class TokenShift(nn.Module):
@@ -136,15 +151,29 @@ def _mix(bits: Tensor) -> Tensor:
     return (bits ^ ((bits >> 15) & 0x1FFFF)) * _ODD_B
 
 
+class QKNorm(RMSNorm):
+    """RMSNorm of queries or keys (B, T, heads, D): of each head alone, or of all heads as one vector."""
+
+    def __init__(self, arch: Architecture, heads: int) -> None:
+        width = arch.head_size * (heads if arch.qk_norm_across_heads else 1)
+        super().__init__(width, arch.norm_eps, arch.zero_centered_norm)
+        self.across_heads = arch.qk_norm_across_heads
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.flatten(2)).view_as(x) if self.across_heads else super().forward(x)
+
+
 class Attention(nn.Module):
+    """The projections around attention. The context attends, as the layer's `AttentionSpec` describes."""
+
     def __init__(self, arch: Architecture, layer: int) -> None:
         super().__init__()
         self.layer, self.head_size = layer, arch.head_size
         self.head_counts = [arch.heads, arch.kv_heads, arch.kv_heads]
         self.qkv = Linear(arch.width, sum(self.head_counts) * arch.head_size, arch.bias)
         self.out = Linear(arch.heads * arch.head_size, arch.width, arch.bias)
-        self.q_norm = RMSNorm(arch.head_size, arch.norm_eps) if arch.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(arch.head_size, arch.norm_eps) if arch.qk_norm else nn.Identity()
+        self.q_norm = QKNorm(arch, arch.heads) if arch.qk_norm else nn.Identity()
+        self.k_norm = QKNorm(arch, arch.kv_heads) if arch.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, rotation: Rotation | None, ctx: AttentionContext) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_size)).split(self.head_counts, dim=2)
@@ -156,6 +185,8 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
+    """The feed-forward layer, plain or gated."""
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         self.kind = arch.mlp
@@ -167,23 +198,28 @@ class MLP(nn.Module):
         x = self.up(x)
         if self.kind == "relu2":
             x = kernels.squared_relu(x)
-        elif self.kind == "gelu":
-            x = F.gelu(x, approximate="tanh")
+        elif self.kind in ("gelu", "gelu_exact"):
+            x = F.gelu(x, approximate="tanh" if self.kind == "gelu" else "none")
         else:
             x = (kernels.geglu if self.kind == "geglu" else kernels.swiglu)(*x.chunk(2, dim=-1))
         return self.out(x)
 
 
 class Block(nn.Module):
+    """Attention and an MLP, each of which adds to the residual stream."""
+
     def __init__(self, arch: Architecture, layer: int) -> None:
         super().__init__()
-        self.layer, self.dropout = layer, arch.dropout
-        self.attention_norm = make_norm(arch)
+        self.layer, self.dropout, self.parallel = layer, arch.dropout, arch.parallel_block
+        pre, post = arch.norm_position != "post", arch.norm_position != "pre"
+        self.attention_norm = make_norm(arch, pre)
         self.attention_shift = TokenShift(arch.width, f"attention{layer}") if arch.token_shift else None
         self.attention = Attention(arch, layer)
-        self.mlp_norm = make_norm(arch)
+        self.attention_post_norm = make_norm(arch, post)
+        self.mlp_norm = make_norm(arch, pre)
         self.mlp_shift = TokenShift(arch.width, f"mlp{layer}") if arch.token_shift else None
         self.mlp = MLP(arch)
+        self.mlp_post_norm = make_norm(arch, post)
 
     def forward(
         self, x: Tensor, rotation: Rotation | None, noise: Tensor | None, ctx: AttentionContext
@@ -191,14 +227,19 @@ class Block(nn.Module):
         y = self.attention_norm(x)
         if self.attention_shift is not None:
             y = self.attention_shift(y, ctx)
-        x = x + dropout(self.attention(y, rotation, ctx), self.dropout, noise, site=2 * self.layer + 1)
-        y = self.mlp_norm(x)
+        y = self.attention_post_norm(self.attention(y, rotation, ctx))
+        attended = x + dropout(y, self.dropout, noise, site=2 * self.layer + 1)
+
+        y = self.mlp_norm(x if self.parallel else attended)
         if self.mlp_shift is not None:
             y = self.mlp_shift(y, ctx)
-        return x + dropout(self.mlp(y), self.dropout, noise, site=2 * self.layer + 2)
+        y = self.mlp_post_norm(self.mlp(y))
+        return attended + dropout(y, self.dropout, noise, site=2 * self.layer + 2)
 
 
 class TokenEmbedding(nn.Module):
+    """The embedding of each token, plus those of the hashed n-grams that end with it."""
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         self.tokens = Embedding(arch.vocab_rows, arch.width)
@@ -216,26 +257,27 @@ class TokenEmbedding(nn.Module):
 
 
 class LMHead(nn.Module):
+    """Turns hidden states into logits, or straight into the cross-entropy of the targets."""
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.vocab_size = arch.vocab_size
+        self.vocab_size, self.softcap = arch.vocab_size, arch.logit_softcap or None
         self.out = Linear(arch.width, arch.vocab_rows, bias=False)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(..., vocab_size): padding ids are cut off, so nothing can sample one."""
-        return self.out(hidden)[..., : self.vocab_size]
+        return kernels.soft_cap(self.out(hidden)[..., : self.vocab_size], self.softcap)
 
     def forward(self, hidden: Tensor, batch: Batch) -> LossOutput:
         targets = batch["targets"].flatten()
         # Padding is there for the speed of training; a reported loss is over the real ids.
         weight = self.out.weight if self.training else self.out.weight[: self.vocab_size]
-        return LossOutput(
-            head_loss(hidden.flatten(0, 1), weight, targets)[None], (targets != IGNORE).sum()[None]
-        )
+        loss = head_loss(hidden.flatten(0, 1), weight, targets, self.softcap)
+        return LossOutput(loss[None], (targets != IGNORE).sum()[None])
 
 
 class Transformer(nn.Module):
-    """Its matrices are empty until `initialize` or `load_weights` fills them."""
+    """Embeddings, blocks and a head. Its matrices are empty until `initialize` or `load_weights` runs."""
 
     def __init__(
         self, arch: Architecture, embed: nn.Module | None = None, head: nn.Module | None = None
@@ -244,7 +286,11 @@ class Transformer(nn.Module):
         self.arch = arch
         self.embed: Any = embed or TokenEmbedding(arch)
         self.positions = Embedding(arch.context, arch.width) if arch.positions == "learned" else None
-        self.rotary = Rotary(arch) if arch.positions == "rotary" else None
+        self.attention_specs = arch.attention_specs
+        ropes = [spec.rope for spec in self.attention_specs]
+        distinct = [rope for rope in dict.fromkeys(ropes) if rope]
+        self.rotaries = nn.ModuleList(Rotary(rope, arch.context) for rope in distinct)
+        self._rotary_of_layer = [distinct.index(rope) if rope else None for rope in ropes]
         self.blocks = nn.ModuleList(Block(arch, layer) for layer in range(arch.layers))
         self.norm = make_norm(arch)
         self.head: Any = head or LMHead(arch)
@@ -264,14 +310,17 @@ class Transformer(nn.Module):
     def residual(self, batch: Batch, cache: AttentionContext | None = None) -> Tensor:
         """(B, T, C): the residual stream after the last block."""
         inputs, noise = batch["inputs"], batch.get("noise")
-        ctx = cache or FullSequenceContext(inputs, batch.get("documents"), batch.get("document_starts"))
+        documents, starts = batch.get("documents"), batch.get("document_starts")
+        ctx = cache or FullSequenceContext(inputs, documents, starts, self.attention_specs)
         x = self.embed(inputs, ctx)
+        if self.arch.scale_embeddings:
+            x = x * self.arch.width**0.5
         if self.positions is not None:
             x = x + self.positions(ctx.positions)
         x = dropout(x, self.arch.dropout, noise, site=0)
-        rotation = None if self.rotary is None else self.rotary(ctx.positions)
-        for block in self.blocks:
-            x = block(x, rotation, noise, ctx)
+        rotations = [rotary(ctx.positions) for rotary in self.rotaries]
+        for block, rotary in zip(self.blocks, self._rotary_of_layer, strict=True):
+            x = block(x, None if rotary is None else rotations[rotary], noise, ctx)
         return x
 
     def condition(self, extras: Batch) -> Batch:
@@ -315,7 +364,8 @@ class Transformer(nn.Module):
             parameter.copy_(weights[name])
 
     def flops_per_token(self) -> int:
-        """Of a training step: 6 for each weight that multiplies, and attention over a full context."""
+        """Of a training step: 6 for each weight that multiplies, and attention over all that a layer sees."""
         arch = self.arch
         matrices = sum(module.weight.numel() for module in self.modules() if isinstance(module, nn.Linear))
-        return 6 * matrices + 12 * arch.layers * arch.heads * arch.head_size * arch.context
+        keys = sum(min(spec.window or arch.context, arch.context) for spec in self.attention_specs)
+        return 6 * matrices + 12 * arch.heads * arch.head_size * keys

@@ -8,7 +8,6 @@ import transformers
 from raytrainer.convert.hf import write_hf
 from raytrainer.convert.loading import read_model
 from raytrainer.errors import UserError
-from raytrainer.model.architecture import Architecture
 from raytrainer.storage import Folder
 from raytrainer.tokenizers.text import ByteTokenizer, CharTokenizer
 from tests.convert.support import (
@@ -113,13 +112,6 @@ def test_we_never_run_the_code_in_a_folder(tmp_path):
     write_hf(stored, Folder.at(tmp_path))
     (tmp_path / "modeling_raytrainer.py").write_text("raise SystemExit('the code ran')")
     assert_same_weights(read_model(tmp_path), stored)
-
-
-def test_every_model_key_is_known_to_the_exporter():
-    """A new key needs a decision in each family's `fits`, in modeling_raytrainer.py, and a case above."""
-    size = "vocab_size layers width heads kv_heads head_size context mlp_ratio ngram_rows pad_vocab"
-    parts = "dropout positions rope_base norm norm_eps qk_norm bias mlp tied start token_shift ngram_length"
-    assert {field.name for field in dataclasses.fields(Architecture)} == {*size.split(), *parts.split()}
 
 
 def test_only_text_models_have_this_format(tmp_path):

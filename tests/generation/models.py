@@ -15,6 +15,8 @@ VARIANTS = {
     "ngrams": {"ngram_rows": 64},
     "grouped": {"heads": 4, "kv_heads": 2, "head_size": 6, "mlp": "swiglu", "token_shift": False},
     "padded": {"pad_vocab": True, "mlp": "geglu", "mlp_ratio": 2.0, "tied": True, "positions": "learned"},
+    "sliding": {"sliding_window": 3, "global_layers": [1], "sliding_rope_base": 9, "attention_scale": 0.5},
+    "capped": {"sliding_window": 5, "attention_softcap": 0.5, "logit_softcap": 2, "kv_heads": 1},
 }
 
 

@@ -35,7 +35,7 @@ def test_attention_equals_torchs(kv_heads, masked):
     visible = torch.ones(2, 1, 6, 6).tril().triu(-2).bool() if masked else None
     assert_alike(
         lambda *qkv: kernels.matmul_attention(*qkv, visible),
-        lambda *qkv: F.scaled_dot_product_attention(*qkv, visible, is_causal=not masked, enable_gqa=True),
+        lambda *qkv: F.scaled_dot_product_attention(*qkv, visible, enable_gqa=True),
         (2, 4, 6, 8),
         *[(2, kv_heads, 6, 8)] * 2,
     )

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from raytrainer import load_config
+from raytrainer import UserError, load_config
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.attention import FullSequenceContext
 from raytrainer.model.transformer import Transformer, dropout
@@ -15,6 +15,8 @@ VARIANTS = [
     {"mlp": "swiglu", "mlp_ratio": 2.7, "kv_heads": 1, "head_size": 12},
     {"ngram_rows": 64, "pad_vocab": True},
     {"tied": True, "norm": "layer", "positions": "learned", "token_shift": False},
+    {"sliding_window": 3, "global_layers": [1], "attention_scale": 0.5, "kv_heads": 1, "rope_fraction": 0.5},
+    {"sliding_window": 5, "attention_softcap": 0.5, "logit_softcap": 2, "norm_position": "both"},
 ]
 
 
@@ -118,3 +120,37 @@ def test_dropout_masks_are_independent_fair_and_tied_to_the_window():
     for other in (dropout(ones, 0.25, noise, site=2), kept.roll(1, 0), kept.roll(1, 1), kept.roll(1, 2)):
         assert abs(torch.corrcoef(torch.stack([kept.flatten(), other.flatten()]))[0, 1]) < 0.02
     assert dropout(ones, 0.25, None, site=1) is ones
+
+
+@pytest.mark.parametrize(("global_layers", "reach"), [([], 4), ([0], 11), ([1], 11)])
+def test_each_sliding_layer_reaches_its_window_further_back(global_layers, reach):
+    model = scrambled({"sliding_window": 3, "global_layers": global_layers, "token_shift": False})
+    ids = torch.randint(49, (1, 12))
+    moved = model.logits({"inputs": ids + (torch.arange(12) == 0)}) != model.logits({"inputs": ids})
+    assert moved.any(-1)[0].tolist() == [at <= reach for at in range(12)]
+
+
+def test_a_soft_cap_bounds_the_logits_and_the_gradient_follows_it():
+    model, ids = scrambled({"logit_softcap": 0.5}), torch.randint(49, (2, 12))
+    logits = model.logits({"inputs": ids})
+    assert 0.4 < logits.abs().max() <= 0.5
+    plain = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids.flatten(), reduction="sum")
+    fused = model({"inputs": ids, "targets": ids}).losses.sum()
+    parameters = list(model.parameters())
+    torch.testing.assert_close(torch.autograd.grad(fused, parameters), torch.autograd.grad(plain, parameters))
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"rope_factor": 4}, "rope_factor does nothing without model.rope_scaling"),
+        ({"global_layers": [1]}, "global_layers does nothing without model.sliding_window"),
+        ({"rope_scaling": "yarn", "rope_factor": 4}, "yarn needs model.rope_context"),
+        ({"nope_layers": [2]}, "names layer 2, and the last is 1"),
+        ({"rope_fraction": 0.2}, "leaves 3 of a head's 16 channels"),
+        ({"rope_scaling": "linear", "rope_factor": 2, "rope_ramp": [4, 4]}, "must rise"),
+    ],
+)
+def test_attention_keys_that_do_not_go_together_are_refused(keys, said):
+    with pytest.raises(UserError, match=said):
+        build(**keys)

@@ -14,15 +14,17 @@ CALLS = []
 
 
 @torch.library.impl("aten::_flash_attention_forward", "CPU")
-def _flash(queries, keys, values, offsets, key_offsets, longest, longest_keys, *_, **__):
+def _flash(queries, keys, values, offsets, key_offsets, longest, longest_keys, *_, **options):
     CALLS.append(offsets.tolist())
     assert offsets.dtype == torch.int32 and 0 <= offsets.diff().min() <= offsets.diff().max() <= longest
     output = torch.full_like(queries, torch.nan)
     for start, end in pairwise(offsets.tolist()):
         parts = (x[start:end].transpose(0, 1) for x in (queries, keys, values))
-        output[start:end] = F.scaled_dot_product_attention(*parts, is_causal=True, enable_gqa=True).transpose(
-            0, 1
+        visible = torch.ones(end - start, end - start).tril().triu(-options.get("window_size_left", end))
+        attended = F.scaled_dot_product_attention(
+            *parts, visible.bool(), scale=options.get("scale"), enable_gqa=True
         )
+        output[start:end] = attended.transpose(0, 1)
     return output, *[torch.empty(0)] * 4
 
 
@@ -49,7 +51,8 @@ def test_offsets_give_the_logits_of_the_mask(keys, has_flash, monkeypatch):
     monkeypatch.setattr(kernels, "has_flash_attention", lambda _: has_flash)
     CALLS.clear()
     torch.testing.assert_close(model.logits(with_starts(batch)), masked)
-    assert [[0, 4, 5, 12, 24, 24, 24, 35, 36, 36]] * 2 * has_flash == CALLS
+    flashes = has_flash and "attention_softcap" not in keys  # the kernel has no cap
+    assert [[0, 4, 5, 12, 24, 24, 24, 35, 36, 36]] * 2 * flashes == CALLS
 
 
 @torch.no_grad()
