@@ -53,6 +53,7 @@ def test_the_names_are_the_same_here_in_the_docs_and_for_a_type_checker():
         for node in ast.walk(ast.parse(inspect.getsource(raytrainer)))
         if isinstance(node, ast.ImportFrom) and node.module.startswith("raytrainer")
         for alias in node.names
+        if alias.asname
     }
     assert declared == {name: getattr(raytrainer, name) for name in raytrainer.__all__}
 

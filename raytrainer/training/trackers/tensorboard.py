@@ -48,7 +48,7 @@ class TensorBoardTracker(Tracker):
                 self._add(Summary.Value(tag=f"{tag}_png", image=image), sample.step)
 
     def log_event(self, event: Event) -> None:
-        if event.kind in ("resume", "rollback") and event.step is not None:
+        if event.kind in ("start", "resume", "rollback") and event.step is not None:
             restart = EventRecord(session_log=SessionLog(status=SessionLog.START))
             self._writer.file_writer.add_event(restart, event.step + 1)
 

@@ -41,7 +41,7 @@ def test_tensorboard_shows_the_curve_of_metrics_jsonl_across_a_rollback_and_a_re
 def test_music_samples_reach_tensorboard_as_sound_and_picture(tmp_path):
     run = raytrainer.train(tiny_music(tmp_path, {"tensorboard.enabled": True, "sample.count": 1})).dir
     found, sample = read_back(Path(run, "tensorboard")), f"{run}/samples/step-00000003-from-nothing-1"
-    assert found["samples/from-nothing-1_wav"][0][1][0][0] == Path(f"{sample}.wav").read_bytes()
+    assert found["samples/from-nothing-1_wav"][0][1][0] == Path(f"{sample}.wav").read_bytes()
     assert found["samples/from-nothing-1_png"][0][1][2] == Path(f"{sample}.png").read_bytes()
 
 
