@@ -16,8 +16,8 @@ from raytrainer.errors import UserError
 from raytrainer.evaluation.loss import Evaluator, evaluate_corpus
 from raytrainer.model import devices
 from raytrainer.model.devices import choose_device
-from raytrainer.storage import Damaged, Folder
-from raytrainer.storage.formats import DATA, RUN
+from raytrainer.storage import Folder
+from raytrainer.storage.formats import DATA
 from raytrainer.tasks import make_task
 from raytrainer.training.run_dir import RunState
 
@@ -72,9 +72,7 @@ def evaluate(
 def _own_corpus(model: str | os.PathLike[str], config: Config) -> Corpus | None:
     """The very tokens that the model's run had, whatever has become of the raw files."""
     for place in filter(None, (model, config.run.dir)):
-        if RUN.is_in(run := Folder.at(place)):
-            state = RunState.read(run)
-            if DATA.is_in(prepared := Folder.at(state.data_folder)):
-                with contextlib.suppress(Damaged):  # token files may have moved since
-                    return Corpus.open(prepared)
+        with contextlib.suppress(UserError):  # it may be no run, and token files may have moved since
+            if (state := RunState.find(Folder.at(place))) and state.data_folder:
+                return Corpus.open(Folder.at(state.data_folder))
     return None

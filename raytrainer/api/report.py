@@ -6,9 +6,9 @@ from raytrainer.errors import UserError
 from raytrainer.reporting.rendering import SIGNATURE
 from raytrainer.reporting.runs_page import runs_page
 from raytrainer.storage import Folder, output_folder
-from raytrainer.storage.checkpoints import best_trial
+from raytrainer.storage.checkpoints import best_trial, is_run
 from raytrainer.storage.folder import write_file
-from raytrainer.storage.formats import RUN, SWEEP
+from raytrainer.storage.formats import SWEEP
 
 DEFAULT_OUT = "report.html"
 
@@ -42,7 +42,7 @@ def _page(folders: list[Folder]) -> bytes:
 def _as_run(folder: Folder) -> Folder:
     if folder.has(SWEEP.file):
         return best_trial(folder)
-    if not folder.has(RUN.file) and any((folder / name).has(RUN.file) for name in folder.names()):
+    if not is_run(folder) and any(is_run(folder / name) for name in folder.names()):
         raise UserError(f"{folder} holds runs; name those that you want, as in {folder.as_typed()}/*")
     return folder
 

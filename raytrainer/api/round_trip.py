@@ -16,8 +16,9 @@ from raytrainer.data.corpus import Corpus
 from raytrainer.errors import UserError
 from raytrainer.model.devices import choose_device
 from raytrainer.storage import Folder
+from raytrainer.storage.checkpoints import is_run
 from raytrainer.storage.folder import local_file
-from raytrainer.storage.formats import DATA, MODEL, RUN
+from raytrainer.storage.formats import DATA, MODEL
 from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.tokenizers.codec import Codec
 
@@ -56,4 +57,4 @@ def _stored_in(location: str | os.PathLike[str]) -> Tokenizer | None:
     folder = Folder.at(location)
     if DATA.is_in(folder):
         return Corpus.open(folder).tokenizer()
-    return read_model(location).tokenizer if RUN.is_in(folder) or MODEL.is_in(folder) else None
+    return read_model(location).tokenizer if is_run(folder) or MODEL.is_in(folder) else None

@@ -17,12 +17,11 @@ from raytrainer.model.devices import choose_device, using_threads
 from raytrainer.storage import Folder, output_folder
 from raytrainer.storage.checkpoints import committed
 from raytrainer.storage.folder import caching_beside
-from raytrainer.storage.formats import RUN
 from raytrainer.training.callbacks.base import Callback, CallbackList
 from raytrainer.training.callbacks.validation import EarlyStopping
-from raytrainer.training.checkpoint import recover
 from raytrainer.training.messages import Ending, Event, Listener, LocalChannel
 from raytrainer.training.planning import RunPlan, plan_new, plan_resumed
+from raytrainer.training.recovery import find_resume_point
 from raytrainer.training.run_dir import (
     RunState,
     RunStatus,
@@ -30,6 +29,7 @@ from raytrainer.training.run_dir import (
     command_lock,
     read_config,
     read_status,
+    repair,
     writer_lock,
 )
 from raytrainer.training.run_logger import RunLogger
@@ -72,8 +72,8 @@ def train(
 
 
 def _stored_config(config: Config) -> Mapping[str, Any] | None:
-    folder = choose_folder(config, fresh=False)
-    return RunState.read(folder).config if RUN.is_in(folder) else None
+    state = RunState.find(choose_folder(config, fresh=False))
+    return state.config if state else None
 
 
 def resume(
@@ -112,19 +112,20 @@ def _command(
     CompositeTracker(trackers)  # refuses what is not a tracker, before anything is written
     with command_lock(folder), cache_for(config, folder), contextlib.closing(ConsoleTracker()) as console:
         display = console.on_message
-        logger, checkpoint = RunLogger(folder, display), None
-        if folder.has(RUN.file):
-            RunState.read(folder)
-            with writer_lock(folder):
-                checkpoint = recover(logger)
-        if checkpoint:
-            plan = plan_resumed(config, folder, checkpoint, allowed, reset)
+        logger = RunLogger(folder, display)
+        with writer_lock(folder) if RunState.find(folder) else contextlib.nullcontext():
+            point = find_resume_point(folder, needs_optimizer="optimizer" not in reset)
+        if point.checkpoint:
+            plan = plan_resumed(config, folder, point, allowed, reset)
         else:
             plan = plan_new(config, folder)
         repository = checked_repository(plan.config)
         with runner_for(plan.config, display) as runner:
             spec = dataclasses.replace(plan.spec(runner.map), callbacks=callbacks)
             state = _state_of(plan, spec)
+            # Nothing can refuse the command now, so files may change.
+            if plan.earlier:
+                repair(plan.earlier, logger)
             if how_to_go_on := _way_to_extend(plan, state):
                 display(Event("finished", f"this run is finished; raytrainer resume with {how_to_go_on}"))
                 earlier = plan.earlier or state
@@ -132,6 +133,7 @@ def _command(
                 dataclasses.replace(earlier, state="finished", reason=reason).write(folder)
                 return read_status(folder, running=False)
             if plan.reset:
+                point.clear_way(logger)
                 plan.reset.apply(logger)
             state.reset = reset
             hub = [HubTracker(spec.config.hub, repository, logger)] if repository else []
@@ -145,7 +147,7 @@ def _command(
 
 
 def _way_to_extend(plan: RunPlan, state: RunState) -> str | None:
-    """If the run has nothing left to do, what would give it more."""
+    """Say what would give a finished run more to do. None if the run has work left."""
     if plan.step >= state.steps:
         return "more --train.steps extends it"
     if plan.earlier and plan.earlier.state == "finished" and not plan.reset:
@@ -163,10 +165,13 @@ def _state_of(plan: RunPlan, spec: TrainSpec) -> RunState:
     state = RunState(str(spec.corpus.folder), spec.corpus.fingerprint, spec.schedule.steps)
     if plan.earlier:
         state.id, state.starts, state.trackers = plan.earlier.id, plan.earlier.starts, plan.earlier.trackers
+        state.has_checkpoint = True
     return state
 
 
 class Runner(Protocol):
+    """Where a run prepares its data and trains: in this process, or on Ray."""
+
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]: ...
 
     def train(self, spec: TrainSpec, logger: RunLogger, stop: StopSignal) -> Ending: ...
@@ -178,6 +183,8 @@ def local_device(config: Config) -> torch.device:
 
 
 class LocalRunner:
+    """Prepares data and trains in this process."""
+
     def __init__(self, config: Config) -> None:
         self._device = local_device(config)
 
@@ -190,7 +197,7 @@ class LocalRunner:
 
 
 def cache_for(config: Config, folder: Folder) -> contextlib.AbstractContextManager[None]:
-    """On the user's own cluster, other nodes must reach the prepared data."""
+    """Keep prepared data beside the run if it joins a cluster, whose other nodes must reach the data."""
     if config.run.workers == 0 or not ("ray" in sys.modules or os.environ.get("RAY_ADDRESS")):
         return contextlib.nullcontext()
     from raytrainer.cluster.connect import joins_cluster

@@ -11,7 +11,7 @@ from typing import Literal
 from raytrainer.errors import UserError
 from raytrainer.serving.settings import API_KEY_VARIABLE, ServeSettings, configured_key_digest
 from raytrainer.storage import Folder
-from raytrainer.storage.formats import RUN
+from raytrainer.storage.checkpoints import is_run
 from raytrainer.storage.hub import HubRepo
 
 
@@ -110,5 +110,5 @@ def _require_model(settings: ServeSettings, as_typed: str | os.PathLike[str]) ->
     if settings.quantize:
         require_int8()
     task_class(read_model(as_typed).config.task.name)
-    if settings.follow and (HubRepo.named_by(as_typed) or not RUN.is_in(Folder.at(as_typed))):
+    if settings.follow and (HubRepo.named_by(as_typed) or not is_run(Folder.at(as_typed))):
         raise UserError(f"--follow needs a run folder, and {as_typed} is not one")

@@ -11,6 +11,8 @@ import yaml
 from raytrainer.config.schema import Config
 from raytrainer.errors import UserError, did_you_mean
 from raytrainer.storage import Folder, is_uri
+from raytrainer.storage.checkpoints import is_run
+from raytrainer.storage.formats import RUN, SWEEP
 
 _PRESETS = Path(__file__).parent / "presets"
 _RELEASED = _PRESETS / "released"
@@ -135,6 +137,21 @@ def _load(file: Folder, extending: tuple[str, ...]) -> Config:
         config = base.with_values(values)
     except UserError as error:
         raise UserError(f"{file.as_typed()}: {error}") from None
+    if file.name == "config.yaml" and _names_own_folder(config, file.parent):
+        return config.with_values({"run.dir": str(file.parent)})
     if Path(identity).parent == _PRESETS.resolve() and (released := _RELEASED / file.name).exists():
         return config.with_released(_load(Folder.at(released), ()))
     return config
+
+
+def _names_own_folder(config: Config, folder: Folder) -> bool:
+    """Whether `config` is that of the run or sweep in `folder`, wherever that has been copied or moved.
+
+    The first release wrote the original's path into it. Only a `run.dir` that the user chose leads elsewhere.
+    """
+    kind = SWEEP if folder.has(SWEEP.file) else RUN
+    try:
+        stored = kind.read(folder)["config"]["run"]["dir"]
+    except (UserError, KeyError, TypeError):
+        return is_run(folder) or folder.has("trials.csv") or (folder.has(kind.file) and not config.run.dir)
+    return config.run.dir in (None, stored)

@@ -17,7 +17,7 @@ from raytrainer.model import lora
 from raytrainer.model.io import Base, StoredModel, digest
 from raytrainer.model.tensors import LazyTensors, with_rows
 from raytrainer.storage import MANIFEST, Damaged, Folder
-from raytrainer.storage.checkpoints import best_first, best_trial
+from raytrainer.storage.checkpoints import best_first, best_trial, is_run
 from raytrainer.storage.formats import MODEL, RUN, SWEEP
 from raytrainer.storage.hub import HubRepo
 
@@ -78,9 +78,9 @@ def _read_stored(
             folder, name = Folder.locate(location)
             return _at(folder / name, read_nanogpt(folder.local_copy(name), optimizer, hint or Config()))
     folder = Folder.at(location)
-    if SWEEP.is_in(folder):
+    if folder.has(SWEEP.file):
         return _read_run(best_trial(folder), optimizer, lazy)
-    if RUN.is_in(folder):
+    if is_run(folder):
         return _read_run(folder, optimizer, lazy)
     if folder.has(MANIFEST):
         return StoredModel.read(folder, optimizer, lazy)
@@ -124,7 +124,8 @@ def _at(location: Folder | str, stored: StoredModel) -> StoredModel:
 
 
 def _read_run(run: Folder, optimizer: bool, lazy: bool) -> StoredModel:
-    RUN.read(run)
+    with contextlib.suppress(Damaged):  # its checkpoints do not need it
+        RUN.read(run)  # refuses a newer version
     for checkpoint in best_first(run):
         try:
             return StoredModel.read(checkpoint, optimizer, lazy)

@@ -9,7 +9,7 @@ from raytrainer.reporting.records import RunRecord
 from raytrainer.reporting.rendering import render
 from raytrainer.reporting.tables import Figure, amount, counted, duration, energy, shared_keys
 from raytrainer.storage import Folder
-from raytrainer.storage.formats import RUN
+from raytrainer.storage.checkpoints import is_run
 from raytrainer.sweeps import population
 from raytrainer.sweeps.findings import edge_warnings, importance
 from raytrainer.sweeps.space import Interval, Options, Space, default_space, listed, parse_space, show
@@ -35,7 +35,7 @@ def sweep_page(folder: Folder) -> bytes:
     runs = {
         trial.name: RunRecord.read(folder / trial.name, trial.name)
         for trial in trials
-        if (folder / trial.name).has(RUN.file)
+        if is_run(folder / trial.name)
     }
     colours = _colours(trials)
     return render(

@@ -1,5 +1,6 @@
-"""Finds the checkpoints of a run by name and manifest, without loading a tensor."""
+"""Finds, marks and removes the checkpoints of a run, without loading a tensor."""
 
+import contextlib
 import logging
 import re
 from collections.abc import Iterator
@@ -7,11 +8,13 @@ from typing import Any
 
 from raytrainer.errors import UserError
 from raytrainer.storage.folder import Folder
-from raytrainer.storage.formats import MANIFEST, MODEL, SWEEP, Damaged
+from raytrainer.storage.formats import MANIFEST, MODEL, RUN, SWEEP, Damaged
 
 log = logging.getLogger(__name__)
 
 CHECKPOINTS = "checkpoints"
+UNFINISHED = ".unfinished"
+"""Marks a checkpoint that is being written or removed, which tells it from one that lost its manifest."""
 _NAME = re.compile(r"step-\d+(-t\d+)?")
 
 
@@ -29,6 +32,40 @@ def moment_of(name: str) -> tuple[int, int]:
 def checkpoint_names(run: Folder) -> list[str]:
     """Newest first, with any that were never finished."""
     return sorted(filter(_NAME.fullmatch, (run / CHECKPOINTS).names()), key=moment_of, reverse=True)
+
+
+def is_run(folder: Folder) -> bool:
+    """Whether the folder is a run, by its state.json or, if that is lost, by its checkpoints."""
+    return RUN.is_in(folder) or any(
+        MODEL.is_in(folder / CHECKPOINTS / name) for name in checkpoint_names(folder)
+    )
+
+
+@contextlib.contextmanager
+def writing_checkpoint(checkpoint: Folder) -> Iterator[None]:
+    """Mark the checkpoint as unfinished while it is written, and remove it if the disk refuses it."""
+    try:
+        checkpoint.write(UNFINISHED, b"")
+        yield
+    except OSError:
+        remove_checkpoint(checkpoint)
+        raise
+    checkpoint.remove(UNFINISHED)
+
+
+def is_unfinished(checkpoint: Folder) -> bool:
+    """Whether the checkpoint is being written or removed, or was when its process died."""
+    names = checkpoint.names()
+    return MANIFEST not in names and (UNFINISHED in names if names else checkpoint.exists())
+
+
+def remove_checkpoint(checkpoint: Folder) -> None:
+    """Remove a checkpoint so that a kill leaves it either whole or marked as unfinished."""
+    if checkpoint.has(MANIFEST):
+        checkpoint.rename(MANIFEST, UNFINISHED)  # which needs no room on a full disk
+    for name in set(checkpoint.names()) - {UNFINISHED}:
+        checkpoint.remove(name)
+    checkpoint.parent.remove(checkpoint.name)
 
 
 def committed(run: Folder) -> Iterator[tuple[Folder, dict[str, Any]]]:
@@ -52,6 +89,7 @@ def best_first(run: Folder) -> list[Folder]:
 
 
 def best_trial(sweep: Folder) -> Folder:
+    """The run folder of the trial with the lowest loss."""
     if not (name := SWEEP.read(sweep)["best"]):
         raise UserError(f"no trial of the sweep {sweep} has a loss yet")
     return sweep / name

@@ -1,6 +1,7 @@
 """A folder of files, on a disk or in an object store, behind the operations that both can offer."""
 
 import contextlib
+import errno
 import json
 import os
 import socket
@@ -12,10 +13,12 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, BinaryIO
 
-from raytrainer.errors import UserError
+from raytrainer.errors import RunFailed, UserError
 
 PARTIAL = ".partial"
 """The suffix of a file that is being written."""
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 # Named, not imported: both build on this module, and the remote one is slow to load.
 _LOCAL, _REMOTE = "raytrainer.storage.local:LocalFolder", "raytrainer.storage.remote:RemoteFolder"
@@ -142,12 +145,16 @@ class Folder(ABC):
         return name
 
     def require_writable(self, option: str) -> None:
-        """Create the folder, or say which `option` should name another."""
+        """Create the folder, or refuse. For one that is still empty, `option` may name another."""
         try:
             self.remove(self.write_probe())
         except OSError as error:
-            why = error.strerror or error
-            raise UserError(f"cannot write to {self} ({why}); choose another {option}") from None
+            is_full, remedy = error.errno in _NO_ROOM, f"choose another {option}"
+            if self.is_local and self.names():
+                remedy = "make room there" if is_full else "make it writable, or use a copy of it"
+            elif is_full:
+                remedy = f"make room there, or {remedy}"
+            raise UserError(f"cannot write to {self} ({error.strerror or error}); {remedy}") from None
 
     @abstractmethod
     def lock(self, name: str, wait_s: float) -> contextlib.AbstractContextManager[None]:
@@ -158,6 +165,22 @@ class Folder(ABC):
 
     @abstractmethod
     def is_locked(self, name: str) -> bool: ...
+
+
+@contextlib.contextmanager
+def explaining_full_disk(folder: Folder) -> Iterator[None]:
+    """Inside, a disk that takes no more ends the work in `folder` with one line."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (*_NO_ROOM, errno.EROFS):
+            raise
+        where = folder if str(error.filename or folder).startswith(str(folder)) else error.filename
+        remedy = "make room" if error.errno in _NO_ROOM else "make it writable"
+        raise RunFailed(
+            f"cannot write to {where} ({error.strerror}); all that was saved is whole, "
+            f"so {remedy} and repeat the command"
+        ) from None
 
 
 def output_folder(location: str | os.PathLike[str]) -> Folder:

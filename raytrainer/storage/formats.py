@@ -21,12 +21,16 @@ class Damaged(UserError):
 
 def _unreadable(where: str, error: OSError) -> UserError:
     """Only a missing file is damage. Other trouble may pass, and must not cost a checkpoint."""
-    kind = Damaged if isinstance(error, FileNotFoundError) else UserError
+    kind = Damaged if isinstance(error, FileNotFoundError | NotADirectoryError) else UserError
     return kind(f"cannot read {where} ({error.strerror})")
 
 
 def checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+def _body(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in manifest.items() if key not in ("format", "version", "checksum")}
 
 
 def _seal(fields: Mapping[str, Any]) -> str:
@@ -40,8 +44,15 @@ class Format:
     name: str
     version: int
     file: str = MANIFEST
+    sealed: bool = False
+    """Whether `write` adds a checksum of the fields, which `read` confirms wherever it finds one."""
+    remedy: str = ""
+    """The end of the message about a damaged file."""
 
     def write(self, folder: Folder, fields: Mapping[str, Any]) -> None:
+        if self.sealed:
+            body = _body(json.loads(json.dumps(fields)))
+            fields = {**body, "checksum": _seal(body)}
         folder.write_json(self.file, {"format": self.name, "version": self.version, **fields})
 
     def read(self, folder: Folder) -> dict[str, Any]:
@@ -52,14 +63,16 @@ class Format:
         except OSError as error:
             raise _unreadable(where, error) from None
         except (ValueError, KeyError, TypeError):
-            raise Damaged(f"{where} is damaged, or was not written by raytrainer") from None
+            raise Damaged(f"{where} is damaged, or was not written by raytrainer{self.remedy}") from None
         if name != self.name:
-            raise UserError(f"{folder} holds {name}, where {self.name} is needed")
+            raise Damaged(f"{folder} holds {name}, where {self.name} is needed")
         if version > self.version:
             raise UserError(
                 f"{folder} is {name} version {version}, and this release reads up to "
                 f"version {self.version}; upgrade raytrainer"
             )
+        if self.sealed and "checksum" in manifest and manifest["checksum"] != _seal(_body(manifest)):
+            raise Damaged(f"{where} does not match its checksum{self.remedy}")
         return manifest
 
     def is_in(self, folder: Folder) -> bool:
@@ -89,8 +102,7 @@ class Format:
     def read_committed(self, folder: Folder) -> dict[str, Any]:
         """The fields of a manifest that `commit` wrote, once their checksum is confirmed."""
         manifest = self.read(folder)
-        body = {key: value for key, value in manifest.items() if key not in ("format", "version", "checksum")}
-        if manifest.get("checksum") != _seal(body):
+        if manifest.get("checksum") != _seal(body := _body(manifest)):
             raise Damaged(f"{folder}/{self.file} does not match its checksum")
         return body
 
@@ -106,8 +118,14 @@ def read_checked(folder: Folder, manifest: Mapping[str, Any], name: str) -> byte
     return content
 
 
-DATA = Format("raytrainer-data", 1)
+DATA = Format("raytrainer-data", 1, sealed=True, remedy="; remove the folder and prepare the data again")
 MODEL = Format("raytrainer-model", 2)
 RUN = Format("raytrainer-run", 2, file="state.json")
-SWEEP = Format("raytrainer-sweep", 2, file="sweep.json")
+SWEEP = Format(
+    "raytrainer-sweep",
+    2,
+    file="sweep.json",
+    sealed=True,
+    remedy="; its trials still work as runs, and raytrainer tune --fresh starts a new sweep",
+)
 HF_EXPORT = Format("raytrainer-hf", 2, file="raytrainer.json")

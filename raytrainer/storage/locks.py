@@ -4,19 +4,18 @@ import contextlib
 from collections.abc import Iterator
 
 from raytrainer.errors import UserError
-from raytrainer.storage.folder import Folder
-from raytrainer.storage.formats import Format
+from raytrainer.storage.folder import Folder, explaining_full_disk
 
 
 @contextlib.contextmanager
-def lock_folder(folder: Folder, kind: Format, lock: str, doing: str) -> Iterator[None]:
-    """The folder is new, empty, or of this kind. A command that is refused leaves nothing behind."""
-    if folder.names() and not (folder.has(kind.file) or folder.has(lock)):
+def lock_folder(folder: Folder, lock: str, doing: str, is_ours: bool) -> Iterator[None]:
+    """Lock a folder that is new, empty or ours. A command that is refused leaves nothing behind."""
+    if folder.names() and not (is_ours or folder.has(lock)):
         raise UserError(f"{folder} holds other files; choose a new or empty run.dir")
     existed = folder.exists()
     folder.require_writable("run.dir")
     try:
-        with locked(folder, lock, doing, wait_s=1):
+        with explaining_full_disk(folder), locked(folder, lock, doing, wait_s=1):
             yield
     finally:
         if folder.names() in ([], [lock]) and not folder.is_locked(lock):
@@ -25,6 +24,7 @@ def lock_folder(folder: Folder, kind: Format, lock: str, doing: str) -> Iterator
 
 @contextlib.contextmanager
 def locked(folder: Folder, lock: str, doing: str, wait_s: float) -> Iterator[None]:
+    """Hold a lock, or refuse once another process has held it for `wait_s` seconds."""
     with contextlib.ExitStack() as held:
         try:
             held.enter_context(folder.lock(lock, wait_s))

@@ -11,10 +11,12 @@ import numpy as np
 
 from raytrainer.storage import MANIFEST, Folder
 from raytrainer.storage.checkpoints import CHECKPOINTS, committed
+from raytrainer.storage.formats import MODEL
 from raytrainer.sweeps.space import Interval, Options, Space, Values
 from raytrainer.sweeps.trials import Round, Trial, ranked
+from raytrainer.training.recovery import find_resume_point
 from raytrainer.training.run_logger import METRICS
-from raytrainer.training.state import needed_checkpoints
+from raytrainer.training.state import is_kept_for_good, needed_checkpoints
 
 _REPLACED_SHARE = 0.25
 _RESAMPLED_SHARE = 0.25
@@ -40,10 +42,15 @@ def evolve(members: Sequence[Trial], space: Space, seed: int, step: int) -> list
 
 def copy_progress(donor: Folder, heir: Folder) -> None:
     """Replace the heir's checkpoints and metrics with the donor's. After a crash it can be repeated."""
-    newest, manifest = next(committed(donor))
+    newest = find_resume_point(donor).checkpoint  # so that a damaged donor costs the heir nothing
+    assert newest
+    names = {newest.name, *needed_checkpoints(MODEL.read_committed(newest)["progress"])}
+    for other, manifest in committed(donor):
+        if is_kept_for_good(other.name, manifest["progress"]):
+            names.add(other.name)
     heir.remove(CHECKPOINTS)
-    heir.write(METRICS, donor.read(METRICS))
-    for name in {newest.name, *needed_checkpoints(manifest["progress"])}:
+    heir.write(METRICS, donor.read(METRICS) if donor.has(METRICS) else b"")
+    for name in names:
         source, target = donor / CHECKPOINTS / name, heir / CHECKPOINTS / name
         for file in sorted(source.names(), key=lambda file: file == MANIFEST):
             target.write(file, source.read(file))

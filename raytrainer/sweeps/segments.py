@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import math
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,9 +17,9 @@ from raytrainer.errors import Diverged, RunFailed, UserError
 from raytrainer.model.devices import using_threads
 from raytrainer.storage import Folder
 from raytrainer.storage.folder import require_visible
-from raytrainer.storage.formats import RUN, SWEEP
+from raytrainer.storage.formats import SWEEP
 from raytrainer.training.messages import Ending, LocalChannel, Measured, Message
-from raytrainer.training.run_dir import RunState, command_lock, read_status
+from raytrainer.training.run_dir import RunState, command_lock, had_checkpoint, read_status, repair
 from raytrainer.training.run_logger import LOG, METRICS, RunLogger, lines_backwards
 from raytrainer.training.spec import TrainSpec
 from raytrainer.training.stopping import StopSignal
@@ -36,6 +37,8 @@ class TrialSegment:
     corpus: Corpus
     metric: str
     pause_at: int | None
+    losses: Sequence[float] = ()
+    """Those of its earlier checks, which stand in for lines that its metrics have lost."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ def train_segment(
         with contextlib.suppress(OSError):
             segment.folder.append(LOG, traceback.format_exc())
         raise
-    if not RUN.is_in(segment.folder):
+    if not RunState.find(segment.folder):
         return outcome
     return dataclasses.replace(outcome, step=read_status(segment.folder, False).step, losses=_losses(segment))
 
@@ -93,7 +96,9 @@ def _train(
         spec = dataclasses.replace(
             TrainSpec.of(segment.config, segment.folder, segment.corpus), pause_at=segment.pause_at
         )
-        state = RunState.read(segment.folder) if RUN.is_in(segment.folder) else new_state(spec)
+        state = RunState.find(segment.folder) or new_state(spec)
+        state.has_checkpoint = had_checkpoint(segment.folder)
+        repair(state, RunLogger(segment.folder, listen))
         with tracking(spec, state, listen) as listener:
             state.state = ending = trainer(spec, RunLogger(segment.folder, listener), stop)
             state.reason = (stop.reason or "the end of a round") if ending == "stopped" else None
@@ -105,9 +110,14 @@ def new_state(spec: TrainSpec) -> RunState:
 
 
 def _losses(segment: TrialSegment) -> list[float]:
-    """From the folder, which also knows the checks of earlier legs. The untrained model's is no check."""
-    lines = (line for _, line in lines_backwards(segment.folder, METRICS) if "optim/lr" in line)
-    return [line[segment.metric] for line in lines if line.get(segment.metric) is not None][::-1]
+    """Read the loss at each check so far, earlier segments' too. The untrained model's is no check."""
+    found = {
+        math.ceil(line["step"] / segment.config.eval.every) - 1: line[segment.metric]
+        for _, line in lines_backwards(segment.folder, METRICS)
+        if "optim/lr" in line and line.get(segment.metric) is not None
+    }
+    known = dict(enumerate(segment.losses[: max(found, default=0)]))
+    return [loss for _, loss in sorted((known | found).items())]
 
 
 class _PollingChannel(LocalChannel):

@@ -14,11 +14,11 @@ from raytrainer.config.changes import is_free
 from raytrainer.config.schema import key_types
 from raytrainer.config.values import convert
 from raytrainer.errors import UserError
-from raytrainer.storage import Folder, output_folder
+from raytrainer.storage import Damaged, Folder, output_folder
 from raytrainer.storage.formats import SWEEP
 from raytrainer.storage.locks import lock_folder
 from raytrainer.sweeps.space import Values, show
-from raytrainer.sweeps.trials import Trial, best_of, ranked
+from raytrainer.sweeps.trials import Trial, best_of, ranked, trial_name
 from raytrainer.training.run_dir import default_name, first_empty
 
 BEST, TABLE = "best.yaml", "trials.csv"
@@ -28,6 +28,8 @@ _BUDGETS = ("tune.trials", "tune.runs", "tune.minutes", "tune.concurrent")
 
 @dataclass
 class SweepState:
+    """What sweep.json holds: the sweep's definition, and all that is known of its trials."""
+
     config: dict[str, Any]
     """As the sweep began. config.yaml is the user's to edit, so changes are judged against this."""
     data_fingerprint: str
@@ -63,7 +65,7 @@ class SweepState:
 
 
 def sweep_folder(config: Config, fresh: bool) -> Folder:
-    """Named from all that defines the sweep, so the same command finds it again, with any budget."""
+    """Name the folder from all that defines the sweep, so that the same command finds it with any budget."""
     defaults = _defining(Config())
     chosen = {key: value for key, value in _defining(config).items() if value != defaults[key]}
     digest = hashlib.sha256(json.dumps([default_name(config), chosen], sort_keys=True, default=str).encode())
@@ -73,8 +75,10 @@ def sweep_folder(config: Config, fresh: bool) -> Folder:
 
 
 def earlier_state(folder: Folder, config: Config, data_fingerprint: str) -> SweepState | None:
-    """That of the sweep which this command goes on with. Trials of another config would not compare."""
+    """Read the state of the sweep that this command goes on with, and refuse a change of its definition."""
     if not folder.has(SWEEP.file):
+        if folder.has(trial_name(0)):  # new trials would take over the old ones' checkpoints
+            raise Damaged(f"{folder}/{SWEEP.file} is missing{SWEEP.remedy}")
         return None
     sweep_state = SweepState.read(folder)
     was, now = _defining(Config().with_values(sweep_state.config)), _defining(config)
@@ -92,8 +96,8 @@ def earlier_state(folder: Folder, config: Config, data_fingerprint: str) -> Swee
 
 
 def sweep_lock(folder: Folder) -> contextlib.AbstractContextManager[None]:
-    """Held by the command for its whole life."""
-    return lock_folder(folder, SWEEP, _LOCK, "tuning")
+    """Keep other commands out of a sweep, for the whole life of this one."""
+    return lock_folder(folder, _LOCK, "tuning", is_ours=folder.has(SWEEP.file) or folder.has(trial_name(0)))
 
 
 def _defining(config: Config) -> dict[str, Any]:
@@ -105,7 +109,7 @@ def _defining(config: Config) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """A space from Python may hold tuples where its stored copy holds lists."""
+    """Give a value as JSON would: a space from Python may hold tuples where its stored copy holds lists."""
     return json.loads(json.dumps(value))
 
 

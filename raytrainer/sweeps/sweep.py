@@ -13,7 +13,7 @@ from raytrainer.sweeps.segments import Outcome, TrialSegment, new_state
 from raytrainer.sweeps.space import listed
 from raytrainer.sweeps.state import BEST, SweepState
 from raytrainer.sweeps.trials import Trial, best_of, trial_name
-from raytrainer.training.run_dir import CONFIG
+from raytrainer.training.run_dir import write_config
 from raytrainer.training.run_logger import RunLogger
 from raytrainer.training.spec import TrainSpec
 
@@ -48,8 +48,8 @@ class Sweep:
                 pruner.behind(trial)
         if sweep_plan.search == "pbt" and sweep_state.round_end is None:
             sweep_state.round_end = sweep_plan.check_every(base.schedule.steps)
-        self.folder.write(CONFIG, with_lasting_data(sweep_plan.config, base).to_yaml().encode())
         self._save()
+        write_config(self.folder, with_lasting_data(sweep_plan.config, base))
         self._pass_on_progress()
 
     @property
@@ -79,7 +79,8 @@ class Sweep:
             self.out.add(trial.number)
             self._save()
             config, metric = self.sweep_plan.as_trial(spec, folder), self.sweep_plan.config.tune.metric
-            return TrialSegment(trial.number, config, folder, spec.corpus, metric, self.sweep_state.round_end)
+            pause_at = self.sweep_state.round_end
+            return TrialSegment(trial.number, config, folder, spec.corpus, metric, pause_at, trial.losses)
         return None
 
     def check(self, number: int, losses: list[float]) -> bool:

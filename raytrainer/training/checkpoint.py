@@ -1,9 +1,9 @@
 """Saves a run in the background, prunes what is no longer needed, and loads it again."""
 
 import contextlib
-import itertools
 import time
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import timedelta
 from typing import Any
@@ -14,23 +14,23 @@ from torch import Tensor
 from raytrainer.distributed.collectives import ShardGroup
 from raytrainer.model.io import OPTIMIZER, WEIGHTS, StoredModel, TensorFile, plan_files, write_tensors
 from raytrainer.model.tensors import local
-from raytrainer.storage import MANIFEST, Damaged, Folder
+from raytrainer.storage import Damaged, Folder
 from raytrainer.storage.checkpoints import (
     CHECKPOINTS,
     checkpoint_names,
-    committed,
-    moment_of,
+    is_unfinished,
+    remove_checkpoint,
+    writing_checkpoint,
 )
-from raytrainer.storage.formats import MODEL, read_checked
+from raytrainer.storage.formats import MODEL
 from raytrainer.training.messages import Saved, WorkerChannel
-from raytrainer.training.run_logger import METRICS, RunLogger
+from raytrainer.training.run_dir import require_in_place, run_identity
+from raytrainer.training.run_logger import METRICS
 from raytrainer.training.spec import TrainSpec
-from raytrainer.training.state import needed_checkpoints
+from raytrainer.training.state import is_kept_for_good, needed_checkpoints
 from raytrainer.training.train_module import TrainModule
 
 _HEARTBEAT_S = 0.25
-
-OnProgress = Callable[[], None]
 
 _SLOWEST_WRITE = timedelta(days=1)
 
@@ -50,6 +50,12 @@ class Checkpointer:
         self._newest: str | None = None
         self._saved_at = time.monotonic()
         self._writer = SnapshotWriter(module.parallel.group)
+        self._retention = Retention(spec.folder, spec.config.checkpoint.keep)
+        self._identity = run_identity(spec.folder) if module.world.is_main else None
+
+    def has(self, name: str) -> bool:
+        """Whether `name` is the checkpoint that was last saved or loaded."""
+        return self._newest == name
 
     def is_overdue(self) -> bool:
         """Whether the last save is older than `checkpoint.minutes`, by this worker's clock."""
@@ -57,12 +63,12 @@ class Checkpointer:
 
     def save(self, name: str, step: int, fields: dict[str, Any], milestone: bool = False) -> None:
         """Copy the tensors now, and write them with `fields` while training goes on. A collective."""
-        if self._newest == name:
-            return
         self.wait()
         self._newest, self._saved_at = name, time.monotonic()
         if not self._module.parallel.group.first:
             return
+        if self._module.world.is_main:
+            require_in_place(self._spec.folder)
         tensors = self._module.state_dict()
         snapshot = self._writer.snapshot(tensors[WEIGHTS], tensors[OPTIMIZER])
         stored = StoredModel(self._spec.config, self._spec.task.tokenizer, {}, step, base=self._module.base)
@@ -96,65 +102,50 @@ class Checkpointer:
     def _write(
         self, snapshot: Snapshot, stored: StoredModel, name: str, fields: dict[str, Any], milestone: bool
     ) -> None:
-        run, is_main = self._spec.folder, self._module.world.is_main
-        try:
-            written = self._writer.write(snapshot, self._folder / name)
-            if not is_main:
-                return
+        run, checkpoint = self._spec.folder, self._folder / name
+        if not self._module.world.is_main:
+            self._writer.write(snapshot, checkpoint)
+            return
+        with writing_checkpoint(checkpoint):
+            written = self._writer.write(snapshot, checkpoint)
             run.sync(METRICS)  # a checkpoint never gets ahead of its metrics
-            stored.commit(self._folder / name, written, **fields)
-        except OSError:
-            if is_main:
-                self._folder.remove(name)
-            raise
-        prune(run, stored.config.checkpoint.keep)
-        self._channel.send(Saved(stored.step, self._folder / name, milestone))
+            stored.commit(checkpoint, written, run=self._identity, **fields)
+        self._retention.prune(name, fields["progress"])
+        self._channel.send(Saved(stored.step, checkpoint, milestone))
 
 
-def prune(run: Folder, keep: int) -> None:
-    """Keep the newest few, and all that a resume from any of them would point to."""
-    needed: set[str] = set()
-    for folder, manifest in itertools.islice(committed(run), keep):
-        needed |= {folder.name, *needed_checkpoints(manifest["progress"])}
-    for name in set(checkpoint_names(run)) - needed:
-        (run / CHECKPOINTS / name).remove(MANIFEST)  # first, so that no half-removed one looks whole
-        (run / CHECKPOINTS).remove(name)
+class Retention:
+    """Removes the checkpoints that the `checkpoint` keys do not keep. It reads each manifest once.
 
+    A checkpoint whose manifest cannot be read may be one to keep, so it is never removed.
+    """
 
-def recover(logger: RunLogger, heartbeat: OnProgress = lambda: None) -> Folder | None:
-    """The newest whole checkpoint. Newer ones that are damaged or unfinished are moved out of its way."""
-    checkpoints = logger.folder / CHECKPOINTS
-    for name in checkpoint_names(logger.folder):
-        folder = checkpoints / name
-        if not folder.has(MANIFEST):
-            checkpoints.remove(name)
-            continue
-        try:
-            _verify(folder, heartbeat)
-            return folder
-        except Damaged as damage:
-            checkpoints.rename(name, f"damaged-{name}")
-            logger.event(
-                "damaged", f"warning: {damage}; it is set aside, and the checkpoint before it is used"
-            )
-    return None
+    def __init__(self, run: Folder, keep: int) -> None:
+        self._run = run
+        self._needed: deque[set[str]] = deque(maxlen=keep)  # by each of the newest
+        self._prunable: set[str] = set()
 
+    def prune(self, newest: str, progress: Mapping[str, Any]) -> None:
+        """Keep the newest few, all that a resume from any of them points to, and those kept for good."""
+        if self._needed:
+            self._add(newest, progress)
+        else:
+            self._add_stored()
+        for name in self._prunable.difference(*self._needed):
+            remove_checkpoint(self._run / CHECKPOINTS / name)
+            self._prunable.remove(name)
 
-def find_anchor(run: Folder, anchor: str | None, heartbeat: OnProgress = lambda: None) -> Folder | None:
-    """The anchor or, should that be damaged or gone, the newest whole checkpoint before it."""
-    for name in checkpoint_names(run):
-        if anchor and moment_of(name) <= moment_of(anchor):
+    def _add_stored(self) -> None:
+        for name in reversed(checkpoint_names(self._run)):
+            if is_unfinished(checkpoint := self._run / CHECKPOINTS / name):
+                self._prunable.add(name)
             with contextlib.suppress(Damaged):
-                _verify(run / CHECKPOINTS / name, heartbeat)
-                return run / CHECKPOINTS / name
-    return None
+                self._add(name, MODEL.read_committed(checkpoint)["progress"])
 
-
-def _verify(checkpoint: Folder, heartbeat: OnProgress) -> None:
-    manifest = MODEL.read_committed(checkpoint)
-    for file in manifest["files"]:
-        read_checked(checkpoint, manifest, file)
-        heartbeat()
+    def _add(self, name: str, progress: Mapping[str, Any]) -> None:
+        self._needed.append({name, *needed_checkpoints(progress)})
+        if not is_kept_for_good(name, progress):
+            self._prunable.add(name)
 
 
 class SnapshotWriter:

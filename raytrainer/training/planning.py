@@ -20,13 +20,13 @@ from raytrainer.model.io import StoredModel, read_tokenizer
 from raytrainer.optim.schedule import Schedule
 from raytrainer.optim.torch_optim import check_optimizer
 from raytrainer.storage import Folder
-from raytrainer.storage.checkpoints import checkpoint_name
+from raytrainer.storage.checkpoints import checkpoint_name, writing_checkpoint
 from raytrainer.storage.formats import DATA, MODEL
 from raytrainer.tasks import Task, task_class
 from raytrainer.tokenizers.base import Tokenizer
-from raytrainer.training.checkpoint import find_anchor
 from raytrainer.training.guards import GuardState
-from raytrainer.training.run_dir import RunState
+from raytrainer.training.recovery import ResumePoint, find_anchor
+from raytrainer.training.run_dir import RunState, set_aside
 from raytrainer.training.run_logger import METRICS, RunLogger
 from raytrainer.training.spec import TrainSpec, too_short
 from raytrainer.training.state import TrainerState
@@ -46,6 +46,8 @@ _DONE = {
 
 @dataclass(frozen=True)
 class StateReset:
+    """Writes a checkpoint that is the newest one with some of its state reset, for the run to go on from."""
+
     checkpoint: Folder
     parts: Sequence[str]
     """Keys of `_DONE`."""
@@ -75,20 +77,25 @@ class StateReset:
             progress.step = progress.batch = progress.tokens = 0
             guards = GuardState().with_windows_of(guards)
             guards.grokfast.since = None
-            if run.has(METRICS):
-                run.write(f"metrics-before-t{progress.timeline}.jsonl", run.read(METRICS))
         progress.anchor, progress.next_anchor = checkpoint_name(progress.step, progress.timeline), None
-        dataclasses.replace(stored, step=progress.step).write(
-            source.parent / progress.anchor,
-            progress=dataclasses.asdict(progress),
-            guards=dataclasses.asdict(guards),
-            callbacks=manifest.get("callbacks", {}),
-        )
+        with writing_checkpoint(source.parent / progress.anchor):
+            dataclasses.replace(stored, step=progress.step).write(
+                source.parent / progress.anchor,
+                run=manifest.get("run"),
+                progress=dataclasses.asdict(progress),
+                guards=dataclasses.asdict(guards),
+                callbacks=manifest.get("callbacks", {}),
+            )
+        if "schedule" in parts and run.has(METRICS):
+            set_aside(run, before := f"metrics-before-t{progress.timeline}.jsonl")
+            run.rename(METRICS, before)
         logger.event("reset", "; ".join(_DONE[part] for part in self.parts), progress.step)
 
 
 @dataclass(frozen=True)
 class RunPlan:
+    """A run that has passed every check that needs no prepared data. Making one changes no file of it."""
+
     config: Config
     folder: Folder
     data: Corpus | Preparation
@@ -103,7 +110,7 @@ class RunPlan:
     """A new run's, which is known before its data is prepared."""
 
     def spec(self, mapper: Mapper = map) -> TrainSpec:
-        """Prepares the data if it is raw."""
+        """Prepare the data if it is raw, and check the run's length."""
         corpus = self.data if isinstance(self.data, Corpus) else self.data.build(self.data.cache, mapper)
         spec = TrainSpec.of(self.config, self.folder, corpus)
         steps = spec.schedule.steps
@@ -126,6 +133,7 @@ class RunPlan:
 
 
 def plan_new(config: Config, folder: Folder) -> RunPlan:
+    """Check a run that starts from its beginning."""
     config = _located(config, folder)
     source = read_source(config) if config.init.model else None
     tokenizer = source.tokenizer if source and config.init.embeddings else None
@@ -150,9 +158,11 @@ def plan_new(config: Config, folder: Folder) -> RunPlan:
 
 
 def plan_resumed(
-    config: Config, folder: Folder, checkpoint: Folder, allowed: Collection[str], asked: Sequence[str] = ()
+    config: Config, folder: Folder, point: ResumePoint, allowed: Collection[str], asked: Sequence[str] = ()
 ) -> RunPlan:
-    """`asked` holds the parts that the user wants reset."""
+    """Check a run that goes on from a checkpoint. `asked` holds the parts that the user wants reset."""
+    checkpoint = point.checkpoint
+    assert checkpoint
     state, manifest = RunState.read(folder), MODEL.read_committed(checkpoint)
     stored = Config().with_values(state.config or manifest["config"])
     tokenizer = read_tokenizer(checkpoint, manifest)
@@ -172,7 +182,10 @@ def plan_resumed(
         data: Corpus | Preparation = Corpus.open(prepared)  # the raw files are gone, but their tokens are not
     else:
         data = _checked_data(config, tokenizer)
-    if data.fingerprint != state.data_fingerprint:
+    is_other_data = data.fingerprint != state.data_fingerprint
+    if not state.data_fingerprint:  # it was lost, so only the keys can tell
+        is_other_data = not same or config.data.val_fraction != stored.data.val_fraction
+    if is_other_data:
         key = next((key for key in SOURCE_KEYS if config.flat()[key]), "data.path")
         key = key if config.data.val_fraction == stored.data.val_fraction else "data.val_fraction"
         if not allows(allowed, key):
@@ -182,7 +195,8 @@ def plan_resumed(
     needed = {
         "divergence": state.state == "diverged" and bool(allowed or asked),
         **dict.fromkeys(asked, not retried),
-        "data": data.fingerprint != state.data_fingerprint,
+        **({"optimizer": True} if point.lacks_optimizer else {}),
+        "data": is_other_data,
         "windows": any(config.flat()[key] != stored.flat()[key] for key in _RESCORING),
         "batch": config.train.batch_size != stored.train.batch_size,
     }

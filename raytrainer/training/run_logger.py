@@ -12,7 +12,10 @@ from raytrainer.storage import Folder
 from raytrainer.training.messages import Event, Listener, Measured
 
 APPEND_LOGS = METRICS, EVENTS, LOG = "metrics.jsonl", "events.jsonl", "train.log"
+UNDONE = "metrics-undone.jsonl"
+"""The metrics of steps that the run went back over."""
 _BLOCK = 2**16
+_LONGEST_LINE = 2**20
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,28 @@ class RunLogger:
         self.listener(Measured(line))
 
     def cut_back(self, step: int) -> None:
-        """Drop the metrics of the steps after `step`, and any line that a crash tore."""
-        if self.folder.has(METRICS):
-            ends = (end for end, line in lines_backwards(self.folder, METRICS) if line["step"] <= step)
-            self.folder.truncate(METRICS, next(ends, 0))
+        """Move the metrics of the steps after `step` to UNDONE, and drop any line that a crash tore."""
+        if not self.folder.has(METRICS):
+            return
+        later, size = [], 0
+        for end, line in lines_backwards(self.folder, METRICS):
+            if line["step"] <= step:
+                size = end
+                break
+            later.append(json.dumps(line))
+        if later:
+            self.end_torn_line(UNDONE)
+            self.folder.append(UNDONE, "\n".join(reversed(later)))
+            self.folder.sync(UNDONE)
+            self.folder.consolidate(UNDONE)
+        self.folder.truncate(METRICS, size)
+
+    def end_torn_line(self, name: str) -> None:
+        """End a last line that a crash left open, so that it does not swallow the next."""
+        if self.folder.is_local and self.folder.has(name):  # an object store takes whole lines only
+            last = self.folder.read_ranges(name, [(max(0, self.folder.size(name) - 1), 1)])[0]
+            if last not in (b"", b"\n"):
+                self.folder.append(name, "")
 
     def _log(self, text: str) -> None:
         self.folder.append(LOG, f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}Z {text}")
@@ -69,8 +90,26 @@ def describe_metrics(line: Mapping[str, float | None]) -> str:
     return f"step {line['step']}: " + ", ".join(parts)
 
 
+def last_step(run: Folder) -> int:
+    """The step of a run's last line of metrics, or 0."""
+    return next((line["step"] for _, line in lines_backwards(run, METRICS)), 0)
+
+
 def lines_backwards(folder: Folder, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each whole JSON line from the last to the first, with the offset of its end."""
+    """Yield each line of metrics from the last to the first, with the offset of its end.
+
+    A line that is torn, garbled or has no step is passed over, and so is a value that is no number.
+    """
+    for end, text in _raw_lines_backwards(folder, name):
+        try:
+            line = json.loads(text) if text.startswith(b"{") and text.endswith(b"\n") else {}
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(line.get("step"), int):
+            yield end, {key: value for key, value in line.items() if isinstance(value, int | float | None)}
+
+
+def _raw_lines_backwards(folder: Folder, name: str) -> Iterator[tuple[int, bytes]]:
     if not folder.has(name):
         return
     with folder.open(name) as file:
@@ -82,9 +121,7 @@ def lines_backwards(folder: Folder, name: str) -> Iterator[tuple[int, dict[str, 
             end, lines = position + len(pending), pending.splitlines(keepends=True)
             pending = lines.pop(0) if position else b""
             for line in reversed(lines):
-                try:
-                    if line.endswith(b"\n"):
-                        yield end, json.loads(line)
-                except ValueError:
-                    pass
+                yield end, line
                 end -= len(line)
+            if len(pending) > _LONGEST_LINE:  # such as the zeros that a power cut leaves
+                pending = b""

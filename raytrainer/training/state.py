@@ -30,7 +30,7 @@ class TrainerState:
     next_anchor: str | None = None
     """One that becomes the anchor when the steps after it have gone well."""
     kept: list[str] = field(default_factory=list)
-    """Checkpoints that are never pruned."""
+    """Checkpoints that are never pruned. One whose own manifest lists it is left out of later ones."""
     seconds: dict[str, float] = field(
         default_factory=lambda: dict.fromkeys(("train", "data_wait", "eval", "sample", "save"), 0.0)
     )
@@ -41,12 +41,21 @@ class TrainerState:
         self.step, self.batch, self.tokens = self.step + 1, self.batch + 1, self.tokens + tokens
         self.seconds["train"] += seconds
 
+    def forget_kept(self, name: str) -> None:
+        """Stop listing a checkpoint whose own manifest says that it is kept, so that manifests stay small."""
+        self.kept = [other for other in self.kept if other != name]
+
     def metrics(self) -> dict[str, float]:
         times = {f"time/{activity}_s": round(seconds, 4) for activity, seconds in self.seconds.items()}
         return {"data/tokens": self.tokens, **times}
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+
+def is_kept_for_good(name: str, progress: Mapping[str, Any]) -> bool:
+    """Whether the checkpoint `name` is never pruned, by the `TrainerState` that it stores."""
+    return name in progress["kept"]
 
 
 def needed_checkpoints(progress: Mapping[str, Any]) -> set[str]:

@@ -6,8 +6,9 @@ from pkgutil import resolve_name
 
 from raytrainer.config import Config
 from raytrainer.errors import Diverged, UserError
-from raytrainer.training.messages import STOP, Event, Listener, Message, Started
-from raytrainer.training.run_dir import CONFIG, RunState
+from raytrainer.storage.folder import explaining_full_disk
+from raytrainer.training.messages import STOP, Event, Listener, Message, Saved, Started
+from raytrainer.training.run_dir import RunState, require_in_place, was_moved, write_config
 from raytrainer.training.run_logger import RunLogger
 from raytrainer.training.spec import TrainSpec
 from raytrainer.training.trackers.base import CompositeTracker, RunInfo, Tracker
@@ -42,18 +43,22 @@ def tracking(
     """
     folder, tracker = spec.folder, CompositeTracker([*configured_trackers(spec.config), *trackers])
     state.state, state.reason, state.config = "running", None, spec.config.nested()
-    folder.write(CONFIG, spec.config.to_yaml().encode())
     state.write(folder)
+    write_config(folder, spec.config)
     tracker.load_state_dict(state.trackers)
     tracker.start(RunInfo(state.id, folder, spec.config))
 
     def write_state() -> None:
         state.trackers = tracker.state_dict()
-        state.write(folder)
+        if not was_moved(folder):
+            state.write(folder)
 
     def receive(message: Message) -> None:
         if isinstance(message, Started):
             state.starts += 1
+            write_state()
+        elif isinstance(message, Saved) and not state.has_checkpoint:
+            state.has_checkpoint = True
             write_state()
         elif isinstance(message, Event) and message.kind == STOP:
             state.reason = message.text
@@ -62,7 +67,11 @@ def tracking(
 
     quits = False
     try:
-        yield receive
+        with explaining_full_disk(folder):
+            try:
+                yield receive
+            finally:  # a moved folder shows as any of many errors
+                require_in_place(folder)
     except KeyboardInterrupt:
         state.state, state.reason, quits = "stopped", "quit without saving", True
         raise

@@ -1,7 +1,6 @@
 """The training loop: it takes a run from its newest checkpoint to its end, and calls the callbacks."""
 
 import contextlib
-import errno
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ from raytrainer.distributed.world import World
 from raytrainer.errors import Diverged, RunFailed, UserError
 from raytrainer.model.transformer import Batch, Transformer
 from raytrainer.storage.checkpoints import checkpoint_name
+from raytrainer.storage.folder import explaining_full_disk
 from raytrainer.training import checkpoint_policy, memory
 from raytrainer.training.batches import MicroBatches
 from raytrainer.training.callbacks.base import CallbackList
@@ -23,9 +23,10 @@ from raytrainer.training.callbacks.monitors import EnergyMonitor, GradientMonito
 from raytrainer.training.callbacks.profiler import Profiler
 from raytrainer.training.callbacks.samples import Samples
 from raytrainer.training.callbacks.validation import EarlyStopping, Validation
-from raytrainer.training.checkpoint import Checkpointer, find_anchor, recover
+from raytrainer.training.checkpoint import Checkpointer
 from raytrainer.training.guards import Guards, GuardState, StepDecision
 from raytrainer.training.messages import STOP, Ending, Started, WorkerChannel
+from raytrainer.training.recovery import find_anchor, find_resume_point
 from raytrainer.training.run_dir import writer_lock
 from raytrainer.training.run_logger import RunLogger
 from raytrainer.training.spec import TrainSpec
@@ -209,7 +210,9 @@ class Trainer:
 
     def save(self, milestone: bool = False) -> None:
         """Start to write this step's checkpoint in the background, unless it has one. A collective."""
-        self.checkpointer.save(self._checkpoint_name, self.step, self.state_dict(), milestone)
+        if not self.checkpointer.has(name := self._checkpoint_name):
+            self.checkpointer.save(name, self.step, self.state_dict(), milestone)
+            self.state.forget_kept(name)
 
     @property
     def _checkpoint_name(self) -> str:
@@ -217,9 +220,14 @@ class Trainer:
 
     def _start(self) -> None:
         """Load the newest checkpoint, or else make the first one."""
-        found = recover(self.logger, self.channel.heartbeat) if self.logger else None
+        found = None
+        if self.logger:
+            point = find_resume_point(self.spec.folder, self.channel.heartbeat)
+            point.clear_way(self.logger)
+            found = point.checkpoint
         if newest := self.world.all_gather(found)[0]:
             self.load_state_dict(self.checkpointer.load(newest.name))
+            self.state.forget_kept(newest.name)
         else:
             step, left_out = self.module.initialize()
             self.state.step = self.state.batch = step
@@ -348,13 +356,13 @@ def run_training(
 ) -> Ending:
     """Train as one worker of `world`. Every worker runs this, in the command's process or on Ray."""
     lock = writer_lock(spec.folder) if world.is_main else contextlib.nullcontext()
-    with lock, _in_plain_words(spec, world):
+    with explaining_full_disk(spec.folder), lock, _explaining_lack_of_memory(spec, world):
         return Trainer(spec, world, channel, reader).fit()
 
 
 @contextlib.contextmanager
-def _in_plain_words(spec: TrainSpec, world: World) -> Iterator[None]:
-    """Turn a lack of memory or of disk into a message with its remedy."""
+def _explaining_lack_of_memory(spec: TrainSpec, world: World) -> Iterator[None]:
+    """Turn a lack of memory into a message with its remedy."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -362,10 +370,3 @@ def _in_plain_words(spec: TrainSpec, world: World) -> Iterator[None]:
             raise
         who = f"worker {world.rank}" if world.size > 1 else "the run"
         raise RunFailed(f"{who} ran out of memory; {memory.remedies(spec.config, world.size)}") from None
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
-            raise
-        raise RunFailed(
-            f"cannot write to {spec.folder} ({error.strerror}); the earlier checkpoints are whole, "
-            "so make room, and go on with raytrainer resume"
-        ) from None

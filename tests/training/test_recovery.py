@@ -154,14 +154,6 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(tiny, file):
     assert_same_run(unbroken, damaged)
 
 
-def test_with_no_whole_checkpoint_a_run_starts_again(tiny):
-    unbroken, emptied = raytrainer.train(tiny()).dir, raytrainer.train(tiny(name="emptied")).dir
-    for name in names(emptied):
-        (Folder.at(emptied) / "checkpoints" / name).remove("manifest.json")
-    raytrainer.resume(emptied)
-    assert_same_run(unbroken, emptied)
-
-
 def test_a_disk_that_refuses_a_checkpoint_is_named_and_costs_none(tiny):
     run = raytrainer.train(tiny()).dir
     before, weights = names(run), last_weights(run)
