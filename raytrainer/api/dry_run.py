@@ -7,10 +7,12 @@ import torch
 from raytrainer.config import Config
 from raytrainer.config.defaults import micro_batch_size
 from raytrainer.model import devices
+from raytrainer.model.lora import apply_lora
 from raytrainer.training import memory
 from raytrainer.training.planning import plan_new
 from raytrainer.training.run_dir import choose_folder
 from raytrainer.training.spec import run_length
+from raytrainer.training.warm_start import find_base
 
 _GPUS_A_NODE = 8  # the usual number; a run counts them
 
@@ -25,6 +27,8 @@ class DryRun:
     micro_batch_size: int
     memory: dict[str, int]
     """The estimated bytes of a worker, by what they hold."""
+    frozen: int = 0
+    """Parameters that do not train, and are not among `parameters`."""
 
     @property
     def tokens(self) -> int:
@@ -35,7 +39,7 @@ class DryRun:
         split = f", each copy split over {placement.shards}" if placement.shards > 1 else ""
         precision = str(placement.dtype).removeprefix("torch.")
         rows = {
-            "parameters": f"{self.parameters:,}",
+            "parameters": f"{self.parameters:,}" + (f", beside {self.frozen:,} frozen" if self.frozen else ""),
             "tokens": f"{self.tokens:,} ({self.tokens / self.parameters:,.1f} a parameter)",
             "steps": f"{self.steps:,} of {self.step_tokens:,} tokens",
             "operations": f"{self.flops:.1e}",
@@ -53,17 +57,22 @@ def dry_run(config: Config) -> DryRun:
     config = plan.config
     steps = plan.spec().schedule.steps if config.train.epochs else run_length(config, windows=0)
     assert plan.task
+    placement, step_tokens = _placement(config), config.train.batch_size * config.model.context
     with torch.device("meta"):
         model = plan.task.build_model()
-    placement, step_tokens = _placement(config), config.train.batch_size * config.model.context
+    if config.lora.rank:
+        on_gpu = placement.device == "cuda" and config.lora.base_precision == "auto"
+        dtype = placement.dtype if on_gpu else devices.base_precision(config, torch.device("cpu"))
+        apply_lora(model, config.lora, find_base(config, plan.folder, model.weights()).shapes, dtype)
     return DryRun(
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        parameters=sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
         steps=steps,
         step_tokens=step_tokens,
         flops=model.flops_per_token() * step_tokens * steps,
         placement=placement,
         micro_batch_size=micro_batch_size(config, placement.workers),
         memory=memory.estimate(config, model, placement),
+        frozen=sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad),
     )
 
 

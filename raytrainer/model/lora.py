@@ -72,8 +72,9 @@ class LoRALinear(FrozenLinear):
         assert config.rank
         super().__init__(plain)
         self.rows, self.scale, self.dropout, self.site = rows, config.scale, config.dropout, site
-        self.lora_a = nn.Parameter(torch.empty(len(rows) * config.rank, self.in_features))
-        self.lora_b = nn.Parameter(torch.empty(sum(run.stop - run.start for run in rows), config.rank))
+        empty = functools.partial(torch.empty, device=self.weight.device)
+        self.lora_a = nn.Parameter(empty(len(rows) * config.rank, self.in_features))
+        self.lora_b = nn.Parameter(empty(sum(run.stop - run.start for run in rows), config.rank))
         self.enabled = True
         self.noise: Tensor | None = None
 
