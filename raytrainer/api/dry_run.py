@@ -39,7 +39,8 @@ class DryRun:
         split = f", each copy split over {placement.shards}" if placement.shards > 1 else ""
         precision = str(placement.dtype).removeprefix("torch.")
         rows = {
-            "parameters": f"{self.parameters:,}" + (f", beside {self.frozen:,} frozen" if self.frozen else ""),
+            "parameters": f"{self.parameters:,}"
+            + (f", beside {self.frozen:,} frozen" if self.frozen else ""),
             "tokens": f"{self.tokens:,} ({self.tokens / self.parameters:,.1f} a parameter)",
             "steps": f"{self.steps:,} of {self.step_tokens:,} tokens",
             "operations": f"{self.flops:.1e}",
