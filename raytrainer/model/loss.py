@@ -29,6 +29,12 @@ def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | 
     return chunked.apply(hidden, weight, targets, compute_dtype(hidden))
 
 
+def scored_head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None = None) -> Tensor:
+    """`head_loss` that computes only the scored positions. On CUDA, finding them waits for the device."""
+    scored = (targets != IGNORE).nonzero()[:, 0]
+    return head_loss(hidden.index_select(0, scored), weight, targets[scored], softcap)
+
+
 @torch.no_grad()
 def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None = None) -> Tensor:
     """(N,): each position's loss, 0 where it is not scored."""
@@ -61,7 +67,7 @@ class _ChunkedHeadLoss(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
         matrix, rows = weight.to(dtype), _chunk_rows(weight)
         total = hidden.new_zeros((), dtype=torch.float32)
-        hidden_grads, weight_grad = [], torch.zeros_like(weight, dtype=torch.float32)
+        hidden_grads, weight_grad = [], _weight_grad(ctx, weight)
         for part, wanted in zip(hidden.to(dtype).split(rows), targets.split(rows), strict=True):
             log_probs = _log_probs(part, matrix)
             total += _picked(log_probs, wanted).sum()
@@ -69,6 +75,8 @@ class _ChunkedHeadLoss(torch.autograd.Function):
             # The logits' gradient is softmax - one-hot. Masking the narrow factors spares a pass over it.
             slope = log_probs.exp_().scatter_add_(1, wanted.clamp(min=0)[:, None], -scored.float()).to(dtype)
             hidden_grads.append((slope @ matrix) * scored)
+            if not ctx.needs_input_grad[1]:
+                continue
             if dtype == torch.float32:
                 weight_grad.addmm_(slope.T, part * scored)
             else:
@@ -77,9 +85,9 @@ class _ChunkedHeadLoss(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         hidden_grad, weight_grad = ctx.saved_tensors
-        return hidden_grad * upstream, weight_grad * upstream, None, None
+        return hidden_grad * upstream, weight_grad * upstream if ctx.needs_input_grad[1] else None, None, None
 
 
 class _TiledHeadLoss(_ChunkedHeadLoss):
@@ -90,15 +98,21 @@ class _TiledHeadLoss(_ChunkedHeadLoss):
         matrix, rows = weight.to(dtype), _chunk_rows(weight) * _CPU_BYTES_A_LOGIT // dtype.itemsize
         buffer = matrix.new_empty(min(rows, len(hidden)), len(matrix))
         total = hidden.new_zeros((), dtype=torch.float32)
-        hidden_grads, weight_grad = [], torch.zeros_like(weight, dtype=torch.float32)
+        hidden_grads, weight_grad = [], _weight_grad(ctx, weight)
         for part, wanted in zip(hidden.to(dtype).split(rows), targets.split(rows), strict=True):
             slope = torch.mm(part, matrix.T, out=buffer[: len(part)])
             total += _turn_into_slope(slope, wanted)
             scored = (wanted != IGNORE)[:, None]
             hidden_grads.append((slope @ matrix) * scored)
-            _add_product(weight_grad, slope.T, part * scored)
+            if ctx.needs_input_grad[1]:
+                _add_product(weight_grad, slope.T, part * scored)
         ctx.save_for_backward(torch.cat(hidden_grads).to(hidden.dtype), weight_grad.to(weight.dtype))
         return total
+
+
+def _weight_grad(ctx: Any, weight: Tensor) -> Tensor:
+    """Zeros to add the gradient to. A frozen head has none."""
+    return weight.new_zeros(weight.shape if ctx.needs_input_grad[1] else 0, dtype=torch.float32)
 
 
 def _turn_into_slope(logits: Tensor, targets: Tensor) -> Tensor:

@@ -24,7 +24,8 @@ from torch import Tensor, nn
 from raytrainer.model import kernels
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.attention import AttentionContext, FullSequenceContext
-from raytrainer.model.loss import IGNORE, head_loss
+from raytrainer.model.loss import IGNORE, head_loss, scored_head_loss
+from raytrainer.model.prefix_sharing import SharedPrefixContext, find_distinct_tokens
 from raytrainer.model.rope import RoPE
 from raytrainer.model.tensors import fill
 
@@ -34,7 +35,10 @@ _ODD_A, _ODD_B = 0x7FEB352D, 0x2C1B3C6D
 
 
 Batch = Mapping[str, Tensor]
-"""By window: `inputs`, `targets`, in training `noise`, maybe `documents`, and whatever a task adds."""
+"""By window: `inputs`, `targets`, in training `noise`, maybe `documents`, and whatever a task adds.
+
+Packed examples also have `padding`, which is true where no loss depends on the hidden state.
+"""
 
 
 class LossOutput(NamedTuple):
@@ -256,6 +260,11 @@ class TokenEmbedding(nn.Module):
         return self.tokens(ids) + self.ngrams(rows).sum(0)
 
 
+def _skips_padding(batch: Batch) -> bool:
+    """Whether to compute only what packed examples need. A GPU and the compiler want fixed shapes."""
+    return "padding" in batch and batch["padding"].is_cpu and not torch.compiler.is_compiling()
+
+
 class LMHead(nn.Module):
     """Turns hidden states into logits, or straight into the cross-entropy of the targets."""
 
@@ -272,7 +281,15 @@ class LMHead(nn.Module):
         targets = batch["targets"].flatten()
         # Padding is there for the speed of training; a reported loss is over the real ids.
         weight = self.out.weight if self.training else self.out.weight[: self.vocab_size]
-        loss = head_loss(hidden.flatten(0, 1), weight, targets, self.softcap)
+        loss_of = head_loss
+        if not self.out.weight.requires_grad or _skips_padding(batch):
+            # How many are scored varies, so the compiler must not see it.
+            loss_of = (
+                torch.compiler.disable(scored_head_loss)
+                if torch.compiler.is_compiling()
+                else scored_head_loss
+            )
+        loss = loss_of(hidden.flatten(0, 1), weight, targets, self.softcap)
         return LossOutput(loss[None], (targets != IGNORE).sum()[None])
 
 
@@ -311,7 +328,16 @@ class Transformer(nn.Module):
         """(B, T, C): the residual stream after the last block."""
         inputs, noise = batch["inputs"], batch.get("noise")
         documents, starts = batch.get("documents"), batch.get("document_starts")
-        ctx = cache or FullSequenceContext(inputs, documents, starts, self.attention_specs)
+        if cache is not None:
+            return self._residual(inputs, noise, cache)
+        grid = FullSequenceContext(inputs, documents, starts, self.attention_specs)
+        if not _skips_padding(batch) or documents is None or noise is not None:  # dropout tells copies apart
+            return self._residual(inputs, noise, grid)
+        tokens = find_distinct_tokens(inputs, documents, batch["padding"])
+        shared = SharedPrefixContext.for_cpu(tokens, grid, batch["padding"], self.attention_specs)
+        return tokens.spread(self._residual(tokens.select(inputs), None, shared))
+
+    def _residual(self, inputs: Tensor, noise: Tensor | None, ctx: AttentionContext) -> Tensor:
         x = self.embed(inputs, ctx)
         if self.arch.scale_embeddings:
             x = x * self.arch.width**0.5
@@ -364,8 +390,11 @@ class Transformer(nn.Module):
             parameter.copy_(weights[name])
 
     def flops_per_token(self) -> int:
-        """Of a training step: 6 for each weight that multiplies, and attention over all that a layer sees."""
+        """Of a training step: 6 for each weight that multiplies, or 4 if it is frozen, and attention."""
         arch = self.arch
-        matrices = sum(module.weight.numel() for module in self.modules() if isinstance(module, nn.Linear))
+        linear = [
+            p for module in self.modules() if isinstance(module, nn.Linear) for p in module.parameters()
+        ]
+        products = sum(p.numel() * (6 if p.requires_grad else 4) for p in linear if p.ndim == 2)
         keys = sum(min(spec.window or arch.context, arch.context) for spec in self.attention_specs)
-        return 6 * matrices + 12 * arch.heads * arch.head_size * keys
+        return products + 12 * arch.heads * arch.head_size * keys
