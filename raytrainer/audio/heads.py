@@ -21,7 +21,10 @@ _OWN_LOGIT = 5.0  # what a tied head gives a code's own embedding: enough to pre
 
 
 class LevelHead(LMHead):
-    """It trains only on picked positions. If `restricted`, each softmax is over one level's codes."""
+    """The LM head of a flat codec stream, which trains only on the positions that `pick` lists.
+
+    If `restricted`, each softmax is over one level's codes.
+    """
 
     def __init__(self, arch: Architecture, layout: CodecLayout, restricted: bool) -> None:
         super().__init__(arch)
@@ -30,7 +33,7 @@ class LevelHead(LMHead):
         self._ids = [(ids.start, ids.stop) for ids in levels] if restricted else [(0, arch.vocab_rows)]
 
     def forward(self, hidden: Tensor, batch: Batch) -> LossOutput:
-        """In evaluation the score is (chunks, levels), with the separator last if it is scored."""
+        """The loss. In evaluation it is by (chunk, level), with any separator's last."""
         if not self.training:
             parts = (hidden, batch["targets"], batch["levels"])
             chunks = zip(*(part.split(self.layout.chunk_tokens, 1) for part in parts), strict=True)
@@ -58,7 +61,10 @@ class LevelHead(LMHead):
 
 
 def pick(wanted: np.ndarray, levels: np.ndarray, layout: CodecLayout, restricted: bool) -> dict[str, Tensor]:
-    """For each softmax, its flat places among `wanted` (B, T). Searching on a GPU would stall the host."""
+    """List, for each softmax, its flat places among `wanted` (B, T).
+
+    This runs on the host, since searching on a GPU would make the host wait.
+    """
     masks = [wanted & (levels == level) for level in range(layout.levels)] if restricted else [wanted]
     return {f"picked_{softmax}": torch.from_numpy(np.flatnonzero(mask)) for softmax, mask in enumerate(masks)}
 
@@ -68,7 +74,7 @@ def _stacked(scores: list[LossOutput]) -> LossOutput:
 
 
 class SummedEmbedding(nn.Module):
-    """One table holds every codebook's rows."""
+    """Embeds a position as the sum of its codebooks' embeddings, which share one table."""
 
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
@@ -97,7 +103,7 @@ class CodebookHeads(nn.Module):
         return self.out(hidden).unflatten(-1, (self.books, -1))[..., : self.size]
 
     def forward(self, hidden: Tensor, batch: Batch) -> LossOutput:
-        """A group for each codebook, weighted in training. `targets` are those of the last positions."""
+        """Each codebook's loss, weighted in training. `targets` are those of the last positions."""
         steps = batch["targets"].shape[1]
         hidden, targets = hidden[:, -steps:].flatten(0, 1), batch["targets"].flatten(0, 1).T.contiguous()
         heads = self.out.weight.unflatten(0, (self.books, -1))
@@ -111,7 +117,7 @@ class CodebookHeads(nn.Module):
 
 
 class CodebookTransformer(Transformer):
-    """Differs from the plain one only in how it starts."""
+    """A transformer whose token embeddings start from the codec's code vectors."""
 
     def __init__(self, arch: Architecture, head: LevelHead, code_vectors: np.ndarray) -> None:
         super().__init__(arch, head=head)

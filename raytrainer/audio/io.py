@@ -38,6 +38,8 @@ AudioSource = Path | Upload
 
 @dataclass(frozen=True)
 class AudioInfo:
+    """What an audio file's header says."""
+
     sample_rate: int
     channels: int
     seconds: float | None
@@ -148,6 +150,8 @@ def _mono(frames: Iterable[av.AudioFrame], sample_rate: int) -> Iterator[np.ndar
 
 
 class AudioFormat(NamedTuple):
+    """How FFmpeg writes one kind of audio file."""
+
     container: str
     encoder: str
     media_type: str
@@ -165,7 +169,7 @@ FORMATS = {
 
 
 def audio_format(name: str | Path) -> AudioFormat:
-    """Ask before generating, so that a wrong name costs nothing."""
+    """The format that a file name asks for. Call it before generating, so that a wrong name costs nothing."""
     if found := FORMATS.get(Path(name).suffix.lower()):
         return found
     raise UserError(f"cannot tell an audio format from the name {name}; end it with {', '.join(FORMATS)}")
@@ -198,7 +202,7 @@ def write_audio(file: str | os.PathLike[str], sound: np.ndarray, sample_rate: in
 
 
 def _pcm16(sound: np.ndarray) -> np.ndarray:
-    """Turned down if it would clip, and never up: silence stays silent."""
+    """Convert to 16 bits, turned down if it would clip, and never up: silence stays silent."""
     peak = float(np.abs(sound).max())
     if not np.isfinite(peak):
         raise ValueError("the sound holds samples that are not numbers")

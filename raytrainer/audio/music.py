@@ -32,7 +32,9 @@ _SAMPLE_NAMES = {2: "after-two-chunks", 1: "after-one-chunk", 0: "from-nothing"}
 
 @dataclass(frozen=True, eq=False)
 class ChunkDataset:
-    """A window is its chunks and the separator after them, padded with -1 where its track has ended.
+    """The dataset of windows of whole chunks, each from one track.
+
+    A window is its chunks and the separator after them, padded with -1 where its track has ended.
 
     A model's chunks may be shorter than the stored ones, so separators are dropped and placed anew.
     """
@@ -81,6 +83,8 @@ class ChunkDataset:
 
 @dataclass(frozen=True)
 class MusicPrompt(Prompt):
+    """A prompt that restricts each position to its level's codes, and moves on by whole chunks."""
+
     layout: CodecLayout = field(kw_only=True)
     samples: int = field(kw_only=True)
     """The length of the prompt's sound and the new sound together."""
@@ -100,6 +104,8 @@ class MusicPrompt(Prompt):
 
 
 class MusicTask(SoundTask):
+    """Predicts the next codec token, on windows of three chunks."""
+
     reads = Codec
     tokenizer: Codec
 

@@ -48,7 +48,7 @@ class _ShardPlan:
 
 
 class TrackPreparation(Preparation):
-    """What preparing audio files takes, whatever is made of each track."""
+    """The base of preparations that encode audio files, whatever streams they make of each track."""
 
     def __init__(self, files: Sequence[InputFile], where: str, config: DataConfig) -> None:
         self._library, self.val_fraction = Library(files, where), config.val_fraction
@@ -140,6 +140,8 @@ def _summarize(seconds: dict[str, dict[Track, float]]) -> dict[str, str]:
 
 
 class AudioPreparation(TrackPreparation):
+    """Encodes each track as one flat token stream, and fits the codec first if need be."""
+
     def __init__(
         self, files: Sequence[InputFile], where: str, config: DataConfig, given: Tokenizer | None
     ) -> None:

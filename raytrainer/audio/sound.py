@@ -23,6 +23,8 @@ _QUIET_DB, _LOUD_DB = -90, -10
 
 @dataclass(frozen=True, eq=False)
 class Sound:
+    """Generated or encoded audio: its codes, which are decoded when the samples are first asked for."""
+
     codes: np.ndarray
     """(groups, codes a group)"""
     codec: Codec | None

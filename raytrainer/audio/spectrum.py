@@ -15,7 +15,10 @@ _TINY = 1e-20
 
 @dataclass(frozen=True)
 class MelSpectrum:
-    """Frame t is centred on the middle of hop t, so n hops of sound give exactly n frames."""
+    """Computes mel spectrograms.
+
+    Frame t is centred on the middle of hop t, so n hops of sound give exactly n frames.
+    """
 
     sample_rate: int
     fft: int = 2048

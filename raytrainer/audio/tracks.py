@@ -29,11 +29,13 @@ Skipped = dict[str, list[Path]]
 
 
 class UnusableTrack(Exception):
-    """Its message is the reason."""
+    """An audio file that is skipped. The message is the reason."""
 
 
 @dataclass(frozen=True)
 class Track:
+    """One recording, or the part of it that a split gets."""
+
     path: Path
     digest: str
     channels: int

@@ -24,7 +24,7 @@ def own_resources() -> Resources:
 
 
 def free_resources() -> list[Resources]:
-    """Of each node that is staying."""
+    """The free resources of each node that is staying."""
     leaving = draining()
     return [free for node, free in state.available_resources_per_node().items() if node not in leaving]
 
@@ -48,7 +48,10 @@ def on_node(node: str) -> dict[str, Any]:
 
 
 def is_lost(node: str) -> bool:
-    """Ray takes some seconds to give up on a silent node, and this waits for its verdict."""
+    """Whether a node is gone.
+
+    Ray takes some seconds to give up on a silent node, and this waits for its verdict.
+    """
     try:
         ray.get(ray.remote(lambda: None).options(**on_node(node)).remote())
     except ray.exceptions.RayError:

@@ -10,6 +10,8 @@ from raytrainer.cluster.connect import is_private
 
 
 class LeanTrainer(TorchTrainer):
+    """A `TorchTrainer` that starts fewer processes, and never waits for a node that is leaving."""
+
     def _create_default_callbacks(self) -> list[Any]:
         """Less the helpers that a run has no use for. Each is a process, and delays every start."""
         # Workers build their own datasets, and a private cluster takes its placement groups along.
@@ -24,7 +26,10 @@ class LeanTrainer(TorchTrainer):
 
 
 class _OnStayingNodes(ElasticScalingPolicy):
-    """Ray's own counts a draining node, and a dead one for a while, and then waits for workers there."""
+    """Sizes an elastic run by the nodes that are staying.
+
+    Ray's own counts a draining node, and a dead one for a while, and then waits for workers there.
+    """
 
     def _get_reserved_resources(self) -> Any:
         reserved, staying = super()._get_reserved_resources() or {}, nodes.staying()

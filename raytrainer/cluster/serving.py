@@ -30,6 +30,8 @@ _DRAIN_SECONDS = 600
 
 @serve.ingress()
 class Replica:
+    """One Ray Serve replica: a model, its engine and the whole HTTP application."""
+
     def __init__(
         self, settings: ServeSettings, key_digest: bytes | None, tasks: Mapping[str, type[Task]]
     ) -> None:

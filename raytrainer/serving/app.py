@@ -1,4 +1,4 @@
-"""The routes."""
+"""The FastAPI application and its routes."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,10 @@ def create_app(
     key_digest: bytes | None = None,
     all_metrics: Callable[[], Awaitable[list[Metric]]] | None = None,
 ) -> FastAPI:
-    """`all_metrics` gathers those of every replica, where there are others."""
+    """Build the application around `service`.
+
+    `all_metrics` gathers those of every replica, where there are others.
+    """
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -43,7 +46,7 @@ def create_app(
     app = FastAPI(title="raytrainer", version=version("raytrainer"), lifespan=lifespan, redoc_url=None)
     add_error_handlers(app)
     app.add_middleware(AuthMiddleware, key_digest, service.settings, service.metrics)
-    documented_key = [Depends(HTTPBearer(auto_error=False))] if key_digest else []  # the gate checks it
+    documented_key = [Depends(HTTPBearer(auto_error=False))] if key_digest else []  # the middleware checks it
     for routes in (_openai_routes(service), audio_routes(service)):
         app.include_router(routes, dependencies=documented_key, responses=_ERRORS)
     add_playground(app, service.served.model.makes_sound)

@@ -1,4 +1,4 @@
-"""The audio route: a form, perhaps with a file, in; sound out."""
+"""The audio route, which takes a form with an optional recording, and answers with sound."""
 
 import asyncio
 import base64
@@ -26,7 +26,7 @@ _CODEC_CALLS = 2  # at once, so that many uploads cannot take all the memory, or
 
 
 class AudioForm(BaseModel):
-    """What is left out takes the model's own default."""
+    """The fields of a request for sound. What is left out takes the model's own default."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -44,6 +44,8 @@ class AudioForm(BaseModel):
 
 
 class AudioJson(TypedDict):
+    """The answer in the format json."""
+
     wav: str
     """In base64."""
     spectrogram: str
@@ -98,7 +100,7 @@ def _sequence(served: ServedModel, form: AudioForm) -> GenerationRequest:
 
 
 class _AudioReply(Response):
-    """Its job lives exactly as long as it is being sent, so a client that leaves frees its place."""
+    """Generates while it is being sent, so a client that leaves frees its slot."""
 
     def __init__(
         self, served: ServedModel, sequence: GenerationRequest, kind: str, codec_calls: asyncio.Semaphore

@@ -18,6 +18,8 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 
 
 class ServerMetrics:
+    """One replica's Prometheus counters, gauges and histograms."""
+
     def __init__(self, replica: str) -> None:
         self._replica = replica
         self._registry = registry = CollectorRegistry()

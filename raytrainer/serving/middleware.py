@@ -28,13 +28,18 @@ _CLIENT_LEFT = 499
 
 
 class ApiError(HTTPException):
+    """A failure that the client sees, in OpenAI's error shape."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(status, message[:_LONGEST_MESSAGE], _HEADERS.get(status))
         self.param, self.code = param and param[:_LONGEST_MESSAGE], code
 
     @classmethod
     def from_failure(cls, error: Exception) -> "ApiError":
-        """What went wrong inside stays in the log, unless it was written for a user."""
+        """The answer to a failed generation.
+
+        What went wrong inside stays in the log, unless it was written for a user.
+        """
         if isinstance(error, RunFailed):
             return cls(500, str(error))
         log.error("generation failed", exc_info=error)
@@ -78,6 +83,8 @@ _OPEN_PATHS = {*PLAYGROUND_PATHS, "/health", "/docs", "/openapi.json"}
 
 
 class AuthMiddleware:
+    """Checks each request's API key and body size before its route, and counts it in the metrics."""
+
     def __init__(
         self, app: ASGIApp, digest: bytes | None, settings: ServeSettings, metrics: ServerMetrics
     ) -> None:

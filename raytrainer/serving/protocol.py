@@ -34,7 +34,10 @@ def _takes(description: str) -> WrapValidator:
 
 
 def _only(*neutral: Any) -> Any:
-    """A parameter that is not honoured. Many clients always send it, with a value that asks for nothing."""
+    """The type of a parameter that is refused unless its value is `neutral`.
+
+    A parameter that is not honoured. Many clients always send it, with a value that asks for nothing.
+    """
 
     def validate(value: Any) -> Any:
         if value is not None and value not in neutral:
@@ -67,10 +70,14 @@ class _Strict(BaseModel):
 
 
 class StreamOptions(_Strict):
+    """What a stream holds beside the choices."""
+
     include_usage: bool = False
 
 
 class GenerationParams(_Strict):
+    """The parameters that completions and chats share: OpenAI's, with `top_k` and `min_p`."""
+
     model: Text | None = Field(None, description="The name that /v1/models lists. May be left out.")
     temperature: float = Field(1.0, ge=0, le=2, description="0 is greedy.")
     top_k: int = Field(0, ge=-1, description="Keep this many of the likeliest tokens. 0 and -1 keep all.")
@@ -91,6 +98,8 @@ class GenerationParams(_Strict):
 
 
 class CompletionRequest(GenerationParams):
+    """The body of /v1/completions."""
+
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon", "max_tokens": 16}]})
 
     prompt: Annotated[
@@ -109,11 +118,15 @@ class CompletionRequest(GenerationParams):
 
 
 class TextPart(_Strict):
+    """One part of a message's content."""
+
     type: Literal["text"]
     text: Text
 
 
 class InputMessage(_Strict):
+    """One turn of the conversation that a client sends."""
+
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[Text | list[TextPart], _takes("text, or a list of text parts")]
     name: Text | None = None
@@ -125,6 +138,8 @@ class InputMessage(_Strict):
 
 
 class ChatRequest(GenerationParams):
+    """The body of /v1/chat/completions."""
+
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 16}]}
     )
@@ -142,12 +157,16 @@ FinishReason = Literal["stop", "length"] | None
 
 
 class Usage(TypedDict):
+    """The tokens that a request read and wrote."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
 
 
 class CompletionLogprobs(TypedDict):
+    """The log-probabilities of a completion, as parallel lists."""
+
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
@@ -155,6 +174,8 @@ class CompletionLogprobs(TypedDict):
 
 
 class CompletionChoice(TypedDict):
+    """One continuation of a prompt."""
+
     index: int
     text: str
     logprobs: CompletionLogprobs | None
@@ -162,25 +183,35 @@ class CompletionChoice(TypedDict):
 
 
 class TokenLogprob(TypedDict):
+    """A token with its log-probability."""
+
     token: str
     logprob: float
     bytes: list[int]
 
 
 class ChosenLogprob(TokenLogprob):
+    """A generated token, with the likeliest tokens in its place."""
+
     top_logprobs: list[TokenLogprob]
 
 
 class ChatLogprobs(TypedDict):
+    """The log-probabilities of a chat answer."""
+
     content: list[ChosenLogprob]
 
 
 class ChatMessage(TypedDict):
+    """The assistant's answer, or a piece of it in a stream."""
+
     role: NotRequired[Literal["assistant"]]
     content: str
 
 
 class ChatChoice(TypedDict):
+    """One answer to a conversation."""
+
     index: int
     message: NotRequired[ChatMessage]
     delta: NotRequired[ChatMessage]
@@ -189,6 +220,8 @@ class ChatChoice(TypedDict):
 
 
 class Envelope(TypedDict):
+    """The fields that every completion and every streamed chunk has."""
+
     id: str
     object: str
     created: int
@@ -198,14 +231,20 @@ class Envelope(TypedDict):
 
 
 class Completion(Envelope):
+    """The response of /v1/completions."""
+
     choices: list[CompletionChoice]
 
 
 class ChatCompletion(Envelope):
+    """The response of /v1/chat/completions."""
+
     choices: list[ChatChoice]
 
 
 class ModelCard(TypedDict):
+    """The served model, with the server's limits and the model's sampling defaults."""
+
     id: str
     object: Literal["model"]
     created: int
@@ -217,15 +256,21 @@ class ModelCard(TypedDict):
 
 
 class ModelList(TypedDict):
+    """The response of /v1/models."""
+
     object: Literal["list"]
     data: list[ModelCard]
 
 
 class Health(TypedDict):
+    """The response of /health."""
+
     status: Literal["ok"]
 
 
 class ErrorDetail(TypedDict):
+    """What went wrong, and in which parameter."""
+
     message: str
     type: str
     param: str | None
@@ -233,4 +278,6 @@ class ErrorDetail(TypedDict):
 
 
 class Error(TypedDict):
+    """The body of every failed request."""
+
     error: ErrorDetail

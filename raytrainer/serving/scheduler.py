@@ -35,7 +35,7 @@ class Scheduler(Generic[Request]):
     def __init__(self, slots: int) -> None:
         self.slots, self.all_slots = slots, slots + express_slots(slots)
         self.waiting: dict[GenerationRequest, Request] = {}
-        """Each job's request, in the order of arrival."""
+        """Each sequence's request, in the order of arrival."""
         self.running: dict[GenerationRequest, Request] = {}
 
     def __len__(self) -> int:
@@ -45,17 +45,17 @@ class Scheduler(Generic[Request]):
         self.waiting |= dict.fromkeys(sequences, request)
 
     def admit(self) -> list[GenerationRequest]:
-        """The jobs that start now."""
-        held, long_jobs = Counter(self.running.values()), sum(map(_is_long, self.running))
+        """Move sequences from waiting to running, and return them."""
+        held, long_ones = Counter(self.running.values()), sum(map(_is_long, self.running))
         admitted = []
         for sequence, request in list(self.waiting.items()):
             if len(self.running) == self.all_slots:
                 break
-            if held[request] >= max(1, self.slots // 2) or (_is_long(sequence) and long_jobs == self.slots):
+            if held[request] >= max(1, self.slots // 2) or (_is_long(sequence) and long_ones == self.slots):
                 continue
             self.running[sequence] = self.waiting.pop(sequence)
             held[request] += 1
-            long_jobs += _is_long(sequence)
+            long_ones += _is_long(sequence)
             admitted.append(sequence)
         return admitted
 
@@ -66,7 +66,7 @@ def _is_long(sequence: GenerationRequest) -> bool:
 
 @dataclass(frozen=True)
 class RequestOutput:
-    """Where one job stood after a step. The job itself may be further by the time this is read."""
+    """Where one sequence stood after a step. The sequence may be further by the time this is read."""
 
     choice: int
     tokens: int
@@ -75,7 +75,7 @@ class RequestOutput:
 
 
 class RequestGroup:
-    """The jobs of one request."""
+    """The sequences of one HTTP request, and the queue of their progress."""
 
     def __init__(self, sequences: Sequence[GenerationRequest]) -> None:
         self.sequences = sequences
@@ -91,17 +91,19 @@ class RequestGroup:
         )
 
     async def progress(self) -> AsyncIterator[RequestOutput]:
-        """Until every job has ended."""
-        open_jobs = len(self.sequences)
-        while open_jobs:
+        """Yield each step's outputs until every sequence has ended."""
+        unfinished = len(self.sequences)
+        while unfinished:
             progress = await self._progress.get()
             if error := progress.finish and self.sequences[progress.choice].error:
                 raise ApiError.from_failure(error)
-            open_jobs -= progress.finish is not None
+            unfinished -= progress.finish is not None
             yield progress
 
 
 class Batcher:
+    """Steps the engine while any sequence is open, and reports each one's progress to its request."""
+
     def __init__(
         self,
         engine: Engine,
@@ -118,7 +120,7 @@ class Batcher:
 
     @property
     def broken(self) -> bool:
-        """After some errors a GPU works again only in a new process."""
+        """Whether steps keep failing. After some errors a GPU works again only in a new process."""
         return self._failed_steps >= 3
 
     def require_room(self, sequences: int) -> None:
@@ -126,7 +128,7 @@ class Batcher:
             raise ApiError(503, "the server is full; try again shortly", code="overloaded")
 
     def submit(self, group: RequestGroup) -> None:
-        """The caller must `release` the order, however its request ends."""
+        """Queue a request's sequences. The caller must `release` them, however the request ends."""
         self.require_room(len(group.sequences))
         self._scheduler.add(group, group.sequences)
         self._metrics.waiting.inc(len(group.sequences))
@@ -134,7 +136,7 @@ class Batcher:
             self._pump = asyncio.create_task(self._step_while_busy())
 
     def release(self, group: RequestGroup) -> None:
-        """Free the places of a request's unfinished jobs."""
+        """Free the slots of a request's unfinished sequences."""
         if self._pump is not None:
             self._abandoned.append(group)
 
@@ -148,7 +150,9 @@ class Batcher:
             try:
                 advanced = await asyncio.get_running_loop().run_in_executor(self._thread, self._engine.step)
                 self._failed_steps = 0
-            except Exception as error:  # out of memory, say: the step's jobs are lost, but not the server
+            except (
+                Exception
+            ) as error:  # out of memory, say: the step's sequences are lost, but not the server
                 self._failed_steps += 1
                 advanced = list(self._scheduler.running)
                 for sequence in advanced:
@@ -161,7 +165,7 @@ class Batcher:
         self._pump = None
 
     def _report(self, advanced: Sequence[GenerationRequest]) -> None:
-        # A job that asks for nothing has ended before it starts, and the engine passes over it.
+        # A sequence that asks for nothing has ended before it starts, and the engine passes over it.
         for sequence in dict.fromkeys(
             [*advanced, *(sequence for sequence in self._scheduler.running if sequence.finish)]
         ):

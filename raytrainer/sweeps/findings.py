@@ -24,6 +24,8 @@ _LEAST_TRIALS, _MOST_TRIALS, _DRAWS = 6, 300, 1000
 
 @dataclass(frozen=True)
 class SweepResult:
+    """What `raytrainer.tune` returns: the ranked trials, the winner's config, and which keys mattered."""
+
     dir: str
     stopped_by: str | None
     """A signal's name or tune.minutes, if work is left."""
@@ -91,7 +93,10 @@ def _edge(dimension: Interval | Options, value: object) -> str | None:
 
 
 def _can_pass(key: str, dimension: Interval | Options, value: float, side: str) -> bool:
-    """There is no widening a range that ends where the key does, as a weight decay's does at 0."""
+    """Whether the key takes values beyond this side of the range.
+
+    There is no widening a range that ends where the key does, as a weight decay's does at 0.
+    """
     ends = (dimension.low, dimension.high) if isinstance(dimension, Interval) else dimension.values
     end, sign = (min(value, *ends), -1) if side == "lower" else (max(value, *ends), 1)
     try:
@@ -102,7 +107,7 @@ def _can_pass(key: str, dimension: Interval | Options, value: float, side: str) 
 
 
 def importance(space: Space, trials: Sequence[Trial]) -> dict[str, float]:
-    """Shares of 1, the largest first."""
+    """How much each searched key moves the loss, as shares of 1, the largest first."""
     gaps = _gaps([trial for trial in trials if trial.values.keys() == space.keys()][:_MOST_TRIALS], trials)
     needed = max(_LEAST_TRIALS, 2 * len(space) + 1)  # with fewer, any key could explain the losses
     if len(gaps) < needed or len(space) < 2 or len({gap for _, gap in gaps}) < 2:

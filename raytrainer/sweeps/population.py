@@ -1,7 +1,7 @@
 """Population-based training (Jaderberg et al., 2017), in rounds that end at the checks.
 
 Tune's own scheduler moves Ray's checkpoints and keeps its state in a pickle. Here the members' run folders
-and the sweep's ledger are all the state there is, so a killed sweep goes on exactly where it was.
+and the file sweep.json are all the state there is, so a killed sweep goes on exactly where it was.
 """
 
 import math

@@ -31,6 +31,8 @@ TrainFunction = Callable[[TrainSpec, RunLogger, StopSignal], Ending]
 
 @dataclass(frozen=True)
 class TrialSegment:
+    """A stretch of one trial, which a worker trains as an ordinary run."""
+
     number: int
     config: Config
     folder: Folder
@@ -43,6 +45,8 @@ class TrialSegment:
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a trial segment ended."""
+
     state: Literal["finished", "stopped", "diverged", "failed"]
     reason: str | None = None
     step: int | None = None
@@ -55,7 +59,10 @@ def train_segment(
     report: Callable[[list[float]], object],
     halted: Callable[[], str | None],
 ) -> Outcome:
-    """`report` gets all losses so far at each check. `halted` gives the reason to stop, once there is one."""
+    """Train one segment.
+
+    `report` gets all losses so far at each check. `halted` gives the reason to stop, once there is one.
+    """
 
     def listen(message: Message) -> None:
         if isinstance(message, Measured) and "val/loss" in (line := message.line):
@@ -110,7 +117,10 @@ def new_state(spec: TrainSpec) -> RunState:
 
 
 def _losses(segment: TrialSegment) -> list[float]:
-    """Read the loss at each check so far, earlier segments' too. The untrained model's is no check."""
+    """Read the metric at each check from the folder, which also has those of earlier segments.
+
+    The untrained model's is no check.
+    """
     found = {
         math.ceil(line["step"] / segment.config.eval.every) - 1: line[segment.metric]
         for _, line in lines_backwards(segment.folder, METRICS)
@@ -122,7 +132,7 @@ def _losses(segment: TrialSegment) -> list[float]:
 
 class _PollingChannel(LocalChannel):
     def heartbeat(self) -> None:
-        """Asking is a leg's sign of life, so it asks during a long validation too."""
+        """Poll for a halt. That is a segment's sign of life, also during a long validation."""
         self.should_stop()
 
 

@@ -1,4 +1,4 @@
-"""A sweep in progress: it hands out legs to train, and keeps what comes back."""
+"""A sweep in progress: it hands out trial segments to train, and records what comes back."""
 
 import math
 from collections.abc import Callable
@@ -17,17 +17,21 @@ from raytrainer.training.run_dir import write_config
 from raytrainer.training.run_logger import RunLogger
 from raytrainer.training.spec import TrainSpec
 
-# Why a leg was halted, as the state of its run gives it.
+# Why a segment was halted, as the state of its run gives it.
 PRUNED, STOPPED = "ASHA", "the stop of its sweep"
 _FAILURES_TO_GIVE_UP = 3
 
 
 class Pruner(Protocol):
+    """Decides which trials end early."""
+
     def behind(self, trial: Trial) -> bool:
         """Note the trial's losses, and say whether a new one among them ends it."""
 
 
 class Sweep:
+    """Chooses the next trial segment, takes each one's losses and outcome, and saves all to the folder."""
+
     def __init__(
         self,
         sweep_plan: SweepPlan,
@@ -40,7 +44,7 @@ class Sweep:
         self._base, self._pruner = base, pruner
         self._best_written: tuple[int, object] | None = None
         self.out: set[int] = set()
-        """The trials whose legs have not come back yet."""
+        """The trials whose segments have not come back yet."""
         for trial in self.trials:
             if trial.state in ("running", "failed"):  # what made it fail may have been mended
                 trial.state, trial.reason = "waiting", None
@@ -67,7 +71,7 @@ class Sweep:
         return not self.hopeless and (unended or (self._affords_another() and self._new_trial() is not None))
 
     def next_segment(self) -> TrialSegment | None:
-        """None if there is nothing to do, at least until a leg comes back."""
+        """The next segment to train, or None if there is none until another comes back."""
         while trial := self._next_trial():
             try:
                 spec = self.sweep_plan.spec(trial, self._base)
@@ -103,7 +107,7 @@ class Sweep:
         self._conclude(trial)
 
     def abandon_segments(self) -> None:
-        """For legs that were handed out and will not come back."""
+        """Mark as stopped the segments that were handed out and will not come back."""
         for number in list(self.out):
             self.end_segment(number, Outcome("stopped"))
 
@@ -134,7 +138,10 @@ class Sweep:
         return trial.state == "waiting" and not met
 
     def _affords_another(self) -> bool:
-        """A trial that has not ended may yet cost its whole length, so the budget is never exceeded."""
+        """Whether the budget has room for a new trial.
+
+        A trial that has not ended may yet cost its whole length, so the budget is never exceeded.
+        """
         spent = sum(
             trial.step / max(1, trial.steps) if trial.ended and trial.number not in self.out else 1
             for trial in self.trials

@@ -33,6 +33,8 @@ def tally(trials: Sequence[Trial]) -> str:
 
 
 class SweepDisplay:
+    """Shows a sweep on standard error: a live table on a terminal, and lines elsewhere."""
+
     def __init__(self) -> None:
         self._live: Live | None = None
 

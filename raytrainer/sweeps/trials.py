@@ -22,6 +22,8 @@ class Round(TypedDict):
 
 @dataclass
 class Trial:
+    """One point of the search space, and how its training went."""
+
     number: int
     values: Values
     """Of the searched keys. The baseline lacks those that are switched off in its config."""
@@ -62,7 +64,10 @@ def trial_name(number: int) -> str:
 
 
 def ranked(trials: Iterable[Trial]) -> list[Trial]:
-    """Losses compare only at the same check, so trials that got further come first."""
+    """Sort trials from best to worst.
+
+    Losses compare only at the same check, so trials that got further come first.
+    """
 
     def key(trial: Trial) -> tuple[float, ...]:
         badness = 1 + _WORST.index(trial.state) if trial.broken else 0

@@ -41,13 +41,15 @@ class Frames(NamedTuple):
 
 @dataclass(frozen=True)
 class PairedTrack:
+    """Where one track's coarse and fine codes lie."""
+
     name: str
     coarse: Frames
     fine: Frames
 
 
 def open_array(path: Path) -> np.ndarray:
-    """Mapped, so that only what is used is read. Never a pickle."""
+    """Memory-map a `.npy` file, so that only what is used is read. It never loads a pickle."""
     try:
         return np.lib.format.open_memmap(path, mode="r")
     except OSError as error:
@@ -144,6 +146,8 @@ class _TrackPart:
 
 
 class ArrayPreparation(Preparation):
+    """Checks paired `.npy` arrays, assigns their tracks to the splits, and copies them into shards."""
+
     def __init__(self, tracks: Sequence[PairedTrack], config: DataConfig, given: Tokenizer | None) -> None:
         """`given` is the tokenizer of a model that the data must suit; it overrides the config's shapes."""
         pair = given or paired(

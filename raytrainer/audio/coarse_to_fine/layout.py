@@ -36,7 +36,7 @@ class EmbeddingRange:
         return self.first + self.stream.books * self.vocabulary
 
     def rows(self, codes: np.ndarray) -> np.ndarray:
-        """(..., books) to (..., columns). NO_CODE becomes the pad."""
+        """The embedding rows (..., columns) of codes (..., books). NO_CODE becomes the pad."""
         rows = np.full((*codes.shape[:-1], self.columns), UNUSED, np.int64)
         rows[..., : self.stream.books] = np.where(codes == NO_CODE, self.stream.size, codes) + self._offsets
         return rows
@@ -53,6 +53,8 @@ class EmbeddingRange:
 
 @dataclass(frozen=True)
 class WindowLayout:
+    """Where a window's coarse frames and fine steps stand, and which embedding rows they use."""
+
     keys: FineConfig
     coarse: EmbeddingRange
     fine: EmbeddingRange
@@ -93,7 +95,10 @@ class WindowLayout:
 
     @property
     def positions(self) -> int:
-        """The start frame takes the place of the last step, which is only ever a target."""
+        """The model's context length.
+
+        The start frame takes the place of the last step, which is only ever a target.
+        """
         return self.keys.frames * (1 + self.ratio) + self.tail
 
     def opening(self, coarse: np.ndarray) -> np.ndarray:
@@ -107,7 +112,10 @@ class WindowLayout:
 
 
 def delay(codes: np.ndarray, lag: int) -> np.ndarray:
-    """(..., frames, books) to (..., frames + lag x (books - 1), books), with NO_CODE in the corners."""
+    """Apply the delay pattern: each codebook lags the one before, and so is predicted knowing its code.
+
+    (..., frames, books) becomes (..., frames + lag x (books - 1), books), with NO_CODE in the corners.
+    """
     *lead, frames, books = codes.shape
     steps = np.full((*lead, frames + lag * (books - 1), books), NO_CODE, np.int64)
     steps[..., _steps_of(frames, books, lag), np.arange(books)] = codes

@@ -26,6 +26,8 @@ _BUILT_IN = {"coarse": MelSettings.coarse, "fine": MelSettings.fine}
 
 
 class PairedAudioPreparation(TrackPreparation):
+    """Encodes each track with a coarse and a fine codec, and fits them first if need be."""
+
     def __init__(
         self, files: Sequence[InputFile], where: str, config: DataConfig, given: Tokenizer | None
     ) -> None:

@@ -56,7 +56,10 @@ class SlidingWindows:
         return [*rows.tolist(), *given]
 
     def step(self, window: int, step: int, before: Sequence[Token], drawn: Token) -> Token:
-        """`drawn` where it is free: not in the delay's corners, nor in frames that `before` has settled."""
+        """The embedding rows of one fine step.
+
+        It takes `drawn` except in the delay's corners, and in frames that the window `before` has generated.
+        """
         layout = self.layout
         frames = step - layout.keys.delay * np.arange(layout.fine.stream.books)
         if window and frames[-1] < self.overlap:
@@ -82,6 +85,8 @@ class SlidingWindows:
 
 @dataclass(frozen=True)
 class FinePrompt(Prompt):
+    """A prompt that generates the fine codes of some coarse ones, window by window."""
+
     walk: SlidingWindows = field(kw_only=True)
     seconds: float | None = field(kw_only=True)
 
@@ -107,7 +112,7 @@ class FinePrompt(Prompt):
 
 
 def read_coarse(pair: CodePair, source: AudioSource, max_seconds: float | None) -> tuple[np.ndarray, float]:
-    """From a `.npy` file or from audio, with the length in seconds."""
+    """Read coarse codes from a `.npy` file or from audio, and return them with their length in seconds."""
     if (codes := read_codes(source)) is not None:
         pair.coarse.check(codes, str(source), "give codes of the model's own coarse codec")
         seconds = len(codes) / pair.coarse_rate

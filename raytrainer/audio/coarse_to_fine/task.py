@@ -31,9 +31,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PairedDataset:
-    """Rows are `coarse` and `fine`, each (windows, frames, books), with -1 past the end of a track.
+    """The dataset of coarse windows, each with the fine frames of the same time.
 
-    For training a window starts at every coarse frame. For scoring they lie end to end in each track.
+    An example is `coarse` and `fine`, each (frames, books), with -1 past the end of a track. For training a
+    window starts at every coarse frame. For validation they lie end to end in each track.
     """
 
     coarse: TokenStream
@@ -92,6 +93,8 @@ class PairedDataset:
 
 
 class FineTask(SoundTask):
+    """Predicts delayed fine codebooks from a window of coarse codes, with a head for each codebook."""
+
     reads = CodePair
     sample_flags = "--prompt-audio AUDIO_OR_CODES"
     tokenizer: CodePair
@@ -113,7 +116,9 @@ class FineTask(SoundTask):
         super().__init__(self.complete(config, tokenizer), tokenizer)
         self.layout = WindowLayout.of(config, self.tokenizer)
         if self.architecture.tied or self.architecture.ngram_rows:
-            raise UserError("the task fine has ends of its own; set model.tied false and model.ngram_rows 0")
+            raise UserError(
+                "the task fine has its own embedding and heads; set model.tied false and model.ngram_rows 0"
+            )
 
     def describe(self) -> str:
         frames = self.config.fine.frames
@@ -152,7 +157,10 @@ class FineTask(SoundTask):
         return self.layout.fine.stream.codec
 
     def prompt(self, coarse: np.ndarray, seconds: float | None = None) -> FinePrompt:
-        """`seconds` is the length of the sound, if that ends within the last frame."""
+        """The prompt that refines `coarse`.
+
+        `seconds` is the length of the sound, if that ends within the last frame.
+        """
         return FinePrompt.of(self.layout, coarse, seconds)
 
     def sample_prompts(self, corpus: Corpus, seed: int) -> dict[str, Prompt]:

@@ -26,7 +26,10 @@ _MAX_VARIANTS = 16
 
 @dataclass(frozen=True)
 class MelSettings:
-    """The default gives 82 tokens a second, in groups of 1 + 2 + 4."""
+    """The built-in codec's spectrogram and levels.
+
+    The default gives 82 tokens a second, in groups of 1 + 2 + 4.
+    """
 
     strides: tuple[int, ...] = (4, 2, 1)
     """For each level, the frames from one code to the next."""
@@ -80,6 +83,8 @@ class MelSettings:
 
 
 class MelCodec(Codec):
+    """A codec without a network: residual k-means on log-mel frames, and Griffin-Lim back to sound."""
+
     kind = "mel"
 
     def __init__(self, settings: MelSettings, quantizer: ResidualQuantizer, smoother: torch.Tensor) -> None:

@@ -33,7 +33,10 @@ _PUBLISHED_NAMES = {short: name for name in PUBLISHED for short in (name, name.s
 
 
 def choose_codec(name: str) -> Codec | type[Codec]:
-    """A class stands for a codec that is still to be made for the data, with `for_recordings`."""
+    """Resolve a user's name for a codec.
+
+    A class stands for a codec that is still to be made for the data, with `for_recordings`.
+    """
     if Path(name).expanduser().is_dir() and name not in tokenizer_kinds():
         return _fetch_snac(name)
     if name in _PUBLISHED_NAMES:
@@ -56,7 +59,10 @@ def _fetch_snac(name: str) -> Codec:
 
 
 class PublishedSnac(Codec):
-    """Only its name is stored. The weights come from Hugging Face, or its cache, when sound is needed."""
+    """A published SNAC model of which only the name is stored.
+
+    The weights come from Hugging Face, or its cache, when sound is needed.
+    """
 
     kind = "snac-hub"
     gains_from_gpu = True

@@ -23,6 +23,8 @@ _BLOCK = 512  # points compared with the centres at once, so that the distances 
 
 @dataclass(frozen=True)
 class Level:
+    """One codebook's place in time: how far apart its codes stand, and how much they overlap."""
+
     stride: int
     """Frames from one code to the next."""
     overlap: int
@@ -70,6 +72,8 @@ class Level:
 
 @dataclass(frozen=True)
 class ResidualQuantizer:
+    """A residual vector quantizer: each level encodes what the levels before it leave."""
+
     levels: Sequence[Level]
     codebooks: torch.Tensor
     """(levels, codes, bands)"""

@@ -22,6 +22,8 @@ _GLOBAL_GENERATOR = threading.Lock()
 
 
 class SnacCodec(Codec):
+    """A SNAC model with its weights."""
+
     kind = "snac"
     gains_from_gpu = True
 
@@ -46,7 +48,7 @@ class SnacCodec(Codec):
 
     @classmethod
     def fetch(cls, name: str) -> Self:
-        """From a Hugging Face name, or a folder with `config.json` and the weights."""
+        """Load it from a Hugging Face name, or from a folder with `config.json` and the weights."""
         folder = Path(name).expanduser()
         if not folder.is_dir():
             folder = _download(name)

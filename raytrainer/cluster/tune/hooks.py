@@ -20,13 +20,15 @@ _SAY_WAITING_S = 30
 
 
 class _Unsaved:
-    """Tune pickles its hooks for a restore. A sweep goes on from its own ledger, so they hold nothing."""
+    """Pickles as nothing. Tune pickles its hooks for a restore, but a sweep goes on from sweep.json."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
 
 
 class SegmentSearcher(_Unsaved, Searcher):
+    """Gives Tune the sweep's next trial segment as its next trial."""
+
     def __init__(self, sweep: Sweep, stop: StopSignal) -> None:
         super().__init__(metric="training_iteration", mode="max")  # Tune insists on one
         self._sweep, self._stop = sweep, stop
@@ -35,7 +37,7 @@ class SegmentSearcher(_Unsaved, Searcher):
         if self._stop.wanted():
             return Searcher.FINISHED
         if segment := self._sweep.next_segment():
-            return {"leg": segment}
+            return {"segment": segment}
         return None if self._sweep.out else Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
@@ -43,24 +45,26 @@ class SegmentSearcher(_Unsaved, Searcher):
 
 
 class SweepCallback(_Unsaved, Callback, Stopper):
+    """Passes Tune's results to the sweep, and halts the trials that it prunes or stops."""
+
     def __init__(self, sweep: Sweep, stop: StopSignal, slots: TrialSlots, halts: Any) -> None:
         self._sweep, self._stop, self._slots, self._halts = sweep, stop, slots, halts
         self._halting = self._training = False
         self._quiet_since = time.monotonic()
 
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any) -> None:
-        number = trial.config["leg"].number
+        number = trial.config["segment"].number
         if "outcome" in result:
             self._sweep.end_segment(number, result["outcome"])
         elif self._sweep.check(number, result["losses"]):
             ray.get(self._halts.halt.remote(number, PRUNED))
 
     def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        name = trial.config["leg"].folder.name
+        name = trial.config["segment"].folder.name
         self._sweep.say(f"{name} crashed ({_cause(trial)}); it goes on from its checkpoint")
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        self._sweep.end_segment(trial.config["leg"].number, Outcome("failed", _cause(trial)))
+        self._sweep.end_segment(trial.config["segment"].number, Outcome("failed", _cause(trial)))
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
         self._training = any(trial.status == trial.RUNNING for trial in trials)
@@ -83,8 +87,11 @@ class SweepCallback(_Unsaved, Callback, Stopper):
 
 
 class NewestFirst(FIFOScheduler):
-    """Gives a freed actor to the newest leg. Given to an older one, it would replace the actor that is
-    starting for that one, and with short trials no second actor would ever come up."""
+    """Gives a freed actor to the newest segment.
+
+    Given to an older one, it would replace the actor that is starting for that one, and with short trials no
+    second actor would ever come up.
+    """
 
     def choose_trial_to_run(self, tune_controller: Any) -> Any:
         return next(
@@ -100,6 +107,8 @@ def _cause(trial: Any) -> str:
 
 
 class Asha:
+    """Tune's ASHA, told of trials by their number, so that its rungs can be rebuilt on a resume."""
+
     def __init__(self, config: TuneConfig) -> None:
         self._checks = config.checks
         self._known: set[int] = set()
@@ -113,7 +122,10 @@ class Asha:
         )
 
     def behind(self, trial: Trial) -> bool:
-        """A rung judges each trial once. The last check comes too late to save anything."""
+        """Whether ASHA ends the trial.
+
+        A rung judges each trial once. The last check comes too late to save anything.
+        """
         handle = SimpleNamespace(trial_id=trial.number)
         if trial.number not in self._known:
             self._known.add(trial.number)

@@ -28,31 +28,36 @@ def run_segment(
     environment: Mapping[str, str],
     tasks: Mapping[str, type[Task]],
 ) -> None:
-    segment = values["leg"]
+    segment = values["segment"]
     os.environ.update(environment)
     for name, task in tasks.items():
         register_task(name, task)
-    with contextlib.closing(_TrialChannel(segment, halts, watched=request.workers == 1)) as line:
-        if line.halted():
+    with contextlib.closing(_TrialChannel(segment, halts, watched=request.workers == 1)) as channel:
+        if channel.halted():
             outcome = Outcome("stopped")
         elif request.workers == 1:
-            outcome = _alone(segment, request, line)
+            outcome = _alone(segment, request, channel)
         else:
             config = segment.config.with_values(
                 {"run.threads": request.threads, "run.workers": request.workers}
             )
             with contextlib.closing(RayRunner(config, lambda message: None)) as runner:
-                outcome = train_segment(segment, runner.train, line.report, line.halted)
+                outcome = train_segment(segment, runner.train, channel.report, channel.halted)
     ray.tune.report({"outcome": outcome})
 
 
-def _alone(segment: TrialSegment, request: ResourceRequest, line: "_TrialChannel") -> Outcome:
-    """In the actor itself, which saves the many seconds that a TorchTrainer takes to start."""
+def _alone(segment: TrialSegment, request: ResourceRequest, channel: "_TrialChannel") -> Outcome:
+    """Train a segment of one worker.
+
+    In the actor itself, which saves the many seconds that a TorchTrainer takes to start.
+    """
     name = segment.config.run.device
     use_mps = name == "mps" or (name == "auto" and torch.mps.is_available())
     device = choose_device("cuda" if request.gpus else "mps" if use_mps else "cpu")
     try:
-        return train_segment(segment, in_this_process(device, request.threads), line.report, line.halted)
+        return train_segment(
+            segment, in_this_process(device, request.threads), channel.report, channel.halted
+        )
     finally:
         if "torch._dynamo" in sys.modules:  # it compiles only so many variants of one function
             torch.compiler.reset()
@@ -62,10 +67,13 @@ def _alone(segment: TrialSegment, request: ResourceRequest, line: "_TrialChannel
 
 
 class _TrialChannel:
-    """A leg's line to the command. If `watched`, the process dies when the leg hangs, and Tune retries it."""
+    """Reports a segment's losses, and polls for a halt.
+
+    If `watched`, the process dies when the segment hangs, and Tune retries it.
+    """
 
     def __init__(self, segment: TrialSegment, halts: Any, watched: bool) -> None:
-        self._leg, self._halts, self._watched = segment, halts, watched
+        self._segment, self._halts, self._watched = segment, halts, watched
         self._next_poll = 0.0
 
     def report(self, losses: list[float]) -> None:
@@ -78,9 +86,9 @@ class _TrialChannel:
         self._next_poll = time.monotonic() + POLL_S
         if self._watched and sys.__stderr__:
             faulthandler.dump_traceback_later(
-                self._leg.config.run.hang_seconds, exit=True, file=sys.__stderr__
+                self._segment.config.run.hang_seconds, exit=True, file=sys.__stderr__
             )
-        return ray.get(self._halts.reason.remote(self._leg.number))
+        return ray.get(self._halts.reason.remote(self._segment.number))
 
     def close(self) -> None:
         faulthandler.cancel_dump_traceback_later()

@@ -1,4 +1,4 @@
-"""The command's side of a sweep on Ray: Tune places the legs, reuses their actors and retries them."""
+"""The driver's side of a sweep: Ray Tune places the trial segments, reuses their actors and retries them."""
 
 import contextlib
 import tempfile
@@ -32,7 +32,7 @@ _SETTINGS = {
 
 
 class RayTuner:
-    """Ray starts only once there is work for it."""
+    """Runs a sweep on Ray Tune. Ray starts only once there is work for it."""
 
     def __init__(self, config: Config, say: Callable[[str], None]) -> None:
         self._config, self._say = config, say
@@ -107,7 +107,10 @@ class RayTuner:
 
 
 def _bundle(request: ResourceRequest) -> dict[str, float]:
-    """A larger trial's actor only commands a TorchTrainer. Holding a CPU, it could starve its own workers."""
+    """The resources of a trial's actor.
+
+    A larger trial's actor only commands a TorchTrainer. Holding a CPU, it could starve its own workers.
+    """
     if request.workers > 1:
         return {_this_node(): 0.001}
     kind = {f"accelerator_type:{request.accelerator}": 0.001} if request.accelerator else {}
