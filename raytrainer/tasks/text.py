@@ -59,8 +59,8 @@ class TextTask(Task):
 
     def prompt(self, ids: Sequence[int], max_tokens: int) -> Prompt:
         """With no ids, the model starts a new document."""
-        end = self.tokenizer.end_of_text
-        return Prompt(list(ids) or [end], max_tokens, ends=frozenset({end}))
+        tokenizer = self.tokenizer
+        return Prompt(list(ids) or [tokenizer.end_of_text], max_tokens, ends=frozenset(tokenizer.stop_ids))
 
     def sample_prompts(self, corpus: Corpus, seed: int) -> dict[str, Prompt]:
         sample = self.config.sample

@@ -7,7 +7,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from raytrainer.errors import UserError
 from raytrainer.tokenizers.subword import END_OF_TEXT, SubwordTokenizer, byte_level_alphabet
-from raytrainer.tokenizers.text import ByteTokenizer, CharTokenizer, TextTokenizer
+from raytrainer.tokenizers.text import CHAT_TEMPLATE, SIDE_FILES, ByteTokenizer, CharTokenizer, TextTokenizer
 
 
 def portable_files(tokenizer: TextTokenizer, context: int) -> dict[str, bytes]:
@@ -22,11 +22,13 @@ def portable_files(tokenizer: TextTokenizer, context: int) -> dict[str, bytes]:
         "model_max_length": context,
         "clean_up_tokenization_spaces": False,
     }
+    if CHAT_TEMPLATE in subword.files():  # some readers know only this place, and it may hold an older one
+        settings["chat_template"] = subword.chat_template
     return {**subword.files(), "tokenizer_config.json": json.dumps(settings, indent=1).encode()}
 
 
 def as_subword(tokenizer: TextTokenizer) -> SubwordTokenizer:
-    """One with the same ids."""
+    """Return a subword tokenizer with the same ids and chat template."""
     if isinstance(tokenizer, SubwordTokenizer):
         return tokenizer
     if isinstance(tokenizer, CharTokenizer):
@@ -44,7 +46,11 @@ def as_subword(tokenizer: TextTokenizer) -> SubwordTokenizer:
             f"a {tokenizer.kind} tokenizer has no form in transformers; use the raytrainer format"
         )
     backend.add_special_tokens([END_OF_TEXT])
-    return SubwordTokenizer({"tokenizer.json": backend.to_str().encode()})
+    side_files = {name: content for name, content in tokenizer.files().items() if name in SIDE_FILES}
+    settings = json.dumps({"eos_token": END_OF_TEXT}).encode()
+    return SubwordTokenizer(
+        {"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": settings, **side_files}
+    )
 
 
 def simplest(tokenizer: SubwordTokenizer) -> TextTokenizer:
@@ -56,4 +62,6 @@ def simplest(tokenizer: SubwordTokenizer) -> TextTokenizer:
         candidate.vocab_size == tokenizer.vocab_size
         and as_subword(candidate).fingerprint() == tokenizer.fingerprint()
     )
-    return candidate if same else tokenizer
+    if not same or tokenizer.stop_ids != candidate.stop_ids:
+        return tokenizer
+    return candidate.with_chat_template(source) if (source := tokenizer.chat_template) else candidate

@@ -15,15 +15,17 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from raytrainer.errors import UserError
 from raytrainer.storage.hub import HubRepo
-from raytrainer.tokenizers.text import TextTokenizer
+from raytrainer.tokenizers.text import GENERATION_CONFIG, SIDE_FILES, TextTokenizer
 
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _LONGEST_WORD = 1024  # bytes
-FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+FILES = ("tokenizer.json", "tokenizer_config.json", *SIDE_FILES)
 
 
 class SubwordTokenizer(TextTokenizer):
+    """A tokenizer of the `tokenizers` library, with the files that transformers keeps beside it."""
+
     kind = "subword"
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
@@ -69,6 +71,7 @@ class SubwordTokenizer(TextTokenizer):
         if not main.is_file():
             raise UserError(f"the tokenizer {name} has no tokenizer.json")
         beside = {file: (folder / file).read_bytes() for file in FILES[1:] if (folder / file).is_file()}
+        _check_generation_config(beside.get(GENERATION_CONFIG, b"{}"), folder / GENERATION_CONFIG)
         try:
             return cls({"tokenizer.json": main.read_bytes(), **beside})
         except ValueError as error:
@@ -81,8 +84,15 @@ class SubwordTokenizer(TextTokenizer):
     def files(self) -> dict[str, bytes]:
         return dict(self._files)
 
+    @property
+    def chat_template(self) -> str | None:
+        source = super().chat_template or self.settings.get("chat_template")
+        if isinstance(source, list):
+            return next((entry["template"] for entry in source if entry["name"] == "default"), None)
+        return source or None
+
     def fingerprint(self) -> str:
-        """Of what decides the ids alone, so that it survives being saved again by another library."""
+        """Hash only what decides the ids, so that the hash survives a save by another library."""
         spec = json.loads(self.backend.to_str())
         deciding = [
             [_without_defaults(spec[part]) for part in ("normalizer", "pre_tokenizer", "model")],
@@ -107,8 +117,12 @@ class SubwordTokenizer(TextTokenizer):
         return [np.array(item.ids, dtype=np.int32) for item in encoded]
 
     def encode_markup(self, text: str) -> np.ndarray:
-        """For a rendered chat template, where the spelling of a special token is that token."""
-        return np.array(self._markup_backend.encode(text, add_special_tokens=False).ids, dtype=np.int32)
+        """Encode a rendered chat template, in which the spelling of a special token is that token."""
+        try:
+            encoded = self._markup_backend.encode(text, add_special_tokens=False)
+        except Exception as error:  # the library has no error class
+            raise UserError(f"the tokenizer has no id for some character of this chat ({error})") from None
+        return np.array(encoded.ids, dtype=np.int32)
 
     @cached_property
     def _markup_backend(self) -> tokenizers.Tokenizer:
@@ -148,6 +162,16 @@ class SubwordTokenizer(TextTokenizer):
             if (token := self.backend.token_to_id(spelling)) is not None:
                 return token
         raise UserError("the tokenizer has no end-of-text token; name an eos_token in tokenizer_config.json")
+
+
+def _check_generation_config(content: bytes, path: Path) -> None:
+    try:
+        declared = json.loads(content).get("eos_token_id")
+    except (ValueError, AttributeError):
+        raise UserError(f"{path} is not a JSON object; mend it, or remove it") from None
+    ids = declared if isinstance(declared, list) else [] if declared is None else [declared]
+    if not all(type(token) is int and token >= 0 for token in ids):
+        raise UserError(f"the eos_token_id in {path} must be a token's id, or a list of ids")
 
 
 def _download(name: str) -> Path:

@@ -4,15 +4,24 @@ import json
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Self
+from types import MappingProxyType
+from typing import Any, Self
 
 import numpy as np
 
 from raytrainer.errors import UserError
 from raytrainer.tokenizers.base import Tokenizer
 
+CHAT_TEMPLATE, GENERATION_CONFIG = "chat_template.jinja", "generation_config.json"
+SIDE_FILES = (CHAT_TEMPLATE, GENERATION_CONFIG)
+"""Files of transformers that travel with a tokenizer, and change none of its ids."""
+
+PLAIN_TEMPLATE_HEADER = "{# The chat format of raytrainer, for a model that came without one. #}"
+
 
 class TextTokenizer(Tokenizer):
+    """A tokenizer of text. It also carries the model's chat template, and the ids that end generation."""
+
     start_of_text: tuple[int, ...] = ()
     """The ids that go before a document or a prompt: Llama's BOS token, and for most others none."""
 
@@ -36,22 +45,65 @@ class TextTokenizer(Tokenizer):
         pieces = self.token_bytes
         return b"".join(pieces[token] for token in ids).decode(errors="replace")
 
+    @property
+    def chat_template(self) -> str | None:
+        """The Jinja source of the chat template, if there is one."""
+        return self.files().get(CHAT_TEMPLATE, b"").decode() or None
+
+    @property
+    def has_plain_template(self) -> bool:
+        """Whether the template only describes how chats are written when there is no template."""
+        return (self.chat_template or "").startswith(PLAIN_TEMPLATE_HEADER)
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        """The content of the model's generation_config.json."""
+        return json.loads(self.files().get(GENERATION_CONFIG, b"{}"))
+
+    @cached_property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The ids that end generation: each `eos_token_id` of the generation config, and the end of text."""
+        declared = self.generation_config.get("eos_token_id")
+        listed = [declared] if isinstance(declared, int) else declared or []
+        return tuple(dict.fromkeys([*listed, self.end_of_text]))
+
+    def with_chat_template(self, source: str) -> Self:
+        return self.from_files(self.files() | {CHAT_TEMPLATE: source.encode()})
+
+    def with_stop_ids(self, ids: Iterable[int]) -> Self:
+        """A copy whose generation also ends at `ids`."""
+        config = self.generation_config | {"eos_token_id": list(dict.fromkeys([*self.stop_ids, *ids]))}
+        return self.from_files(self.files() | {GENERATION_CONFIG: json.dumps(config, indent=1).encode()})
+
+    def fingerprint(self) -> str:
+        own = {name: content for name, content in self.files().items() if name not in SIDE_FILES}
+        return Tokenizer.fingerprint(self if own == self.files() else self.from_files(own))
+
+
+def _side_files(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    return {name: files[name] for name in SIDE_FILES if name in files}
+
 
 class ByteTokenizer(TextTokenizer):
+    """One id for each byte of UTF-8."""
+
     kind = "byte"
     vocab_size = 257
     end_of_text = 256
     token_bytes = (*(bytes([value]) for value in range(256)), b"")
 
+    def __init__(self, side_files: Mapping[str, bytes] = MappingProxyType({})) -> None:
+        self._side_files = _side_files(side_files)
+
     def encode(self, text: str) -> np.ndarray:
         return np.frombuffer(text.encode(), dtype=np.uint8).astype(np.int32)
 
     def files(self) -> dict[str, bytes]:
-        return {}
+        return dict(self._side_files)
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> Self:
-        return cls()
+        return cls(files)
 
 
 class CharTokenizer(TextTokenizer):
@@ -59,7 +111,10 @@ class CharTokenizer(TextTokenizer):
 
     kind = "char"
 
-    def __init__(self, characters: Iterable[str]) -> None:
+    def __init__(
+        self, characters: Iterable[str], side_files: Mapping[str, bytes] = MappingProxyType({})
+    ) -> None:
+        self._side_files = _side_files(side_files)
         self.characters = "".join(sorted(set(characters)))
         self._points = _code_points(self.characters)
 
@@ -87,11 +142,11 @@ class CharTokenizer(TextTokenizer):
         return ids.astype(np.int32)
 
     def files(self) -> dict[str, bytes]:
-        return {"characters.json": json.dumps(self.characters).encode()}
+        return {"characters.json": json.dumps(self.characters).encode(), **self._side_files}
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> Self:
-        return cls(json.loads(files["characters.json"]))
+        return cls(json.loads(files["characters.json"]), files)
 
 
 def _code_points(text: str) -> np.ndarray:
