@@ -39,6 +39,7 @@ COMMANDS = {
     "report": Command("reports", "draw runs or a sweep on one HTML page"),
     "eval": Command("models", "score a model on held-out data"),
     "sample": Command("generate", "generate from a model"),
+    "chat": Command("chat", "talk with a model in the terminal"),
     "serve": Command("generate", "serve a model over HTTP, in OpenAI's protocol"),
     "export": Command("models", "write a model for inference or for transformers, or upload it"),
     "completion": Command("entry", "print the script that completes these commands in bash, zsh or fish"),

@@ -39,11 +39,16 @@ def sample_arguments(parser: Parser) -> None:
         "--prompt-audio", metavar="FILE", help="the audio, or the .npy of codes, to go on from"
     )
     parser.add_argument("--seconds", metavar="S", type=float, help="how much new sound to generate")
-    parser.add_argument("--stop", metavar="TEXT", action="append", help="end before this; may be repeated")
-    parser.add_argument("--seed", metavar="S", type=int, help="makes the result repeatable")
     parser.add_argument(
         "--out", metavar="FILE", help="write to this file; for sound, its ending picks the format"
     )
+    add_generation_arguments(parser)
+
+
+def add_generation_arguments(parser: Parser) -> None:
+    """Add the flags that `sample` and `chat` share."""
+    parser.add_argument("--stop", metavar="TEXT", action="append", help="end before this; may be repeated")
+    parser.add_argument("--seed", metavar="S", type=int, help="makes the result repeatable")
     parser.add_device()
     parser.add_argument("--quantize", choices=["int8"], help="compute in int8, on a CPU")
     parser.add_argument(
@@ -54,12 +59,15 @@ def sample_arguments(parser: Parser) -> None:
         sampler.add_argument(f"--{key.replace('_', '-')}", type=kind, metavar=metavar, help=text)
 
 
+def sampler_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {key: getattr(args, key) for key in (*_SAMPLE_KEYS, "seed", "stop")}
+
+
 def run_sample(args: argparse.Namespace) -> None:
     from raytrainer.generation.model import load
 
     model = load(args.model, args.device, args.quantize, args.context)
-    options = {key: getattr(args, key) for key in (*_SAMPLE_KEYS, "seed")}
-    (_write_sound if model.makes_sound else _write_text)(model, args, options)
+    (_write_sound if model.makes_sound else _write_text)(model, args, sampler_options(args))
 
 
 def _write_sound(model: "Model", args: argparse.Namespace, options: dict[str, Any]) -> None:
@@ -67,7 +75,7 @@ def _write_sound(model: "Model", args: argparse.Namespace, options: dict[str, An
 
     from raytrainer.audio.sound import output_location, require_decodable
 
-    if args.prompt or args.stop:
+    if options.pop("stop") or args.prompt:
         raise UserError("this model makes sound, so it takes no --prompt or --stop; use --prompt-audio")
     codec = model.sound_task.output_codec
     numbered = (f"sample-{n}{'.wav' if codec else '.npy'}" for n in itertools.count(1))
@@ -88,7 +96,7 @@ def _write_sound(model: "Model", args: argparse.Namespace, options: dict[str, An
 def _write_text(model: "Model", args: argparse.Namespace, options: dict[str, Any]) -> None:
     if args.prompt_audio or args.seconds is not None:
         raise UserError("this model writes text, so use --prompt and --max-tokens, not the audio options")
-    pieces = model.stream(args.prompt, stop=args.stop, **options)
+    pieces = model.stream(args.prompt, **options)
     if args.out is None:
         print(args.prompt, end="", flush=True)
         for piece in pieces:

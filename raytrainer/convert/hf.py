@@ -23,14 +23,12 @@ from raytrainer.storage.formats import HF_EXPORT
 from raytrainer.tokenizers.portable import portable_files, simplest
 from raytrainer.tokenizers.subword import FILES as TOKENIZER_FILES
 from raytrainer.tokenizers.subword import SubwordTokenizer
-from raytrainer.tokenizers.text import TextTokenizer
+from raytrainer.tokenizers.text import GENERATION_CONFIG, TextTokenizer
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 
 _DERIVED = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 """Masks and frequencies that old releases stored."""
-
-GENERATION_CONFIG = "generation_config.json"
 
 SMALL_FILES = (CONFIG, INDEX, HF_EXPORT.file, *TOKENIZER_FILES)
 
@@ -48,6 +46,8 @@ def read_hf(folder: Path, fetch: Callable[[Sequence[str]], object] | None = None
     if not (folder / TOKENIZER_FILES[0]).is_file():
         raise UserError("it has no tokenizer.json; write one with the tokenizer's save_pretrained")
     tokenizer = simplest(SubwordTokenizer.fetch(str(folder)))
+    if not (folder / GENERATION_CONFIG).is_file() and isinstance(ends := settings.get("eos_token_id"), list):
+        tokenizer = tokenizer.with_stop_ids(ends)  # as transformers does
     config = resolve_defaults(Config().with_values({"model": keys}))
     arch = Architecture.from_config(config, tokenizer.vocab_size)
 
@@ -136,7 +136,7 @@ def write_hf(stored: StoredModel, folder: Folder) -> None:
     )
     special = {
         "bos_token_id": next(iter(tokenizer.start_of_text), tokenizer.end_of_text),
-        "eos_token_id": tokenizer.end_of_text,
+        "eos_token_id": list(tokenizer.stop_ids) if tokenizer.stop_ids[1:] else tokenizer.end_of_text,
     }
     settings = {
         "model_type": family.model_type,
@@ -152,6 +152,8 @@ def write_hf(stored: StoredModel, folder: Folder) -> None:
         folder.write(name, content)
     if isinstance(family, RemoteCode):
         folder.write(family.code, Path(__file__).with_name(family.code).read_bytes())
-    folder.write_json(GENERATION_CONFIG, {**special, "pad_token_id": tokenizer.end_of_text})
+    folder.write_json(
+        GENERATION_CONFIG, {"pad_token_id": tokenizer.end_of_text, **tokenizer.generation_config, **special}
+    )
     HF_EXPORT.write(folder, {"step": stored.step, "config": stored.config.nested()})
     folder.write_json(CONFIG, settings)  # last, since it is what makes the folder a model

@@ -1,17 +1,25 @@
 """A stored model, ready to generate: what `raytrainer.load` returns."""
 
+import dataclasses
+import json
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from raytrainer.config.outputs import SampleConfig
 from raytrainer.config.values import Count, convert
 from raytrainer.convert.loading import read_model
+from raytrainer.data.prepare.chat import ResponseEncoder
+from raytrainer.data.readers.schema import Chat
 from raytrainer.errors import UserError
 from raytrainer.generation import int8
 from raytrainer.generation.engine import Engine
 from raytrainer.generation.mkldnn_linear import lay_out_for_one_row
-from raytrainer.generation.request import GenerationRequest, TextRequest
+from raytrainer.generation.request import GenerationRequest, Seed, TextRequest
 from raytrainer.generation.sampling import Sampler
 from raytrainer.model.devices import choose_device
 from raytrainer.model.io import StoredModel
@@ -19,12 +27,28 @@ from raytrainer.storage.folder import local_file
 from raytrainer.tasks import make_task
 from raytrainer.tasks.sound import SoundRequest, SoundTask
 from raytrainer.tasks.text import TextTask
+from raytrainer.tokenizers.chat import ChatTemplate, Messages
+from raytrainer.tokenizers.templates import AnswerEnd, answer_end
 
 if TYPE_CHECKING:
     from raytrainer.audio.io import AudioSource
     from raytrainer.audio.sound import Sound
 
+log = logging.getLogger(__name__)
+
+_ANSWER_TOKENS = 1024
 _OPTIONS = ("max_tokens", "temperature", "top_k", "top_k_start", "top_k_tokens", "top_p", "min_p", "seed")
+
+Tools = Sequence[Mapping[str, Any]]
+
+
+class TokenLogprob(NamedTuple):
+    """One token of a scored text."""
+
+    token: str
+    id: int
+    logprob: float
+    """The natural logarithm of its probability."""
 
 
 class Model:
@@ -61,6 +85,14 @@ class Model:
         if not isinstance(self.task, TextTask):
             raise UserError(f"this model's task is {self.config.task.name}, so it does not write text")
         return self.task
+
+    @cached_property
+    def chat_template(self) -> ChatTemplate:
+        if (template := ChatTemplate.of(self.text_task.tokenizer)) is None:
+            raise UserError(
+                "this model has no chat template; continue text with raytrainer sample, or tune it on chats"
+            )
+        return template
 
     @property
     def makes_sound(self) -> bool:
@@ -102,7 +134,7 @@ class Model:
             stop: End before this string, or before any of these.
         """
         options = _options(locals())
-        return "".join(self._stream(self._text_request(prompt, stop, options)))
+        return "".join(self.stream_request(self._text_request(prompt, stop=stop, **options)))
 
     def stream(
         self,
@@ -120,7 +152,7 @@ class Model:
     ) -> Iterator[str]:
         """Yield the text of `generate` piece by piece, as it is written. The arguments are the same."""
         options = _options(locals())
-        return self._stream(self._text_request(prompt, stop, options))
+        return self.stream_request(self._text_request(prompt, stop=stop, **options))
 
     def generate_many(
         self,
@@ -140,9 +172,78 @@ class Model:
         options = _options(locals())
         if isinstance(prompts, str):
             raise UserError("generate_many takes a list of prompts; give a single one to generate")
-        requests = [self._text_request(prompt, stop, options) for prompt in prompts]
+        requests = [self._text_request(prompt, stop=stop, **options) for prompt in prompts]
         self._engine(requests).run()
         return [request.text for request in requests]
+
+    def chat(
+        self,
+        messages: Messages | str,
+        *,
+        tools: Tools | None = None,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_k_start: int | None = None,
+        top_k_tokens: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+    ) -> str:
+        """Return the assistant's answer to a conversation, written in the model's chat template.
+
+        The sampler's arguments are those of `generate`.
+
+        Args:
+            messages: Such as [{"role": "user", "content": "Hello"}]. A string is one message of the user.
+            tools: The functions that the model may call, as JSON schemas. A call comes back as text.
+            max_tokens: By default what the context has left, up to 1,024.
+        """
+        options = _options(locals())
+        return "".join(self.stream_request(self.chat_request(messages, tools, stop=stop, **options)))
+
+    def stream_chat(
+        self,
+        messages: Messages | str,
+        *,
+        tools: Tools | None = None,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_k_start: int | None = None,
+        top_k_tokens: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+    ) -> Iterator[str]:
+        """Yield the answer of `chat` piece by piece, as it is written. The arguments are the same."""
+        options = _options(locals())
+        return self.stream_request(self.chat_request(messages, tools, stop=stop, **options))
+
+    def logprobs(self, prompt: Messages | str, completion: str | None = None) -> list[TokenLogprob]:
+        """Return the log-probability of each token of `completion`, given `prompt` and the tokens before it.
+
+        A text alone is scored whole, as the start of a document. After messages, `completion` is the
+        assistant's answer, by default the last message, and the token that ends the answer is scored too.
+        """
+        if not isinstance(prompt, str):
+            given, scored = self._answer_ids(_checked_messages(prompt), completion)
+        elif completion is None:
+            return self.logprobs("", prompt)
+        else:
+            given, scored = self._continuation_ids(_checked_text(prompt), _checked_text(completion))
+        ids = [*given, *scored]
+        if len(ids) > self.context:
+            raise UserError(f"the text has {len(ids):,} tokens, and the context {self.context:,}; shorten it")
+        request = GenerationRequest(self.text_task.prompt(ids, 0), Sampler(), top_scores=0, score_prompt=True)
+        self._engine([request]).run()
+        spell = self.text_task.tokenizer.spell
+        return [
+            TokenLogprob(spell(ids[at]), ids[at], request.scores[at].logprob)
+            for at in range(len(given), len(ids))
+        ]
 
     def generate_sound(
         self,
@@ -176,6 +277,47 @@ class Model:
                 on_progress(request.generated_count, request.prompt.max_tokens)
         return self.sound_task.sound(request.prompt, request.generated)
 
+    def stream_request(self, request: TextRequest) -> Iterator[str]:
+        """Run one request, and yield its text piece by piece."""
+        return (text for _ in self._engine([request]).steps() if (text := request.take_text()))
+
+    def chat_request(
+        self,
+        messages: Messages | str,
+        tools: Tools | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        **keys: Any,
+    ) -> TextRequest:
+        """Check the arguments of `chat`, and make its request."""
+        sample = self._sample_keys(seed, keys)
+        ids = self.chat_template.encode(_checked_messages(messages), **({"tools": tools} if tools else {}))
+        room = self.context - len(ids)
+        if room < 0:
+            log.warning(
+                f"the chat has {len(ids):,} tokens, and the model reads only the last {self.context:,}"
+            )
+        length = min(room if room > 0 else self.context, _ANSWER_TOKENS)
+        length = length if keys.get("max_tokens") is None else sample.max_tokens
+        return self.answer_request(ids, length, Sampler.from_config(sample), seed, _stops(stop))
+
+    def answer_request(
+        self,
+        ids: list[int],
+        max_tokens: int,
+        sampler: Sampler,
+        seed: Seed,
+        stop: Sequence[str],
+        **scoring: Any,
+    ) -> TextRequest:
+        """Make the request for the answer to an encoded chat. It also ends where the template ends a turn."""
+        task, end = self.text_task, self._answer_end
+        prompt = task.prompt(ids, max_tokens)
+        if end.token is not None:
+            prompt = dataclasses.replace(prompt, ends=prompt.ends | {end.token})
+        stop = [*stop, end.text] if end.text else stop
+        return TextRequest(task.tokenizer, prompt, sampler, seed, stop, **scoring)
+
     def sound_request(
         self,
         source: "AudioSource | None",
@@ -193,6 +335,28 @@ class Model:
         prompt = task.sound_prompt(SoundRequest(source, seconds, max_tokens, max_source_seconds, max_seconds))
         return GenerationRequest(prompt, Sampler.from_config(sample), seed)
 
+    @cached_property
+    def _answer_end(self) -> AnswerEnd:
+        return answer_end(self.chat_template, self.text_task.tokenizer)
+
+    def _continuation_ids(self, prompt: str, completion: str) -> tuple[list[int], list[int]]:
+        """Split the ids of the joined text where they part from the prompt's, as a token may span the two."""
+        task = self.text_task
+        given, whole = task.encode_prompt(prompt), task.encode_prompt(prompt + completion)
+        shared = len(os.path.commonprefix([given, whole]))  # noqa: RUF071
+        return list(task.prompt(whole[:shared], 0).tokens), whole[shared:]
+
+    def _answer_ids(self, messages: Messages, answer: str | None) -> tuple[list[int], list[int]]:
+        """Encode a chat as for training, and split its ids before the last answer."""
+        if answer is not None:
+            messages = [*messages, {"role": "assistant", "content": _checked_text(answer)}]
+        if messages[-1]["role"] != "assistant":
+            raise UserError("logprobs scores an answer; give a completion, or end with the assistant's turn")
+        ids, scored = ResponseEncoder(self.text_task.tokenizer).encode(Chat(list(map(dict, messages))))
+        start = int(np.flatnonzero(np.diff(scored) > 0)[-1]) + 1
+        given, written, end = ids[:start].tolist(), ids[start:].tolist(), self._answer_end.token
+        return given, written[: written.index(end) + 1] if end in written else written
+
     def _engine(self, requests: Sequence[GenerationRequest]) -> Engine:
         return Engine.for_requests(self.transformer, requests, context=self.context)
 
@@ -204,26 +368,44 @@ class Model:
             raise UserError(f"the seed must be 0 or more, not {seed}")
         return self.config.with_values({"sample": given}).sample
 
-    def _stream(self, request: TextRequest) -> Iterator[str]:
-        return (text for _ in self._engine([request]).steps() if (text := request.take_text()))
-
     def _text_request(
-        self, prompt: str, stop: str | Sequence[str] | None, options: Mapping[str, Any]
+        self, prompt: str, seed: int | None, stop: str | Sequence[str] | None, **keys: Any
     ) -> TextRequest:
-        keys = dict(options)
-        seed = keys.pop("seed")
-        sample = self._sample_keys(seed, keys)
-        stops = [stop] if isinstance(stop, str) else list(stop or ())
-        if "" in stops:
-            raise UserError("a stop string cannot be empty; leave it out")
-        task = self.text_task
-        try:
-            ids = task.encode_prompt(prompt.encode().decode())
-        except UnicodeError:
-            raise UserError("the prompt is not valid UTF-8; convert it first") from None
+        task, sample = self.text_task, self._sample_keys(seed, keys)
+        ids = task.encode_prompt(_checked_text(prompt))
         return TextRequest(
-            task.tokenizer, task.prompt(ids, sample.max_tokens), Sampler.from_config(sample), seed, stops
+            task.tokenizer,
+            task.prompt(ids, sample.max_tokens),
+            Sampler.from_config(sample),
+            seed,
+            _stops(stop),
         )
+
+
+def _checked_text(text: str) -> str:
+    if not isinstance(text, str):
+        raise UserError(f"the prompt must be a string, not a {type(text).__name__}; chat takes messages")
+    try:
+        return text.encode().decode()
+    except UnicodeError:
+        raise UserError("the prompt is not valid UTF-8; convert it first") from None
+
+
+def _checked_messages(messages: Messages | str) -> Messages:
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    is_list = isinstance(messages, Sequence) and len(messages) > 0
+    if not (is_list and all(isinstance(message, Mapping) and "role" in message for message in messages)):
+        raise UserError('messages takes a list such as [{"role": "user", "content": "Hello"}]')
+    _checked_text(json.dumps(messages, ensure_ascii=False, default=str))
+    return messages
+
+
+def _stops(stop: str | Sequence[str] | None) -> list[str]:
+    stops = [stop] if isinstance(stop, str) else list(stop or ())
+    if "" in stops:
+        raise UserError("a stop string cannot be empty; leave it out")
+    return stops
 
 
 def _options(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -34,7 +34,6 @@ from raytrainer.serving.protocol import (
 )
 from raytrainer.serving.scheduler import RequestGroup, RequestOutput
 from raytrainer.serving.service import ServedModel
-from raytrainer.tokenizers.subword import END_OF_TEXT, SubwordTokenizer
 from raytrainer.tokenizers.text import TextTokenizer
 
 
@@ -53,16 +52,6 @@ class ChoiceWriter(ABC):
 
     @abstractmethod
     def _choice(self, index: int, text: str, indices: range, finish: FinishReason) -> Mapping[str, Any]: ...
-
-    def _spell(self, token: int) -> str:
-        if piece := self._tokenizer.token_bytes[token]:
-            try:
-                return piece.decode()
-            except UnicodeDecodeError:
-                return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
-        if isinstance(self._tokenizer, SubwordTokenizer):
-            return self._tokenizer.backend.id_to_token(token) or ""
-        return END_OF_TEXT
 
 
 class CompletionWriter(ChoiceWriter):
@@ -87,8 +76,11 @@ class CompletionWriter(ChoiceWriter):
             )  # nothing predicts the first token
             top = None
             if score:
-                top = {self._spell(id_): value for id_, value in (score.top | {token: score.logprob}).items()}
-            logprobs["tokens"].append(self._spell(token))
+                top = {
+                    self._tokenizer.spell(id_): value
+                    for id_, value in (score.top | {token: score.logprob}).items()
+                }
+            logprobs["tokens"].append(self._tokenizer.spell(token))
             logprobs["token_logprobs"].append(score.logprob if score else None)
             logprobs["top_logprobs"].append(top)
             logprobs["text_offset"].append(self._offset)
@@ -118,7 +110,7 @@ class ChatWriter(ChoiceWriter):
 
     def _entry(self, token: int, logprob: float) -> TokenLogprob:
         return {
-            "token": self._spell(token),
+            "token": self._tokenizer.spell(token),
             "logprob": logprob,
             "bytes": [*self._tokenizer.token_bytes[token]],
         }
@@ -202,7 +194,12 @@ class RequestProcessor:
         stop = [request.stop] if isinstance(request.stop, str) else request.stop
         for number in range(request.n):
             seed = None if request.seed is None else (request.seed % 2**64, number)
-            yield TextRequest(task.tokenizer, task.prompt(ids, max_tokens), sampler, seed, stop, **scoring)
+            if isinstance(request, ChatRequest):
+                yield self.served.model.answer_request(ids, max_tokens, sampler, seed, stop, **scoring)
+            else:
+                yield TextRequest(
+                    task.tokenizer, task.prompt(ids, max_tokens), sampler, seed, stop, **scoring
+                )
 
 
 def require_model(served: ServedModel, name: str | None) -> None:

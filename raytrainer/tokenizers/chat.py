@@ -15,7 +15,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from raytrainer.errors import UserError
 from raytrainer.tokenizers.base import Tokenizer
+from raytrainer.tokenizers.portable import as_subword
 from raytrainer.tokenizers.subword import SubwordTokenizer
+from raytrainer.tokenizers.text import TextTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -36,24 +38,27 @@ class ChatTemplate:
             if name.endswith("_token") and isinstance(value, str | dict)
         }
         names = {"raise_exception": _refuse, "strftime_now": time.strftime, **special_tokens}
-        self.source, self._template, self._tokenizer = source, sandbox.from_string(source, names), tokenizer
+        self.source, self._tokenizer = source, tokenizer
+        try:
+            self._template = sandbox.from_string(source, names)
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(f"the chat template cannot be read (line {error.lineno}: {error})") from None
         added = tokenizer.backend.get_added_tokens_decoder().values()
         spellings = sorted((token.content for token in added if token.special), key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> Self | None:
-        if not isinstance(tokenizer, SubwordTokenizer):
+        if not isinstance(tokenizer, TextTokenizer) or not (source := tokenizer.chat_template):
             return None
-        source = tokenizer.files().get("chat_template.jinja", b"").decode()
-        source = source or tokenizer.settings.get("chat_template", "")
-        if isinstance(source, list):
-            source = next((entry["template"] for entry in source if entry["name"] == "default"), "")
         try:
-            return cls(source, tokenizer) if source else None
-        except jinja2.TemplateSyntaxError as error:
-            log.warning("the model's chat template cannot be read (%s), so chat is off", error)
+            return cls(source, as_subword(tokenizer))
+        except UserError as error:
+            log.warning("%s, so chat is off", error)
             return None
+
+    def render(self, messages: Messages, add_generation_prompt: bool = False) -> str:
+        return self._render(messages, add_generation_prompt)
 
     def encode(self, messages: Messages) -> list[int]:
         """The conversation, up to where the assistant's answer begins."""

@@ -15,9 +15,14 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from raytrainer.errors import UserError
 from raytrainer.storage.hub import HubRepo
-from raytrainer.tokenizers.text import GENERATION_CONFIG, SIDE_FILES, TextTokenizer
+from raytrainer.tokenizers.text import (
+    CHAT_TEMPLATE,
+    END_OF_TEXT,
+    GENERATION_CONFIG,
+    SIDE_FILES,
+    TextTokenizer,
+)
 
-END_OF_TEXT = "<|endoftext|>"
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _LONGEST_WORD = 1024  # bytes
 FILES = ("tokenizer.json", "tokenizer_config.json", *SIDE_FILES)
@@ -86,10 +91,7 @@ class SubwordTokenizer(TextTokenizer):
 
     @property
     def chat_template(self) -> str | None:
-        source = super().chat_template or self.settings.get("chat_template")
-        if isinstance(source, list):
-            return next((entry["template"] for entry in source if entry["name"] == "default"), None)
-        return source or None
+        return template_in(self._files)
 
     def fingerprint(self) -> str:
         """Hash only what decides the ids, so that the hash survives a save by another library."""
@@ -154,6 +156,9 @@ class SubwordTokenizer(TextTokenizer):
                 pieces[token] = twice[len(once) :].encode()
         return pieces
 
+    def _special_name(self, token: int) -> str:
+        return self.backend.id_to_token(token) or ""
+
     def _find_end_of_text(self) -> int:
         declared = self.settings.get("eos_token")
         if isinstance(declared, dict):
@@ -162,6 +167,15 @@ class SubwordTokenizer(TextTokenizer):
             if (token := self.backend.token_to_id(spelling)) is not None:
                 return token
         raise UserError("the tokenizer has no end-of-text token; name an eos_token in tokenizer_config.json")
+
+
+def template_in(files: Mapping[str, bytes]) -> str | None:
+    """Find the chat template in a tokenizer's files, in the order in which transformers looks."""
+    source = files.get(CHAT_TEMPLATE, b"").decode()
+    source = source or json.loads(files.get("tokenizer_config.json", b"{}")).get("chat_template")
+    if isinstance(source, list):
+        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    return source or None
 
 
 def _check_generation_config(content: bytes, path: Path) -> None:

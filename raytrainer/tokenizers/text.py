@@ -12,6 +12,7 @@ import numpy as np
 from raytrainer.errors import UserError
 from raytrainer.tokenizers.base import Tokenizer
 
+END_OF_TEXT = "<|endoftext|>"
 CHAT_TEMPLATE, GENERATION_CONFIG = "chat_template.jinja", "generation_config.json"
 SIDE_FILES = (CHAT_TEMPLATE, GENERATION_CONFIG)
 """Files of transformers that travel with a tokenizer, and change none of its ids."""
@@ -44,6 +45,17 @@ class TextTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         pieces = self.token_bytes
         return b"".join(pieces[token] for token in ids).decode(errors="replace")
+
+    def spell(self, token: int) -> str:
+        """One token as text: a special one by its name, and part of a character as OpenAI's API shows it."""
+        piece = self.token_bytes[token]
+        try:
+            return piece.decode() or self._special_name(token)
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+    def _special_name(self, token: int) -> str:
+        return END_OF_TEXT
 
     @property
     def chat_template(self) -> str | None:
