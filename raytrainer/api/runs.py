@@ -15,7 +15,7 @@ from raytrainer.distributed.world import World
 from raytrainer.errors import UserError
 from raytrainer.model.devices import choose_device, using_threads
 from raytrainer.storage import Folder, output_folder
-from raytrainer.storage.checkpoints import committed
+from raytrainer.storage.checkpoints import committed, untrained_warning
 from raytrainer.storage.folder import caching_beside
 from raytrainer.training.callbacks.base import Callback, CallbackList
 from raytrainer.training.callbacks.validation import EarlyStopping
@@ -141,6 +141,8 @@ def _command(
                 state.state = runner.train(spec, RunLogger(folder, listener), stop)
                 if state.state == "stopped":
                     state.reason = stop.reason or state.reason
+                elif warning := untrained_warning(folder):
+                    RunLogger(folder, listener).event("untrained_best", f"warning: {warning}")
         if callbacks and config.run.workers != 0:  # Ray's workers had copies
             own_callbacks.load_state_dict(_callback_states(folder))
         return read_status(folder, running=False)

@@ -8,6 +8,7 @@ import signal
 from raytrainer.cli.arguments import Parser
 from raytrainer.config import Config, load_config
 from raytrainer.storage import Folder
+from raytrainer.storage.checkpoints import committed, untrained_warning
 from raytrainer.training.run_dir import RunStatus, read_config
 
 
@@ -79,11 +80,33 @@ def add_allow_change(parser: Parser) -> None:
     )
 
 
-def suggest_uses(folder: str, config: Config) -> None:
+def suggest_uses(folder: str, config: Config, chats: bool = False) -> None:
     from raytrainer.tasks import task_class
 
-    print(f"  raytrainer sample {folder} {task_class(config.task.name).sample_flags}".rstrip())
+    sample = f"sample {folder} {task_class(config.task.name).sample_flags}".rstrip()
+    print(f"  raytrainer {f'chat {folder}' if chats else sample}")
     print(f"  raytrainer report {folder}")
+
+
+def _chats(run: Folder, config: Config) -> bool:
+    """Whether the run's model has a chat template."""
+    from raytrainer.model.io import read_tokenizer
+    from raytrainer.tasks import task_class
+    from raytrainer.tasks.text import TextTask
+
+    if not issubclass(task_class(config.task.name), TextTask):
+        return False
+    return bool(getattr(read_tokenizer(*next(committed(run))), "chat_template", None))
+
+
+def _conclude_untrained(run: Folder, config: Config) -> None:
+    last = shlex.quote(next(committed(run))[0].as_typed())
+    print(
+        "\nWARNING: TRAINING DID NOT HELP. Every command takes this run for the model from before training."
+    )
+    print("Try a lower optim.lr or more data. To use the last checkpoint all the same:")
+    print(f"  raytrainer {'chat' if _chats(run, config) else 'sample'} {last}")
+    print(f"  raytrainer export {last} --out DIR")
 
 
 def conclude(status: RunStatus) -> int:
@@ -113,6 +136,10 @@ def conclude(status: RunStatus) -> int:
     if early and status.reason:
         print(f"Ended by {status.reason}.")
     print(f"Finished {f'{status.step} of ' if early else ''}{status.steps} steps in {run}.{best}", end=" ")
+    config = read_config(folder)
+    if untrained_warning(folder):
+        _conclude_untrained(folder, config)
+        return 0
     is_past_best = status.best_step is not None and status.best_step < status.step
     if is_past_best:
         print(
@@ -120,8 +147,7 @@ def conclude(status: RunStatus) -> int:
         )
         print("the model is overfitting: try more data, model.dropout or a smaller model.", end=" ")
     print("Next:")
-    config = read_config(folder)
-    suggest_uses(run, config)
+    suggest_uses(run, config, _chats(folder, config))
     print(f"  raytrainer eval {run}")
     if not (is_past_best or early):
         print(f"  raytrainer resume {run} --train.steps {2 * status.steps}")

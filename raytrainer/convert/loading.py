@@ -17,7 +17,7 @@ from raytrainer.model import lora
 from raytrainer.model.io import Base, StoredModel, digest
 from raytrainer.model.tensors import LazyTensors, with_rows
 from raytrainer.storage import MANIFEST, Damaged, Folder
-from raytrainer.storage.checkpoints import best_first, best_trial, is_run
+from raytrainer.storage.checkpoints import best_first, best_trial, is_run, untrained_warning
 from raytrainer.storage.formats import MODEL, RUN, SWEEP
 from raytrainer.storage.hub import HubRepo
 
@@ -126,6 +126,8 @@ def _at(location: Folder | str, stored: StoredModel) -> StoredModel:
 def _read_run(run: Folder, optimizer: bool, lazy: bool) -> StoredModel:
     with contextlib.suppress(Damaged):  # its checkpoints do not need it
         RUN.read(run)  # refuses a newer version
+    if warning := untrained_warning(run):
+        log.warning("%s", warning)
     for checkpoint in best_first(run):
         try:
             return StoredModel.read(checkpoint, optimizer, lazy)

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import re
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -86,6 +87,24 @@ def best_first(run: Folder) -> list[Folder]:
     return sorted(
         (folder for folder, _ in found), key=lambda folder: not best or folder.name != best["checkpoint"]
     )
+
+
+def untrained_warning(run: Folder) -> str | None:
+    """If the run's best checkpoint is the one from before its first step, say so, and name the last one."""
+    last, manifest = next(committed(run), (None, {}))
+    best = manifest["progress"]["best"] if last else None
+    if not (last and best):
+        return None
+    if not manifest["progress"]["tokens"]:
+        return f"{run.as_typed()} has saved no training step yet, so it stands for the model BEFORE training"
+    with contextlib.suppress(Damaged):
+        if not MODEL.read_committed(run / CHECKPOINTS / best["checkpoint"])["progress"]["tokens"]:
+            return (
+                f"{run.as_typed()} stands for the model BEFORE training: no validation beat the loss of step "
+                f"{best['step']} ({best['loss']:.4f}), so that is its best checkpoint. For the trained "
+                f"weights, name that of step {manifest['step']}: {shlex.quote(last.as_typed())}"
+            )
+    return None
 
 
 def best_trial(sweep: Folder) -> Folder:

@@ -10,6 +10,7 @@ from raytrainer.convert.hf import write_hf
 from raytrainer.convert.loading import read_model
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
+from raytrainer.storage.formats import HF_EXPORT
 from tests.convert.support import tiny_bpe, tiny_stored
 from tests.convert.their_gpt import TheirGPT
 
@@ -67,3 +68,51 @@ def test_a_nanogpt_file_hands_over_its_step_and_optimizer(finetune, tmp_path):
     assert list(finetune(tmp_path / "a.pt", values)) == [4, 6]
     last = read_model(tmp_path / "run/checkpoints/step-00000006", optimizer=True)
     assert last.optimizer["blocks.0.attention.qkv.weight/step"] == 3
+
+
+def test_a_run_that_only_got_worse_says_so_at_its_end_and_on_each_use(
+    pretrained, text_file, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    values = {"init.model": pretrained, "data.path": text_file, "run.dir": "run", "run.workers": 0}
+    values |= {"model.context": 12, "train.steps": 2, "optim.lr": 5}
+    assert raytrainer.main(["train", "finetune", *(f"--{key}={value}" for key, value in values.items())]) == 0
+    out, err = capsys.readouterr()
+    last = "run/checkpoints/step-00000002"
+    assert "DID NOT HELP" in out and f"raytrainer sample {last}" in out
+    assert "BEFORE training" in err and last in err
+    for command in (["sample", "--max-tokens", "1"], ["eval"], ["export", "--out", "best"]):
+        assert raytrainer.main([*command, "run"]) == 0
+        err = capsys.readouterr().err
+        assert "BEFORE training" in err and last in err
+    assert raytrainer.main(["sample", last, "--max-tokens", "1"]) == 0
+    assert capsys.readouterr().err == ""
+
+
+def test_a_run_that_improved_gives_no_warning(pretrained, finetune, tmp_path, caplog):
+    finetune(pretrained, {"optim.lr": 0.01})
+    assert raytrainer.load(tmp_path / "run").step == 6 and not caplog.records
+
+
+def test_repeating_a_command_of_the_release_finds_its_run_under_its_old_name(
+    pretrained, text_file, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.yaml").write_text("extends: finetune\nmodel.context: 12\n")
+    values = {"init.model": pretrained, "data.path": text_file, "train.steps": 2, "run.workers": 0}
+    config = raytrainer.load_config("mine.yaml", values | {"sample.count": 0})
+    old = raytrainer.train(config.released)
+    assert raytrainer.load(old.dir).config.model.dropout == 0.1
+    assert raytrainer.train(config).dir == old.dir
+    new = raytrainer.train(config, fresh=True)
+    assert new.dir != old.dir and raytrainer.load(new.dir).config.model.dropout == 0
+    there = config.with_values({"run.dir": new.dir})
+    assert raytrainer.train(there).state == "finished"
+
+
+@pytest.mark.parametrize("own", [0.0])
+def test_the_preset_takes_the_dropout_of_the_model(finetune, tmp_path, own):
+    write_hf(tiny_stored(tiny_bpe(), style="classic", dropout=own), Folder.at(tmp_path / "theirs"))
+    (tmp_path / "theirs" / HF_EXPORT.file).unlink()  # so only config.json tells
+    finetune(tmp_path / "theirs", {})
+    assert read_model(tmp_path / "run").config.model.dropout == own
