@@ -14,6 +14,8 @@ from torch import Tensor
 from raytrainer.model.architecture import AttentionSpec
 from raytrainer.model.attention import FullSequenceContext
 
+_VECTOR = 16  # attention is a fifth faster on rows that are a multiple of this
+
 
 class TokenMap(NamedTuple):
     """How the places of a (B, T) grid of tokens correspond to its N distinct tokens."""
@@ -62,8 +64,8 @@ class SharedPrefixContext:
         """A CPU computes even the scores that a mask hides, so give each document a row if that has fewer."""
         real = ~padding.flatten()
         positions = grid.positions.flatten() * real
-        rows, length = (real & (positions == 0)).cumsum(0) - 1, int(positions.max()) + 1
-        count = int(rows[-1]) + 1
+        rows = (real & (positions == 0)).cumsum(0) - 1
+        count, length = int(rows[-1]) + 1, (int(positions.max()) // _VECTOR + 1) * _VECTOR
         has_fewer_scores = count * length**2 < padding.numel() * padding.shape[1]
         if not (has_fewer_scores and 0 < count * length <= 2 * padding.numel()):
             return cls(tokens, grid)

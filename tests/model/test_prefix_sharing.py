@@ -10,7 +10,7 @@ from raytrainer.model.prefix_sharing import find_distinct_tokens
 from raytrainer.model.transformer import Transformer
 
 SHORT = [[[1, 2, 3, 4], [1, 2, 5, 4], [1, 2, 3]], [[2, 3, 4], [1, 2, 3, 4], [1, 6, 6, 6]]]
-UNEVEN = [[[1, 2, *range(10)]], [[1, 2, 3], [1], [2], [1, 2], [7]]]
+UNEVEN = [[[1, 2, *range(15), *range(15)]], [[1, 2, 3], [1], [2], [1, 2], [7]]]
 MODELS = {
     "modern": {"ngram_rows": 32, "kv_heads": 1, "start": "gpt2"},
     "classic": {"style": "classic"},
@@ -18,7 +18,7 @@ MODELS = {
 }
 
 
-def packed(rows, length=12):
+def packed(rows, length=32):
     """A batch of rows of documents, in which every other token is scored."""
     inputs, documents = torch.zeros(len(rows), length).long(), torch.full((len(rows), length), -1)
     for row, texts in enumerate(rows):
@@ -30,7 +30,7 @@ def packed(rows, length=12):
 
 
 def model_with(keys):
-    config = Config().with_values({"model": {"width": 16, "heads": 2, "context": 12, **keys}})
+    config = Config().with_values({"model": {"width": 16, "heads": 2, "context": 32, **keys}})
     model = Transformer(Architecture.from_config(config, 16))
     model.initialize(0)
     return model
