@@ -1,6 +1,7 @@
 """Runs that start from a model made elsewhere."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -71,14 +72,16 @@ def test_a_nanogpt_file_hands_over_its_step_and_optimizer(finetune, tmp_path):
 
 
 def test_a_run_that_only_got_worse_says_so_at_its_end_and_on_each_use(
-    pretrained, text_file, tmp_path, capsys, monkeypatch
+    pretrained, finetune, text_file, tmp_path, capsys, monkeypatch
 ):
+    finetune(pretrained, {"optim.lr": 0.03, "train.steps": 25})
+    good = (tmp_path / "run").rename(tmp_path / "good")
     monkeypatch.chdir(tmp_path)
-    values = {"init.model": pretrained, "data.path": text_file, "run.dir": "run", "run.workers": 0}
-    values |= {"model.context": 12, "train.steps": 2, "optim.lr": 5}
+    values = {"init.model": good, "data.path": text_file, "run.dir": "run", "run.workers": 0}
+    values |= {"model.context": 12, "train.steps": 2, "optim.lr": 0.1}
     assert raytrainer.main(["train", "finetune", *(f"--{key}={value}" for key, value in values.items())]) == 0
     out, err = capsys.readouterr()
-    last = "run/checkpoints/step-00000002"
+    last = str(max(Path("run/checkpoints").glob("step-00000002*")))
     assert "DID NOT HELP" in out and f"raytrainer sample {last}" in out
     assert "BEFORE training" in err and last in err
     for command in (["sample", "--max-tokens", "1"], ["eval"], ["export", "--out", "best"]):
