@@ -38,12 +38,14 @@ from raytrainer.tokenizers.text import TextTokenizer
 
 
 class ChoiceWriter(ABC):
+    """Turns one sequence's progress into one of OpenAI's choices: a piece of a stream, or the whole."""
+
     def __init__(self, tokenizer: TextTokenizer, sequence: TextRequest) -> None:
         self.sequence, self._tokenizer = sequence, tokenizer
         self._tokens_sent, self._characters_sent = len(sequence.prompt.tokens), 0
 
     def write(self, progress: RequestOutput) -> Mapping[str, Any]:
-        """All that the job has gained since the last call."""
+        """The choice with all that the sequence has gained since the last call."""
         text = self.sequence.text[self._characters_sent : progress.output_size]
         indices = range(self._tokens_sent, progress.tokens)
         self._tokens_sent, self._characters_sent = progress.tokens, progress.output_size
@@ -55,6 +57,8 @@ class ChoiceWriter(ABC):
 
 
 class CompletionWriter(ChoiceWriter):
+    """Writes a choice of /v1/completions."""
+
     def __init__(self, tokenizer: TextTokenizer, sequence: TextRequest, prompt: str, echo: bool) -> None:
         super().__init__(tokenizer, sequence)
         self._echo = prompt if echo else ""
@@ -89,6 +93,8 @@ class CompletionWriter(ChoiceWriter):
 
 
 class ChatWriter(ChoiceWriter):
+    """Writes a choice of /v1/chat/completions."""
+
     def __init__(self, tokenizer: TextTokenizer, sequence: TextRequest, stream: bool) -> None:
         super().__init__(tokenizer, sequence)
         self._stream = stream
@@ -118,11 +124,13 @@ class ChatWriter(ChoiceWriter):
 
 @dataclass(frozen=True)
 class RequestProcessor:
+    """Checks an HTTP request against the server's limits, and tokenizes it into sequences."""
+
     served: ServedModel
     request: GenerationParams
 
     def require_room(self) -> None:
-        """The checks that cost nothing, so that a refusal never waits for the tokenizer."""
+        """Make the checks that cost nothing, so that a refusal never waits for the tokenizer."""
         served, request = self.served, self.request
         require_model(served, request.model)
         if served.model.makes_sound:
@@ -134,7 +142,7 @@ class RequestProcessor:
         served.batcher.require_room(prompts * request.n)
 
     def writers(self) -> list[ChoiceWriter]:
-        """One for each choice, holding its job."""
+        """A writer for each choice, which holds its sequence."""
         request = self.request
         try:
             if isinstance(request, ChatRequest):
@@ -203,7 +211,7 @@ class RequestProcessor:
 
 
 def require_model(served: ServedModel, name: str | None) -> None:
-    """A name is only ever compared. No request can make the server open a file."""
+    """Refuse another model's name. A name is only compared, so no request can open a file."""
     if name is not None and name != served.name:
         raise ApiError(
             404, f"this server's model is {served.name!r}, not {name!r}", "model", "model_not_found"
@@ -217,7 +225,10 @@ async def answer(served: ServedModel, request: GenerationParams) -> Response:
 
 
 class Reply(Response):
-    """Its jobs live exactly as long as it is being sent, so a client that leaves frees their places."""
+    """Answers at once or as server-sent events.
+
+    Its sequences run only while it is being sent, so a client that leaves frees their slots.
+    """
 
     def __init__(
         self, served: ServedModel, request: GenerationParams, writers: Sequence[ChoiceWriter]
