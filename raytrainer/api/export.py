@@ -1,11 +1,14 @@
 """Exports a model to a folder, to the Hugging Face Hub, or to both."""
 
+import dataclasses
 import os
 import tempfile
 from collections.abc import Mapping
 from typing import Any, get_args
 
 from raytrainer.config import Config
+from raytrainer.config.model import WeightType
+from raytrainer.config.values import convert
 from raytrainer.convert.export import ExportFormat, open_repository, push_export, write_export
 from raytrainer.convert.hf import require_text_task
 from raytrainer.convert.loading import is_torch_file, read_model
@@ -18,17 +21,20 @@ def export(
     out: str | os.PathLike[str] | None = None,
     format: ExportFormat = "raytrainer",
     *,
+    dtype: WeightType | None = None,
     push: str | None = None,
     private: bool = True,
     values: Mapping[str, Any] | None = None,
 ) -> str:
     """Write `model` for inference only, and return where it loads from: its Hub name if pushed, else `out`.
 
+    `dtype` is the weights' type, by default the one that the model came in.
     `push` is a Hub repository, OWNER/NAME; `private` applies if it has to be created. `values`, such as
     {"model.heads": 6}, say what a nanoGPT-style file does not say about itself.
     """
     if format not in get_args(ExportFormat):
         raise UserError(f"the format is raytrainer or hf, not {format!r}")
+    convert("--dtype", dtype, WeightType | None)
     if out is None and push is None:
         raise UserError("say where the export goes: --out DIR, --push OWNER/NAME, or both")
     if values and not is_torch_file(model):
@@ -36,6 +42,8 @@ def export(
     if out is not None and output_folder(out).names():
         raise UserError(f"{out} is not empty; choose another --out, or remove it first")
     stored = read_model(model, hint=Config().with_values(values or {}))
+    if dtype:
+        stored = dataclasses.replace(stored, config=stored.config.with_values({"model.dtype": dtype}))
     if format == "hf":
         require_text_task(stored.config.task.name)
     writer = open_repository(push, private) if push is not None else None

@@ -49,6 +49,11 @@ def export_arguments(parser: Parser) -> None:
         default="raytrainer",
         help="raytrainer (the default) holds any model; hf holds a text model that transformers loads",
     )
+    parser.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="the weights' type; by default the one that the model came in",
+    )
     parser.add_argument("--push", metavar="OWNER/NAME", help="upload to this Hub repository, with HF_TOKEN")
     parser.add_argument("--public", action="store_true", help="make a new repository public")
     group = parser.add_argument_group("what a nanoGPT-style .pt file may not say about itself")
@@ -65,5 +70,13 @@ def run_export(args: argparse.Namespace) -> None:
     from raytrainer.api.export import export
 
     print(
-        export(args.model, args.out, args.format, push=args.push, private=not args.public, values=args.keys)
+        export(
+            args.model,
+            args.out,
+            args.format,
+            dtype=args.dtype,
+            push=args.push,
+            private=not args.public,
+            values=args.keys,
+        )
     )

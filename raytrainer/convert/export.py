@@ -8,9 +8,11 @@ from typing import Literal
 from raytrainer.config import Config
 from raytrainer.config.data import SOURCE_KEYS
 from raytrainer.convert import hf
-from raytrainer.convert.families import RemoteCode
+from raytrainer.convert.families import REMOTE_CODE, family_for
+from raytrainer.convert.weights import as_dtype
 from raytrainer.errors import UserError
 from raytrainer.model.io import WEIGHTS, StoredModel
+from raytrainer.model.tensors import LazyTensors
 from raytrainer.storage import MANIFEST, Folder
 from raytrainer.storage.formats import HF_EXPORT
 from raytrainer.storage.hub import CARD, HubWriter
@@ -19,14 +21,14 @@ _PRIVATE_SECTIONS = ("run", "init", "lora", "wandb", "hub")
 
 
 ExportFormat = Literal["raytrainer", "hf"]
-_MORE_WEIGHTS = re.compile(rf"{WEIGHTS}-\d+\.safetensors")
+_MORE_WEIGHTS = re.compile(rf"({WEIGHTS}|model)-\d+\.safetensors")
 _EXPORT_FILES = {
     MANIFEST,
     f"{WEIGHTS}.safetensors",
     "characters.json",
     "pair.json",
     *map("".join, product(("", "coarse.", "fine."), ("mel", "snac"), (".json", ".safetensors"))),
-    RemoteCode.code,
+    REMOTE_CODE.code,
     hf.GENERATION_CONFIG,
     hf.WEIGHTS,
     *hf.SMALL_FILES,
@@ -41,7 +43,9 @@ def write_export(stored: StoredModel, folder: Folder, format: ExportFormat) -> N
     if format == "hf":
         hf.write_hf(stored, folder)
     else:
-        stored.write(folder)
+        weights, dtype = LazyTensors.of(stored.weights), stored.architecture.dtype
+        cast = LazyTensors(weights.pieces, lambda name: as_dtype(name, weights[name], dtype))
+        dataclasses.replace(stored, weights=cast).write(folder)
 
 
 def open_repository(name: str, private: bool) -> HubWriter:
@@ -77,6 +81,6 @@ def _card(stored: StoredModel, name: str, for_transformers: bool) -> str:
         f"```sh\nraytrainer sample {name}\n```\n"
     )
     if for_transformers:
-        trust = ", trust_remote_code=True" if isinstance(hf.family_for(stored), RemoteCode) else ""
+        trust = ", trust_remote_code=True" if family_for(arch, stored.weights) is REMOTE_CODE else ""
         card += f'\n```python\ntransformers.pipeline("text-generation", "{name}"{trust})\n```\n'
     return card

@@ -2,22 +2,24 @@
 
 import dataclasses
 import json
+import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from raytrainer.config import Config, resolve_defaults
-from raytrainer.convert.families import FAMILIES, Family, RemoteCode, family_of
-from raytrainer.convert.weights import from_hf, to_hf
+from raytrainer.config.model import WeightType
+from raytrainer.convert.families import REMOTE_CODE, Family, family_for, family_of
+from raytrainer.convert.weights import VOCABULARY_TABLES, as_dtype, from_hf, their_names, to_hf
 from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.io import StoredModel
-from raytrainer.model.tensors import LazyTensors
+from raytrainer.model.tensors import LazyTensors, with_rows
 from raytrainer.storage import Folder
 from raytrainer.storage.formats import HF_EXPORT
 from raytrainer.tokenizers.portable import portable_files, simplest
@@ -25,23 +27,26 @@ from raytrainer.tokenizers.subword import FILES as TOKENIZER_FILES
 from raytrainer.tokenizers.subword import SubwordTokenizer
 from raytrainer.tokenizers.text import GENERATION_CONFIG, TextTokenizer
 
-CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+log = logging.getLogger(__name__)
 
-_DERIVED = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+SHARD_BYTES = 2**32
+
+_DERIVED = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)")
 """Masks and frequencies that old releases stored."""
 
 SMALL_FILES = (CONFIG, INDEX, HF_EXPORT.file, *TOKENIZER_FILES)
 
 
 def read_hf(folder: Path, fetch: Callable[[Sequence[str]], object] | None = None) -> StoredModel:
-    """`fetch` brings weight files into the folder, once the model is known to be one that we run."""
+    """Read a model. `fetch` brings its weight files, once the model is known to be one that we run."""
     settings = _read_json(folder / CONFIG)
-    family = family_of(settings)
     try:
+        family = family_of(settings)
         keys = family.model_keys(settings)
     except KeyError as missing:
         raise UserError(f"its {CONFIG} lacks {missing.args[0]}") from None
-    except (TypeError, AttributeError, ZeroDivisionError) as error:
+    except (TypeError, AttributeError, ArithmeticError, ValueError, IndexError) as error:
         raise UserError(f"its {CONFIG} holds a value of the wrong kind ({error})") from None
     if not (folder / TOKENIZER_FILES[0]).is_file():
         raise UserError("it has no tokenizer.json; write one with the tokenizer's save_pretrained")
@@ -55,27 +60,47 @@ def read_hf(folder: Path, fetch: Callable[[Sequence[str]], object] | None = None
     if fetch:
         fetch(files)
     tensors = {name: tensor for file in files for name, tensor in _read_tensors(folder / file).items()}
-    stored = StoredModel(config, tokenizer, _translate(family, arch, tensors))
+    weights = _translate(family, arch, tensors, tokenizer)
+    stored = StoredModel(config.with_values({"model.dtype": _dtype_of(tensors.values())}), tokenizer, weights)
     return (
         _restore(stored, HF_EXPORT.read(Folder.at(folder))) if (folder / HF_EXPORT.file).exists() else stored
     )
 
 
-def _translate(family: Family, arch: Architecture, tensors: Mapping[str, Tensor]) -> LazyTensors:
+def _translate(
+    family: Family, arch: Architecture, tensors: Mapping[str, Tensor], tokenizer: TextTokenizer
+) -> LazyTensors:
+    layout = family.layout(arch)
+    embedding, head = (their_names(layout, name)[0] for name in VOCABULARY_TABLES)
     theirs = {
-        name if name.startswith((family.prefix, "lm_head.")) else family.prefix + name: tensor
+        name if name.startswith((family.prefix, head)) else family.prefix + name: tensor
         for name, tensor in tensors.items()
         if not _DERIVED.fullmatch(name)
     }
-    head = theirs.pop("lm_head.weight", None) if arch.tied else None
-    weights = from_hf(family.layout(arch), arch, theirs)
-    if head is not None and not torch.equal(head[: arch.vocab_size].float(), weights["embed.tokens.weight"]):
+    if (
+        arch.tied
+        and head in theirs
+        and not torch.equal(theirs.pop(head), theirs.get(embedding, torch.ones(0)))
+    ):
         raise UserError(f"its head differs from its embedding; set tie_word_embeddings false in its {CONFIG}")
-    return weights
+    # Gemma 3's tokenizer has a special token for images, which its text models have no row for.
+    rows = len(theirs.get(embedding, ()))
+    if 0 < rows < arch.vocab_size and not any(tokenizer.token_bytes[rows:]):
+        log.info("the weights lack the special tokens from id %d on, which get the mean embedding", rows)
+        theirs |= {
+            name: with_rows(theirs[name], arch.vocab_size) for name in theirs.keys() & {embedding, head}
+        }
+    return from_hf(layout, arch, theirs)
+
+
+def _dtype_of(tensors: Iterable[Tensor]) -> str:
+    """The type of the largest tensor: norms may be stored in float32 beside narrower matrices."""
+    name = str(max(tensors, key=Tensor.numel).dtype).removeprefix("torch.")
+    return name if name in get_args(WeightType) else "float32"
 
 
 def _restore(stored: StoredModel, record: Mapping[str, Any]) -> StoredModel:
-    """Adds what an export of ours noted because `config.json` has no place for it."""
+    """Add what an export of ours noted because `config.json` has no place for it."""
     recorded = Config().with_values(record.get("config", {}))
     keys = stored.config.nested()["model"]
     keys |= {key: getattr(recorded.model, key) for key in ("style", "start", "dropout")}
@@ -117,23 +142,17 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def family_for(stored: StoredModel) -> Family:
-    return next(family for family in FAMILIES if family.fits(stored.architecture))
-
-
-def require_text_task(task: str) -> None:
+def require_text_task(task: str, format: str = "hf") -> None:
     if task != "text":
-        raise UserError(f"the hf format holds text models, not {task} ones; use the raytrainer format")
+        raise UserError(f"the {format} format holds text models, not {task} ones; use the raytrainer format")
 
 
 def write_hf(stored: StoredModel, folder: Folder) -> None:
+    """Write a folder that transformers loads, with weights of the type `model.dtype`."""
     require_text_task(stored.config.task.name)
-    tokenizer, family = stored.tokenizer, family_for(stored)
+    tokenizer, family = stored.tokenizer, family_for(stored.architecture, stored.weights)
     assert isinstance(tokenizer, TextTokenizer)
-    # Without padding rows, transformers cannot sample an id that is no token.
-    arch = dataclasses.replace(
-        stored.architecture, pad_vocab=False, bias=stored.architecture.bias or family.always_has_bias
-    )
+    arch = family.exported(stored.architecture)
     special = {
         "bos_token_id": next(iter(tokenizer.start_of_text), tokenizer.end_of_text),
         "eos_token_id": list(tokenizer.stop_ids) if tokenizer.stop_ids[1:] else tokenizer.end_of_text,
@@ -142,18 +161,42 @@ def write_hf(stored: StoredModel, folder: Folder) -> None:
         "model_type": family.model_type,
         "architectures": [family.class_name],
         "vocab_size": arch.vocab_size,
-        "tie_word_embeddings": arch.tied,
+        "torch_dtype": arch.dtype,  # the older spelling, which every release reads
+        "pad_token_id": None,  # some families have a default, from their own vocabulary
         **special,
         **family.settings(arch),
     }
     tensors = to_hf(family.layout(arch), arch, stored.weights)
-    folder.write(WEIGHTS, safetensors.torch.save(tensors, metadata={"format": "pt"}))
+    _write_weights(folder, ((name, as_dtype(name, tensor, arch.dtype)) for name, tensor in tensors))
     for name, content in portable_files(tokenizer, arch.context).items():
         folder.write(name, content)
-    if isinstance(family, RemoteCode):
-        folder.write(family.code, Path(__file__).with_name(family.code).read_bytes())
+    if family is REMOTE_CODE:
+        folder.write(REMOTE_CODE.code, Path(__file__).with_name(REMOTE_CODE.code).read_bytes())
     folder.write_json(
         GENERATION_CONFIG, {"pad_token_id": tokenizer.end_of_text, **tokenizer.generation_config, **special}
     )
     HF_EXPORT.write(folder, {"step": stored.step, "config": stored.config.nested()})
     folder.write_json(CONFIG, settings)  # last, since it is what makes the folder a model
+
+
+def _write_weights(folder: Folder, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Write one file, or shards and their index, so that a large model is never held whole."""
+    homes: dict[str, str] = {}
+    shard: dict[str, Tensor] = {}
+    total = 0
+
+    def flush(file: str | None = None) -> None:
+        file = file or f"model-{len(set(homes.values())) + 1:05}.safetensors"
+        folder.write(file, safetensors.torch.save(shard, metadata={"format": "pt"}))
+        homes.update(dict.fromkeys(shard, file))
+        shard.clear()
+
+    for name, tensor in tensors:
+        if shard and tensor.nbytes + sum(held.nbytes for held in shard.values()) > SHARD_BYTES:
+            flush()
+        shard[name], total = tensor, total + tensor.nbytes
+    if not homes:
+        flush(WEIGHTS)
+        return
+    flush()
+    folder.write_json(INDEX, {"metadata": {"total_size": total}, "weight_map": homes})

@@ -19,7 +19,7 @@ _CACHE = "cache" if "cache" in _OUTPUTS else "past_key_values"  # transformers h
 
 
 class RaytrainerConfig(PretrainedConfig):
-    """Holds `vocab_size` and raytrainer's `model` keys, all of which `config.json` spells out."""
+    """Holds raytrainer's `model` keys, the rarer ones in `options`, and each layer's `attention`."""
 
     model_type = "raytrainer"
     attribute_map: ClassVar[dict[str, str]] = {
@@ -42,6 +42,7 @@ class Pass:
         self.real = real[:, past:]  # (B, T)
         self.positions = (real.cumsum(-1) - 1).clamp(min=0)[:, past:]
         new = places[past:, None]
+        self.back = new - places  # (T, S)
         # Padding sees itself, since a row that sees nothing would be NaN.
         self.visible = ((places <= new) & real[:, None] | (places == new))[:, None]  # (B, 1, T, S)
 
@@ -59,13 +60,32 @@ class Pass:
         return F.pad(history[:, 0, -wanted:], (0, 0, count, 0))[:, -wanted:]
 
 
-def make_norm(config: RaytrainerConfig) -> nn.Module:
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return cap * torch.tanh(x.float() / cap) if cap else x
+
+
+class RMSNorm(nn.RMSNorm):
+    """Root-mean-square normalisation, whose gain may be 1 + the weight."""
+
+    def __init__(self, config: RaytrainerConfig, width: int) -> None:
+        super().__init__(width, config.norm_eps)
+        self.offset = int(config.options.get("zero_centered_norm", False))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, self.weight + self.offset, self.eps)
+
+
+def make_norm(config: RaytrainerConfig, wanted: bool = True) -> nn.Module:
+    if not wanted:
+        return nn.Identity()
     if config.norm == "rms":
-        return nn.RMSNorm(config.width, config.norm_eps)
+        return RMSNorm(config, config.width)
     return nn.LayerNorm(config.width, config.norm_eps, bias=config.bias)
 
 
 class Embedding(nn.Module):
+    """The embedding of each token, plus those of the hashed n-grams that end with it."""
+
     def __init__(self, config: RaytrainerConfig) -> None:
         super().__init__()
         self.tokens = nn.Embedding(config.vocab_size, config.width)
@@ -96,33 +116,51 @@ class TokenShift(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, config: RaytrainerConfig) -> None:
+    """Causal attention. `spec` holds the layer's window, scale, soft cap and rotation."""
+
+    def __init__(self, config: RaytrainerConfig, spec: dict[str, Any]) -> None:
         super().__init__()
-        self.head_size = config.head_size
-        self.rope_base = config.rope_base if config.positions == "rotary" else None
+        self.head_size, self.spec = config.head_size, spec
         self.head_counts = [config.heads, config.kv_heads, config.kv_heads]
         self.qkv = nn.Linear(config.width, sum(self.head_counts) * self.head_size, config.bias)
         self.out = nn.Linear(config.heads * self.head_size, config.width, config.bias)
-        self.q_norm = nn.RMSNorm(self.head_size, config.norm_eps) if config.qk_norm else nn.Identity()
-        self.k_norm = nn.RMSNorm(self.head_size, config.norm_eps) if config.qk_norm else nn.Identity()
+        spans = self.head_counts[:2] if config.options.get("qk_norm_across_heads") else (1, 1)
+        self.norm_widths = [heads * self.head_size for heads in spans]
+        self.q_norm, self.k_norm = (
+            RMSNorm(config, width) if config.qk_norm else nn.Identity() for width in self.norm_widths
+        )
 
     def forward(self, x: Tensor, shared: Pass) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_size)).split(self.head_counts, dim=2)
-        q, k, v = (part.transpose(1, 2) for part in (self.q_norm(q), self.k_norm(k), v))  # (B, heads, T, D)
-        if self.rope_base is not None:
+        q, k, v = self.qkv(x).split([heads * self.head_size for heads in self.head_counts], dim=-1)
+        q = self.q_norm(q.unflatten(-1, (-1, self.norm_widths[0])))
+        k = self.k_norm(k.unflatten(-1, (-1, self.norm_widths[1])))
+        q, k, v = (part.reshape(*x.shape[:2], -1, self.head_size).transpose(1, 2) for part in (q, k, v))
+        if self.spec["rope"]:
             q, k = self.rotate(q, shared.positions), self.rotate(k, shared.positions)
-        k, v = shared.remember(k, v)
-        y = F.scaled_dot_product_attention(q, k, v, shared.visible, enable_gqa=q.shape[1] != k.shape[1])
+        k, v = shared.remember(k, v)  # (B, kv_heads, S, D)
+        window, scale, cap = self.spec["window"], self.spec["scale"], self.spec["softcap"]
+        visible = shared.visible & (shared.back < window) if window else shared.visible
+        if cap:
+            k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (k, v))
+            scores = soft_cap(q @ k.mT * (scale or self.head_size**-0.5), cap)
+            y = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v
+        else:
+            y = F.scaled_dot_product_attention(
+                q, k, v, visible, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+            )
         return self.out(y.transpose(1, 2).flatten(2))
 
     def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        rates = 1.0 / self.rope_base ** (torch.arange(0, self.head_size, 2, device=x.device) / self.head_size)
-        angles = positions[:, None, :, None] * rates
-        cos, sin, (first, second) = angles.cos(), angles.sin(), x.chunk(2, dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+        frequencies, magnitude = self.spec["rope"]["frequencies"], self.spec["rope"]["magnitude"]
+        angles = positions[:, None, :, None] * torch.tensor(frequencies, dtype=torch.float32, device=x.device)
+        cos, sin, pairs = angles.cos() * magnitude, angles.sin() * magnitude, len(frequencies)
+        first, second, rest = x.split([pairs, pairs, self.head_size - 2 * pairs], dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
 
 
 class MLP(nn.Module):
+    """The feed-forward layer, plain or gated."""
+
     def __init__(self, config: RaytrainerConfig) -> None:
         super().__init__()
         self.kind = config.mlp
@@ -134,33 +172,41 @@ class MLP(nn.Module):
         x = self.up(x)
         if self.kind == "relu2":
             return self.out(F.relu(x).square())
-        if self.kind == "gelu":
-            return self.out(F.gelu(x, approximate="tanh"))
+        if self.kind in ("gelu", "gelu_exact"):
+            return self.out(F.gelu(x, approximate="tanh" if self.kind == "gelu" else "none"))
         gate, value = x.chunk(2, dim=-1)
         return self.out((F.silu(gate) if self.kind == "swiglu" else F.gelu(gate, approximate="tanh")) * value)
 
 
 class Block(nn.Module):
-    def __init__(self, config: RaytrainerConfig) -> None:
+    """Attention and an MLP, each of which adds to the residual stream."""
+
+    def __init__(self, config: RaytrainerConfig, spec: dict[str, Any]) -> None:
         super().__init__()
-        self.attention_norm, self.mlp_norm = make_norm(config), make_norm(config)
+        position = config.options.get("norm_position", "pre")
+        self.attention_norm, self.mlp_norm = (make_norm(config, position != "post") for _ in range(2))
+        self.attention_post_norm, self.mlp_post_norm = (
+            make_norm(config, position != "pre") for _ in range(2)
+        )
         self.attention_shift = TokenShift(config.width) if config.token_shift else None
         self.mlp_shift = TokenShift(config.width) if config.token_shift else None
-        self.attention, self.mlp = Attention(config), MLP(config)
-        self.dropout = nn.Dropout(config.dropout)
+        self.attention, self.mlp = Attention(config, spec), MLP(config)
+        self.dropout, self.parallel = nn.Dropout(config.dropout), config.options.get("parallel_block")
 
     def forward(self, x: Tensor, shared: Pass) -> Tensor:
         y = self.attention_norm(x)
         if self.attention_shift is not None:
             y = self.attention_shift(y, shared)
-        x = x + self.dropout(self.attention(y, shared))
-        y = self.mlp_norm(x)
+        attended = x + self.dropout(self.attention_post_norm(self.attention(y, shared)))
+        y = self.mlp_norm(x if self.parallel else attended)
         if self.mlp_shift is not None:
             y = self.mlp_shift(y, shared)
-        return x + self.dropout(self.mlp(y))
+        return attended + self.dropout(self.mlp_post_norm(self.mlp(y)))
 
 
 class RaytrainerForCausalLM(PreTrainedModel, GenerationMixin):
+    """The whole model, with `generate` and a loss for `labels`."""
+
     config_class = RaytrainerConfig
 
     def __init__(self, config: RaytrainerConfig) -> None:
@@ -168,7 +214,7 @@ class RaytrainerForCausalLM(PreTrainedModel, GenerationMixin):
         self.embed = Embedding(config)
         self.positions = nn.Embedding(config.context, config.width) if config.positions == "learned" else None
         self.dropout = nn.Dropout(config.dropout)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(Block(config, spec) for spec in config.attention)
         self.norm = make_norm(config)
         self.lm_head = None if config.tied else nn.Linear(config.width, config.vocab_size, bias=False)
         self.post_init()
@@ -193,12 +239,15 @@ class RaytrainerForCausalLM(PreTrainedModel, GenerationMixin):
             cache = DynamicCache()
         shared = Pass(input_ids, attention_mask, cache)
         x = self.embed(input_ids, shared)
+        if self.config.options.get("scale_embeddings"):
+            x = x * self.config.width**0.5
         if self.positions is not None:
             x = x + self.positions(shared.positions)
         x = self.dropout(x)
         for block in self.blocks:
             x = block(x, shared)
         logits = F.linear(self.norm(x), (self.lm_head or self.embed.tokens).weight)
+        logits = soft_cap(logits, self.config.options.get("logit_softcap"))
         loss = None
         if labels is not None:
             loss = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten())

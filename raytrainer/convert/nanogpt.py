@@ -111,11 +111,11 @@ def _heads(notes: Mapping[str, Any], hint: Config, path: Path) -> int:
 
 
 def _layout(arch: Architecture, tensors: Mapping[str, Tensor]) -> Layout:
-    layout = dict(GPT2().layout(arch))
+    layout = dict(GPT2.layout(arch))
     fused = tensors.get(f"{_FIRST}.attn.c_attn.weight")
     if fused is not None and fused.shape == (arch.width, 3 * arch.width):
         return layout  # a state dict of transformers, whose matrices are turned
-    layout = {name: WeightMapping(link.theirs) for name, link in layout.items()}
+    layout = {name: WeightMapping(mapping.theirs) for name, mapping in layout.items()}
     for parts in _SEPARATE_QKV:
         if f"{_FIRST}.attn.{parts[0]}.weight" in tensors:
             for layer in range(arch.layers):

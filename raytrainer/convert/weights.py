@@ -1,6 +1,6 @@
 """Maps another library's parameter names and shapes to ours. One table serves both directions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +22,27 @@ class WeightMapping:
     rows: tuple[int, ...] | None = None
     """The rows of each, where they are not equal."""
     transposed: bool = False
+    """Whether their matrix is stored as (in, out)."""
+    interleaved: int = 0
+    """For Q, K and V in one module that holds them head by head: the number of heads."""
+    has_bias: bool = True
+    """Whether they have a place for our bias."""
+
+    def split_rows(self, tensor: Tensor) -> list[Tensor]:
+        """The rows of our `tensor`, which may have any other dimensions, for each of their modules."""
+        if self.interleaved:
+            return [_swapped(tensor, 3, self.interleaved)]
+        return list(tensor.split(list(self.rows)) if self.rows else tensor.chunk(len(self.theirs)))
+
+    def join_rows(self, pieces: Sequence[Tensor]) -> Tensor:
+        """The inverse of `split_rows`."""
+        if self.interleaved:
+            return _swapped(pieces[0], self.interleaved, 3)
+        return torch.cat(list(pieces)) if len(pieces) > 1 else pieces[0]
+
+
+def _swapped(tensor: Tensor, outer: int, inner: int) -> Tensor:
+    return tensor.unflatten(0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
 
 
 Layout = Mapping[str, WeightMapping]
@@ -45,20 +66,30 @@ def from_hf(layout: Layout, arch: Architecture, theirs: Mapping[str, Tensor]) ->
     if spare := sorted(theirs.keys() - used):
         raise UserError(f"it holds {spare[0]}, which has no place in a model of its kind and size")
     parts = {name: _take(layout, name, shape, theirs) for name, shape in shapes.items()}
-    return LazyTensors(split_into_pieces(shapes), lambda name: _joined(parts[name]))
+
+    def fetch(name: str) -> Tensor:
+        return _mapping(layout, name).join_rows(parts[name]).float().contiguous()
+
+    return LazyTensors(split_into_pieces(shapes), fetch)
 
 
-def to_hf(layout: Layout, arch: Architecture, ours: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Their tensors for a model of `arch`, which may add biases to `ours` and drop its padding."""
-    theirs = {}
+def to_hf(layout: Layout, arch: Architecture, ours: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Their tensors, one at a time, for a model of `arch`, which may add biases and drop padding."""
     for name, shape in parameter_shapes(arch).items():
-        tensor = ours.get(name, torch.zeros(shape)) if name.endswith(".bias") else ours[name][: shape[0]]
-        link, parts = _mapping(layout, name), their_names(layout, name)
-        pieces = tensor.split(list(link.rows)) if link.rows else tensor.chunk(len(parts))
-        for part, piece in zip(parts, pieces, strict=True):
-            turned = piece.t() if link.transposed else piece
-            theirs[part] = turned.clone(memory_format=torch.contiguous_format)
-    return theirs
+        mapping, is_bias = _mapping(layout, name), name.endswith(".bias")
+        if is_bias and not mapping.has_bias:
+            continue
+        tensor = ours.get(name, torch.zeros(shape)) if is_bias else ours[name][: shape[0]]
+        for part, piece in zip(their_names(layout, name), mapping.split_rows(tensor), strict=True):
+            yield part, piece.t() if mapping.transposed else piece
+
+
+def as_dtype(name: str, tensor: Tensor, dtype: str) -> Tensor:
+    """A contiguous copy in `dtype`. A value that the type cannot hold is refused."""
+    cast = tensor.to(getattr(torch, dtype), copy=True, memory_format=torch.contiguous_format)
+    if dtype == "float16" and cast.isinf().any():
+        raise UserError(f"{name} holds values too large for float16; export with --dtype bfloat16")
+    return cast
 
 
 def _mapping(layout: Layout, name: str) -> WeightMapping:
@@ -66,15 +97,15 @@ def _mapping(layout: Layout, name: str) -> WeightMapping:
 
 
 def _take(layout: Layout, name: str, shape: tuple[int, ...], theirs: Mapping[str, Tensor]) -> list[Tensor]:
-    link, parts = _mapping(layout, name), their_names(layout, name)
+    mapping, parts = _mapping(layout, name), their_names(layout, name)
     pieces = []
-    for part, rows in zip(parts, link.rows or [shape[0] // len(parts)] * len(parts), strict=True):
+    for part, rows in zip(parts, mapping.rows or [shape[0] // len(parts)] * len(parts), strict=True):
         wanted = (rows, *shape[1:])
         if part not in theirs and not name.endswith(".bias"):
             raise UserError(f"its weights lack {part}")
         # Our one `bias` switch covers every layer, so a bias that they leave out is zero.
         piece = theirs[part] if part in theirs else torch.zeros(wanted)
-        if link.transposed and piece.ndim == 2:
+        if mapping.transposed and piece.ndim == 2:
             piece = piece.t()
         if name in VOCABULARY_TABLES and piece.ndim == 2:
             if len(piece) < rows:
@@ -84,7 +115,3 @@ def _take(layout: Layout, name: str, shape: tuple[int, ...], theirs: Mapping[str
             raise UserError(f"its {part} has the shape {tuple(piece.shape)}, where {wanted} is needed")
         pieces.append(piece)
     return pieces
-
-
-def _joined(pieces: list[Tensor]) -> Tensor:
-    return (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).float().contiguous()

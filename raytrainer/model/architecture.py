@@ -1,6 +1,7 @@
 """The shape of one model, with nothing left to defaults."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -65,12 +66,18 @@ class Architecture:
 
     @classmethod
     def from_config(cls, config: Config, vocab_size: int) -> Self:
-        keys = resolve_defaults(config).nested()["model"]
-        del keys["style"], keys["size"]
-        keys["kv_heads"] = keys["kv_heads"] or keys["heads"]
-        keys["head_size"] = keys["head_size"] or keys["width"] // keys["heads"]
-        keys = {key: tuple(value) if isinstance(value, list) else value for key, value in keys.items()}
-        return cls(vocab_size=vocab_size, **{key: value for key, value in keys.items() if value is not None})
+        return cls.from_keys(resolve_defaults(config).nested()["model"], vocab_size)
+
+    @classmethod
+    def from_keys(cls, keys: Mapping[str, Any], vocab_size: int) -> Self:
+        """From resolved `model` keys, unchecked. An option that is null or absent is off."""
+        given = {
+            key: tuple(value) if isinstance(value, list) else value
+            for key, value in keys.items()
+            if value is not None and key not in ("style", "size")
+        }
+        derived = {"kv_heads": keys["heads"], "head_size": keys["width"] // keys["heads"]}
+        return cls(vocab_size=vocab_size, **derived | given)
 
     def model_keys(self) -> dict[str, Any]:
         """The `model` keys that give this shape, less those that are off or follow from the others."""

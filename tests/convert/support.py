@@ -3,6 +3,7 @@
 import torch
 
 from raytrainer.config import Config, resolve_defaults
+from raytrainer.generation.kv_cache import KVCache
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.io import StoredModel
 from raytrainer.model.transformer import Transformer
@@ -39,16 +40,27 @@ def build(stored):
     return model.eval()
 
 
-def assert_close(logits, expected):
-    assert (logits - expected).abs().max() <= 1e-4 * expected.abs().max()
+def assert_close(logits, expected, tolerance=1e-5):
+    assert (logits - expected).abs().max() <= tolerance * expected.abs().max()
+
+
+def through_the_cache(model, ids):
+    """The logits of `ids` (T,), read as a prompt in two pieces and then token by token."""
+    cache, third = KVCache(model.arch, 1, len(ids), torch.device("cpu"), torch.float32), len(ids) // 3
+    pieces = filter(len, ids.split([third, third, *[1] * (len(ids) - 2 * third)]))
+    return torch.cat(
+        [model.logits({"inputs": new[:, None]}, cache.extend([(0, len(new))])) for new in pieces]
+    )[:, 0]
 
 
 @torch.no_grad()
-def assert_same_model(stored, reference, prompt="It was the worst", new_tokens=8):
-    """Equal logits, and equal greedy text from our plain loop and their cached `generate`."""
+def assert_same_model(stored, reference, prompt="times was the worst, it was of best", new_tokens=8):
+    """Equal logits, at once and through our cache, and the greedy text of their cached `generate`."""
     model, tokenizer = build(stored), stored.tokenizer
     ids = torch.tensor([[*tokenizer.start_of_text, *tokenizer.encode(prompt)]]).long()
-    assert_close(model.logits({"inputs": ids}), reference(ids).logits[..., : tokenizer.vocab_size])
+    expected = reference(ids).logits[..., : tokenizer.vocab_size]
+    assert_close(model.logits({"inputs": ids}), expected)
+    assert_close(through_the_cache(model, ids[0]), expected[0])
     theirs = reference.generate(
         ids,
         attention_mask=torch.ones_like(ids),

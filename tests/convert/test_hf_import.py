@@ -7,41 +7,19 @@ import safetensors.torch
 import torch
 import transformers
 
+import raytrainer
+from raytrainer.convert.hf import read_hf
 from raytrainer.convert.loading import read_model
 from raytrainer.errors import UserError
+from tests.convert.pretrained import LLAMA, MODELS, YARN, load_whole, save, save_named
 from tests.convert.support import (
     assert_close,
     assert_same_model,
+    assert_same_weights,
     build,
     cached_model,
-    scramble,
     tiny_bpe,
 )
-
-GPT2 = {"n_layer": 2, "n_embd": 32, "n_head": 4, "n_positions": 48}
-LLAMA = {
-    "num_hidden_layers": 2,
-    "hidden_size": 32,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "intermediate_size": 43,
-    "max_position_embeddings": 48,
-}
-
-
-def save(folder, model_type, extra_rows=0, shard_size="1GB", **settings):
-    tokenizer = tiny_bpe()
-    config = transformers.AutoConfig.for_model(
-        model_type,
-        vocab_size=tokenizer.vocab_size + extra_rows,
-        bos_token_id=0,
-        eos_token_id=0,
-        **{**(GPT2 if model_type == "gpt2" else LLAMA), **settings},
-    )
-    model = scramble(transformers.AutoModelForCausalLM.from_config(config))
-    model.save_pretrained(folder, max_shard_size=shard_size)
-    (folder / "tokenizer.json").write_bytes(tokenizer.files()["tokenizer.json"])
-    return model
 
 
 def edit_config(folder, **changes):
@@ -49,27 +27,49 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(settings | changes))
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_computes_the_same_here_and_exported_again(tmp_path, name):
+    reference = save_named(tmp_path / "in", name)
+    stored = read_model(tmp_path / "in")
+    assert stored.architecture.context == 48
+    assert_same_model(stored, reference)
+
+    raytrainer.export(tmp_path / "in", tmp_path / "out", "hf")
+    exported = load_whole(tmp_path / "out")
+    assert type(exported) is type(reference)
+    assert_same_model(stored, exported)
+    assert_same_weights(read_model(tmp_path / "out"), stored)
+
+
 @pytest.mark.parametrize(
-    ("model_type", "settings"),
+    ("model_type", "fields"),
     [
-        ("gpt2", {}),
-        ("gpt2", {"n_inner": 50, "tie_word_embeddings": False, "layer_norm_epsilon": 0.1}),
-        ("llama", {}),
-        ("llama", {"head_dim": 16, "tie_word_embeddings": True, "rope_theta": 50.0, "rms_norm_eps": 0.1}),
-        ("llama", {"attention_bias": True, "hidden_act": "gelu_pytorch_tanh"}),
-        ("llama", {"mlp_bias": True, "shard_size": "20KB"}),
-        ("mistral", {"sliding_window": 24}),
-        ("qwen2", {}),
-        ("qwen3", {"head_dim": 16, "attention_bias": True}),
-        ("arcee", {}),
+        ("llama", {"rope_theta": 50, "rope_scaling": {"type": "yarn", "factor": 4}}),
+        ("mistral", {}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+        ("gemma2", {"sliding_window": 5}),
+        ("gemma3_text", {"sliding_window": 5, "sliding_window_pattern": 2}),
+        ("gemma3_text", {"rope_local_base_freq": 9, "rope_scaling": {"rope_type": "linear", "factor": 8}}),
+        ("smollm3", {"no_rope_layer_interval": 2}),
+        ("phi3", {"partial_rotary_factor": 0.5}),
+        ("gpt_neox", {"rotary_emb_base": 50}),
     ],
 )
-def test_a_folder_of_transformers_computes_the_same(tmp_path, model_type, settings):
-    reference = save(tmp_path, model_type, **settings)
-    assert_same_model(read_model(tmp_path), reference)
+def test_older_spellings_and_absent_fields_mean_what_they_do_to_transformers(tmp_path, model_type, fields):
+    save(tmp_path, model_type)
+    saved = json.loads((tmp_path / "config.json").read_text())
+    kept = (*LLAMA, "model_type", "vocab_size", "head_dim", "hidden_act", "pad_token_id")
+    kept += () if "gemma" in model_type else ("rms_norm_eps", "layer_norm_eps")
+    (tmp_path / "config.json").write_text(
+        json.dumps({key: saved[key] for key in kept if key in saved} | fields)
+    )
+    assert_same_model(read_model(tmp_path), load_whole(tmp_path))
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"]
+)
 def test_a_real_model_computes_the_same(name):
     folder, prompt = cached_model(name), "In 1859, the capital of France"
     stored = read_model(folder)
@@ -86,16 +86,34 @@ def test_rows_beyond_the_tokenizer_are_cut_off(tmp_path):
     assert_close(build(stored).logits({"inputs": ids}), reference(ids).logits[..., :-9])
 
 
-def test_the_context_ends_where_a_sliding_window_would_start(tmp_path):
-    save(tmp_path, "mistral", sliding_window=24)
-    assert read_model(tmp_path).architecture.context == 24
+def test_special_tokens_beyond_the_weights_get_the_mean_row(tmp_path):
+    reference = save(tmp_path, "gemma3_text")
+    (backend := tiny_bpe().backend).add_special_tokens(["<image_soft_token>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    logits, ids = (
+        build(read_model(tmp_path)).logits({"inputs": torch.arange(10)[None]}),
+        torch.arange(10)[None],
+    )
+    assert_close(logits[..., :-1], reference(ids).logits)
+    assert_close(logits[..., -1], logits[..., :-1].mean(-1), 1e-4)
 
 
 @pytest.mark.parametrize(
     ("model_type", "changes", "said"),
     [
-        ("llama", {"rope_scaling": {"rope_type": "llama3"}}, r"rope scaling \(llama3\)"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn"}}, r"rope scaling \(yarn\)"),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "rope_scaling is dynamic"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "lacks factor"),
+        ("llama", {"rope_scaling": YARN | {"attention_factor": 2}}, "attention_factor"),
+        ("llama", {"rope_scaling": YARN | {"truncate": False}}, "truncate"),
+        ("llama", {"rope_scaling": YARN | {"mscale": 1, "mscale_all_dim": 1}}, "mscale_all_dim"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("mistral", {"layer_types": ["full_attention"] * 2}, "layer_types"),
+        ("phi3", {"rope_scaling": {"type": "longrope"}}, "rope_scaling is longrope"),
+        ("phi3", {"rope_scaling": YARN}, "rope_scaling is yarn"),
+        ("gemma2", {"layer_types": ["chunked_attention"] * 2}, "layer_types"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        ("gemma3_text", {"rope_parameters": {"sliding_attention": YARN}}, "scale the sliding_attention"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"hidden_act": "relu"}, "hidden_act is relu"),
         ("llama", {"quantization_config": {}}, "quantization_config"),
@@ -105,16 +123,17 @@ def test_the_context_ends_where_a_sliding_window_would_start(tmp_path):
         ("llama", {"model_type": "bert"}, "model_type is bert"),
         ("llama", {"hidden_size": "wide"}, "wrong kind"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "not a LlamaForCausalLM"),
-        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
-        ("gpt2", {"activation_function": "gelu"}, "activation_function is gelu,"),
+        ("gpt2", {"activation_function": "mish"}, "activation_function is mish,"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
     ],
 )
 def test_what_we_cannot_compute_is_refused_by_name(tmp_path, model_type, changes, said):
     save(tmp_path, model_type)
     edit_config(tmp_path, **changes)
+    downloads = []
     with pytest.raises(UserError, match=said):
-        read_model(tmp_path)
+        read_hf(tmp_path, downloads.append)
+    assert not downloads or {"num_hidden_layers", "intermediate_size"} & changes.keys()  # only weights tell
 
 
 def test_only_whole_safetensors_inside_the_folder_are_read(tmp_path):
