@@ -32,6 +32,11 @@ for name in ("RAY_ADDRESS", "AWS_ENDPOINT_URL_S3", "AWS_SESSION_TOKEN"):
 def pytest_configure(config):
     from hypothesis import settings
 
+    # All but the GPU tests expect a CPU's bits and a CPU's workers, also on a host that has a GPU.
+    if not all(
+        Path(path.split("::")[0]).resolve().is_relative_to(ROOT / "tests/gpu") for path in config.args
+    ):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
     settings.load_profile("seeded")
 

@@ -34,12 +34,14 @@ def evaluate(
 
     On its own data, a prepared folder or token files, the validation split is scored; other files whole.
     `windows` caps their number, 0 for no cap; on its own data the default is the run's `eval.windows`.
-    The precision bfloat16 converts the weights.
+    The precision auto scores as validation did on this kind of GPU; bfloat16 converts the weights.
     """
     stored = read_model(model)
     config = stored.config.with_values({"eval.windows": windows or None, "train.precision": precision})
     world = World(choose_device(device))
     dtype = devices.pick_precision(precision, world.device)
+    if precision == "auto":
+        dtype = devices.inference_precision(stored.config, world.device)
     if data is None and not any(config.flat()[key] for key in (*SOURCE_KEYS, "run.dir")):
         raise UserError(f"{model} has no data of its own; name some with --data")
     own = _own_corpus(model, stored.config)
@@ -63,7 +65,8 @@ def evaluate(
             raise UserError(f"{wanted.path or name} is too short to score")
     network = task.build_model()
     network.load_weights(stored.weights)
-    if dtype == torch.bfloat16:
+    network.requires_grad_(False)  # or autocast would keep a second copy of each matrix
+    if precision == "bfloat16":
         network, dtype = network.bfloat16(), torch.float32  # the weights set the arithmetic, so no autocast
     evaluator = Evaluator(task, network.to(world.device), world, dtype)
     return {"step": stored.step, **evaluate_corpus(evaluator, "val", corpus, splits, config.eval.windows)}

@@ -7,14 +7,16 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import av
 import numpy as np
-from av.container import InputContainer
 
 from raytrainer.errors import UserError
 from raytrainer.storage.folder import write_file
+
+if TYPE_CHECKING:  # PyAV is imported where it is used, so that a host without it can train on codes
+    from av import AudioFrame
+    from av.container import InputContainer
 
 # FFmpeg goes by content, and some formats (HLS, concat) only name other files or URLs to open.
 _SELF_CONTAINED = {"format_whitelist": "wav,flac,mp3,ogg,mov,aac,matroska", "protocol_whitelist": "none"}
@@ -47,6 +49,8 @@ class AudioInfo:
 
 
 def probe(source: AudioSource) -> AudioInfo:
+    import av
+
     with _opened(source) as container:
         stream = container.streams.audio[0]
         seconds = container.duration / av.time_base if container.duration else None
@@ -60,6 +64,8 @@ def stream_audio(
 
     A recording longer than `max_seconds` is refused. Damage is found only when the reading reaches it.
     """
+    import av
+
     with _opened(source) as container:
         if start_s:
             container.seek(int(start_s * av.time_base))
@@ -89,7 +95,9 @@ def require_within(source: AudioSource, seconds: float, max_seconds: float | Non
 
 
 @contextlib.contextmanager
-def _opened(source: AudioSource) -> Iterator[InputContainer]:
+def _opened(source: AudioSource) -> Iterator["InputContainer"]:
+    import av
+
     try:
         # A file object, because FFmpeg would take a name such as "concat:a|b" for a URL.
         with (
@@ -107,7 +115,9 @@ def _opened(source: AudioSource) -> Iterator[InputContainer]:
         ) from None
 
 
-def _decoded(container: InputContainer) -> Iterator[av.AudioFrame]:
+def _decoded(container: "InputContainer") -> Iterator["AudioFrame"]:
+    import av
+
     forgiven = _MP3_BAD_PACKETS if container.format.name == "mp3" else 0
     for packet in container.demux(container.streams.audio[0]):
         try:
@@ -118,7 +128,7 @@ def _decoded(container: InputContainer) -> Iterator[av.AudioFrame]:
             forgiven -= 1
 
 
-def _complete(frames: Iterable[av.AudioFrame], samples: int, source: AudioSource) -> Iterator[av.AudioFrame]:
+def _complete(frames: Iterable["AudioFrame"], samples: int, source: AudioSource) -> Iterator["AudioFrame"]:
     """FFmpeg passes over damaged FLAC frames in silence, but the header has the exact length."""
     for frame in frames:
         samples -= frame.samples
@@ -128,8 +138,8 @@ def _complete(frames: Iterable[av.AudioFrame], samples: int, source: AudioSource
 
 
 def _capped(
-    frames: Iterable[av.AudioFrame], max_seconds: float, source: AudioSource
-) -> Iterator[av.AudioFrame]:
+    frames: Iterable["AudioFrame"], max_seconds: float, source: AudioSource
+) -> Iterator["AudioFrame"]:
     """Counts what is decoded, since a header can lie, and before resampling can multiply it."""
     seconds = 0.0
     for frame in frames:
@@ -138,7 +148,9 @@ def _capped(
         yield frame
 
 
-def _mono(frames: Iterable[av.AudioFrame], sample_rate: int) -> Iterator[np.ndarray]:
+def _mono(frames: Iterable["AudioFrame"], sample_rate: int) -> Iterator[np.ndarray]:
+    import av
+
     # Files that were joined end to end can change rate or channels on the way.
     for _, alike in itertools.groupby(frames, lambda f: (f.sample_rate, f.layout.name, f.format.name)):
         resampler = av.AudioResampler("flt", rate=sample_rate, frame_size=_PIECE_SAMPLES)
@@ -177,6 +189,8 @@ def audio_format(name: str | Path) -> AudioFormat:
 
 def audio_bytes(sound: np.ndarray, sample_rate: int, name: str | Path = "sound.wav") -> bytes:
     """The content of a file called `name`. Pass a prompt joined to its continuation: they share one gain."""
+    import av
+
     chosen = audio_format(name)
     if not len(sound):
         raise UserError(f"there is no sound to write to {name}; ask for more seconds")

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import av
 import numpy as np
 
 from raytrainer.audio.io import AudioSource, Upload, audio_bytes, audio_format
@@ -108,6 +107,8 @@ _COLOURS = np.array([(0, 0, 8), (70, 16, 110), (180, 50, 110), (250, 140, 60), (
 
 def spectrogram_png(sound: np.ndarray, sample_rate: int, *, max_width: int = 1200) -> bytes:
     """Time across, mel frequency up. Colours mean the same loudness in every picture, so two compare."""
+    import av
+
     hop = max(256, -(-len(sound) // max_width))
     spectrum = MelSpectrum(sample_rate, fft=4096, hop=hop, bands=256)
     decibels = spectrum.decibels(sound if len(sound) else np.zeros(1)).numpy().T[::-1]

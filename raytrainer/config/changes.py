@@ -22,6 +22,8 @@ _FREE = (
     "train.sharding",
     "train.shard_group",
     "train.activation_checkpointing",
+    "train.recompute_every",
+    "train.deterministic",
     "train.max_minutes",
     "train.profile",
 )

@@ -98,6 +98,8 @@ class Config:
             merged |= sized_keys(size, context)
         if changes.get("train.sharding", "hybrid") != "hybrid":
             merged["train.shard_group"] = None
+        if changes.get("train.activation_checkpointing") is False:
+            merged["train.recompute_every"] = None
         nested = _nest(merged | changes)
         config = type(self)(**{name: section(**nested[name]) for name, section in section_types().items()})
         if self.released:
@@ -134,6 +136,8 @@ class Config:
             raise UserError("run.device mps cannot be shared; set run.workers to 0 or 1")
         if train.shard_group and train.sharding != "hybrid":
             raise UserError("train.shard_group sizes the groups of train.sharding hybrid; set that too")
+        if train.recompute_every and not train.activation_checkpointing:
+            raise UserError("train.recompute_every thins out train.activation_checkpointing; set that too")
         warmup = self.schedule.warmup_steps
         if warmup and train.steps and warmup >= train.steps:
             raise UserError(f"schedule.warmup_steps ({warmup}) must be below train.steps ({train.steps})")

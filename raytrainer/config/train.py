@@ -62,12 +62,16 @@ class TrainConfig:
     """With hybrid sharding, the fewest workers that hold one copy of the model. By default a node's."""
     activation_checkpointing: bool = False
     """Run each block again in the backward pass, which saves most activations for a third more work."""
+    recompute_every: Count | None = None
+    """With activation checkpointing, run only every n-th block again: less work, and less memory saved."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The arithmetic of the forward pass. auto is what the device does fast."""
     compile: bool | None = None
     """Use torch.compile. By default on CUDA, for runs long enough to repay it."""
     liger: bool = True
-    """Use Liger's kernels on CUDA, where they are installed."""
+    """Use Liger's RMSNorm, GeGLU and SwiGLU on CUDA, in a model that is not compiled."""
+    deterministic: bool = False
+    """Take only kernels that repeat their bits, so that a resume on CUDA is exact too. Some are slower."""
     max_minutes: Positive | None = None
     """Save and stop this long after the command starts. Repeat the command to go on."""
     profile: bool = False

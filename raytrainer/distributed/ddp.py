@@ -64,9 +64,9 @@ class DDPStrategy:
             work()
 
 
-def recompute_blocks(model: Transformer) -> None:
-    """Keep only each block's input for the backward pass, which then runs the block again."""
-    for block in model.blocks:
+def recompute_blocks(model: Transformer, every: int = 1) -> None:
+    """Of `every`-th block keep only the input for the backward pass, which then runs the block again."""
+    for block in list(model.blocks)[::every]:
         # Dropout is a hash, so there is no generator to set back.
         again = functools.partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
         train_with(block, again)

@@ -1,24 +1,35 @@
 """Continuous batching: requests join and leave between tokens, and each step is one forward pass."""
 
+import contextlib
+import functools
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from raytrainer.generation.cuda import DecodeGraphs, can_capture
 from raytrainer.generation.kv_cache import KVCache
 from raytrainer.generation.request import GenerationRequest
+from raytrainer.generation.sampling import Draw, choose_on_device
+from raytrainer.model.devices import send
 from raytrainer.model.transformer import Transformer
 
 SLOTS = 16
 _PIECE_TOKENS = {"cpu": 128, "mps": 512, "cuda": 2048}
+# Not cuDNN's, which plans anew for each length of the keys.
+_CUDA_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+_Prediction = tuple[GenerationRequest, int, Callable[[], None]]
+"""A request, an index into its tokens, and the call that hands it what the model predicts there."""
 
 
 @dataclass(frozen=True)
 class _Piece:
-    """The tokens of one job that a step reads, as indices into `request.tokens`."""
+    """The tokens of one request that a step reads, as indices into `request.tokens`."""
 
     slot: int
     request: GenerationRequest
@@ -26,7 +37,10 @@ class _Piece:
 
 
 class Engine:
-    """Not thread-safe: one thread adds jobs and steps. To cancel a job, `end` it."""
+    """Generates for many requests at once, from one KV cache.
+
+    It is not thread-safe: one thread adds requests and steps. To cancel a request, `end` it.
+    """
 
     def __init__(self, model: Transformer, slots: int = SLOTS, context: int | None = None) -> None:
         """A `context` shorter than the model's saves memory."""
@@ -36,6 +50,8 @@ class Engine:
         self.cache = KVCache(model.arch, slots, self.context, self.device, weight.dtype)
         self.piece_tokens = _PIECE_TOKENS[self.device.type]
         """A prompt is read this many tokens a step, so that a long one never stalls the others."""
+        self.graphs = DecodeGraphs(model, self.cache) if can_capture(model) else None
+        self.samples_on_device = self.device.type == "cuda"
         self.waiting: deque[GenerationRequest] = deque()
         self.running: dict[int, GenerationRequest] = {}
         """By slot, the oldest first."""
@@ -63,7 +79,7 @@ class Engine:
         self.waiting.append(request)
 
     def steps(self) -> Iterator[list[GenerationRequest]]:
-        """Step until every job has ended, and raise the first failure."""
+        """Step until every request has ended, and raise the first failure."""
         while self.busy:
             advanced = self.step()
             for request in advanced:
@@ -77,19 +93,19 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[GenerationRequest]:
-        """Returns the jobs that got a token or ended. One that fails does so alone."""
+        """Returns the requests that got a token or ended. One that fails does so alone."""
         self._release_ended()
         self._admit()
         if not self.running:
             return []
         advanced = []
-        for request, index, logits in self._predict(self._plan()):
+        for request, index, hand_over in self._predict(self._plan()):
             if request.finish:
                 continue
             is_next = index == len(request.tokens)
             try:
-                request.take_logits(index, logits)
-            except Exception as error:  # a task's rules run in there, and the other jobs must go on
+                hand_over()
+            except Exception as error:  # a task's rules run in there, and the other requests must go on
                 request.end("failed", error)
             if is_next or request.finish:
                 advanced.append(request)
@@ -107,11 +123,13 @@ class Engine:
         for slot in range(len(self.cache.filled)):
             if self.waiting and slot not in self.running:
                 self.running[slot] = self.waiting.popleft()
+                if self.graphs:
+                    self.cache.clear(slot)  # of its dummy tokens
 
     def _plan(self) -> list[_Piece]:
-        """Every job's newest token, a piece of the oldest prompt, and the shortest others up to a budget.
+        """Every request's newest token, a piece of the oldest prompt, and the shortest others up to a budget.
 
-        Where a prompt is cut never depends on the other jobs, so neither does its rounding.
+        Where a prompt is cut never depends on the other requests, so neither does its rounding.
         """
         pieces = [self._next_piece(slot, request) for slot, request in self.running.items()]
         prompts = [piece for piece in pieces if len(piece.indices) > 1]
@@ -136,20 +154,44 @@ class Engine:
         ready = self.model.condition({name: part[None].to(self.device) for name, part in extras.items()})
         return {name: part[0] for name, part in ready.items()}
 
-    def _predict(self, pieces: Sequence[_Piece]) -> Iterator[tuple[GenerationRequest, int, Tensor]]:
-        """Read the pieces, and give each prediction that a job wants, with the index it is for."""
+    def _predict(self, pieces: Sequence[_Piece]) -> list[_Prediction]:
+        """Read the pieces, and give each prediction that a request wants. Only here does a step wait."""
+        rows = [(piece.request, index + 1) for piece in pieces for index in piece.indices]
+        wanted = [row for row, (request, index) in enumerate(rows) if request.wants_logits(index)]
+        with sdpa_kernel(_CUDA_ATTENTION) if self.device.type == "cuda" else contextlib.nullcontext():
+            logits = self._forward(pieces, wanted)
+        if logits is None:
+            return []
+        rows = [rows[row] for row in wanted]
+        draws = {at: request.plain_draw() for at, (request, _) in enumerate(rows) if self.samples_on_device}
+        drawn = {at: draw for at, draw in draws.items() if draw}
+        others = [at for at in range(len(rows)) if at not in drawn]
+        tokens = choose_on_device(self._rows(logits, list(drawn)), list(drawn.values())) if drawn else None
+        calls: dict[int, Callable[[], None]] = {}
+        for at, predicted in zip(others, self._rows(logits, others).cpu() if others else [], strict=True):
+            calls[at] = functools.partial(rows[at][0].take_logits, rows[at][1], predicted)
+        for (at, draw), token in zip(drawn.items(), [] if tokens is None else tokens.tolist(), strict=True):
+            calls[at] = functools.partial(_take_draw, rows[at][0], draw, token, logits.shape[-1])
+        return [(request, index, calls[at]) for at, (request, index) in enumerate(rows)]
+
+    def _forward(self, pieces: Sequence[_Piece], wanted: list[int]) -> Tensor | None:
+        """One forward pass over the pieces' tokens. Returns the logits of the `wanted` ones, if any."""
         rows = [(piece, index) for piece in pieces for index in piece.indices]
-        batch = {"inputs": torch.tensor([[piece.request.tokens[index]] for piece, index in rows])}
+        batch = {"inputs": send([[piece.request.tokens[index]] for piece, index in rows], self.device)}
         for name in self._extras[pieces[0].slot]:
-            batch[name] = torch.stack([self._extras[piece.slot][name] for piece, _ in rows])
+            batch[name] = torch.stack([self._extras[piece.slot][name] for piece, _ in rows]).to(self.device)
+        if self.graphs and len(rows) == len(wanted) == len(pieces):
+            return self.graphs.logits(batch, [piece.slot for piece in pieces])
         cache = self.cache.extend([(piece.slot, len(piece.indices)) for piece in pieces])
-        hidden = self.model.hidden({name: part.to(self.device) for name, part in batch.items()}, cache)
-        wanted = [row for row, (piece, index) in enumerate(rows) if piece.request.wants_logits(index + 1)]
-        if wanted:
-            logits = self.model.head.logits(hidden[wanted])[:, 0].float().cpu()
-            for row, predicted in zip(wanted, logits, strict=True):
-                piece, index = rows[row]
-                yield piece.request, index + 1, predicted
+        hidden = self.model.hidden(batch, cache)
+        return self.model.head.logits(self._rows(hidden, wanted))[:, 0].float() if wanted else None
+
+    def _rows(self, tensor: Tensor, rows: list[int]) -> Tensor:
+        return tensor if len(rows) == len(tensor) else tensor[send(rows, self.device)]
+
+
+def _take_draw(request: GenerationRequest, draw: Draw, token: int, vocab: int) -> None:
+    request.take_token(draw.accept(token, vocab))
 
 
 @torch.inference_mode()

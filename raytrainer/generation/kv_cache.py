@@ -14,6 +14,7 @@ from torch import Tensor
 
 from raytrainer.model.architecture import Architecture, AttentionSpec
 from raytrainer.model.attention import attend, causal_mask
+from raytrainer.model.devices import send
 
 
 class KVCache:
@@ -43,6 +44,12 @@ class KVCache:
         for state in self.history.values():
             state[slot] = 0
         self.filled[slot] = 0
+
+    def history_of(self, site: str, x: Tensor, count: int) -> Tensor:
+        """(slots, count, ...): the last values of `x` (rows, 1, ...) at this site, the newest last."""
+        if site not in self.history:
+            self.history[site] = x.new_zeros(len(self.filled), count, *x.shape[2:])
+        return self.history[site]
 
     def extend(self, counts: Sequence[tuple[int, int]]) -> "KVCacheContext":
         """Make way for some new tokens in some slots, given as (slot, count) in the order of the rows."""
@@ -114,14 +121,12 @@ class KVCacheContext:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def earlier(self, site: str, x: Tensor, count: int) -> list[Tensor]:
-        history = self._cache.history
-        if site not in history:
-            history[site] = x.new_zeros(len(self._cache.filled), count, *x.shape[2:])
+        history = self._cache.history_of(site, x, count)
         if count not in self._history_indices:
             self._history_indices[count] = self._index_history(count)
         slots, sources, last_rows = self._history_indices[count]
-        recent = torch.cat([history[site][slots].flatten(0, 1), x[:, 0]])[sources]
-        history[site][slots] = recent[last_rows, 1:]
+        recent = torch.cat([history[slots].flatten(0, 1), x[:, 0]])[sources]
+        history[slots] = recent[last_rows, 1:]
         return [recent[:, count - back, None] for back in range(1, count + 1)]
 
     def _index_history(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -157,7 +162,36 @@ class KVCacheContext:
         return _Group(slice(first.slot, first.slot + len(members)), rows, slice(start, stop), mask)
 
     def _tensor(self, indices: list) -> Tensor:
-        return torch.tensor(indices, device=self._device)
+        return send(indices, self._device)
+
+
+class DecodeContext:
+    """One new token for each of the cache's first slots, in shapes that do not depend on the `positions`.
+
+    That is what a CUDA graph needs. Each token attends within the first `length` keys of its slot.
+    """
+
+    def __init__(self, cache: KVCache, positions: Tensor, length: int) -> None:
+        self._cache, self._length, self.positions = cache, length, positions[:, None]
+        self._slots = torch.arange(len(positions), device=positions.device)
+        places = torch.arange(length, device=positions.device)
+        self._masks = {
+            window: causal_mask(positions[:, None, None], places, window)
+            for window in {spec.window for spec in cache.specs}
+        }
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        cache, spec = self._cache, self._cache.specs[layer]
+        held = [part[layer, : len(self._slots), :, : self._length] for part in (cache.keys, cache.values)]
+        for part, new in zip(held, (keys, values), strict=True):
+            part[self._slots, :, self.positions[:, 0]] = new[:, :, 0].to(part.dtype)
+        return _attend(queries.to(cache.keys.dtype), held[0], held[1], self._masks[spec.window], spec)
+
+    def earlier(self, site: str, x: Tensor, count: int) -> list[Tensor]:
+        history = self._cache.history_of(site, x, count)[: len(x)]
+        recent = torch.cat([history, x], dim=1)
+        history.copy_(recent[:, 1:])
+        return [recent[:, count - back, None] for back in range(1, count + 1)]
 
 
 def _attend(

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import torch
 
 from raytrainer.config.outputs import SampleConfig
 from raytrainer.config.values import Count, convert
@@ -17,11 +18,12 @@ from raytrainer.data.prepare.chat import ResponseEncoder
 from raytrainer.data.readers.schema import Chat
 from raytrainer.errors import UserError
 from raytrainer.generation import int8
+from raytrainer.generation.cuda import to_bfloat16
 from raytrainer.generation.engine import Engine
 from raytrainer.generation.mkldnn_linear import lay_out_for_one_row
 from raytrainer.generation.request import GenerationRequest, Seed, TextRequest
 from raytrainer.generation.sampling import Sampler
-from raytrainer.model.devices import choose_device
+from raytrainer.model.devices import choose_device, inference_precision
 from raytrainer.model.io import StoredModel
 from raytrainer.storage.folder import local_file
 from raytrainer.tasks import make_task
@@ -72,6 +74,8 @@ class Model:
         self.transformer = self.task.build_model().requires_grad_(False).eval()
         self.context = min(filter(None, (asked, self.transformer.arch.context)))
         self.transformer.load_weights(stored.weights)
+        if inference_precision(stored.config, self.device) == torch.bfloat16:
+            to_bfloat16(self.transformer, self.device)
         self.transformer.to(self.device)
         if self.device.type == "cuda" and self.makes_sound and (codec := self.sound_task.output_codec):
             codec.to(str(self.device))

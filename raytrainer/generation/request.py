@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrainer.generation.sampling import BrokenLogits, Sampler
+from raytrainer.generation.sampling import BrokenLogits, Draw, Sampler
 from raytrainer.tasks.base import Prompt, Token
 from raytrainer.tokenizers.text import TextTokenizer
 
@@ -84,12 +84,23 @@ class GenerationRequest:
         if self.top_scores is not None:
             self.scores[index] = _score(logits, token, self.top_scores)
         if is_new:
-            for following in self.prompt.follow(self.tokens, token):
-                self.append(following)
-            if isinstance(token, int) and token in self.prompt.ends:
-                self.end("stop")
-            elif self.generated_count >= self.prompt.max_tokens:
-                self.end("length")
+            self.take_token(token)
+
+    def plain_draw(self) -> Draw | None:
+        """The next draw, unless it needs the logits on the host, for scores or for a task's rules."""
+        has_rules = type(self.prompt).restrict is not Prompt.restrict
+        if has_rules or self.top_scores is not None or self.score_prompt:
+            return None
+        return Draw(self.sampler, self.generated_count, self._random)
+
+    def take_token(self, token: Token) -> None:
+        """Append the token that was chosen next, and end the request if it is the last."""
+        for following in self.prompt.follow(self.tokens, token):
+            self.append(following)
+        if isinstance(token, int) and token in self.prompt.ends:
+            self.end("stop")
+        elif self.generated_count >= self.prompt.max_tokens:
+            self.end("length")
 
     def append(self, token: Token) -> None:
         self.tokens.append(token)

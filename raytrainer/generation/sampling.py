@@ -1,13 +1,18 @@
 """From one sequence's logits to its next token. Nothing here ever sees another sequence's row."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from raytrainer.config.outputs import SampleConfig
 from raytrainer.errors import RunFailed
+from raytrainer.model.devices import send
 
 _BUCKET = 256
 _GREEDY_BELOW = 1e-6
@@ -62,6 +67,62 @@ class Sampler:
         if self.min_p > 0:
             weights *= weights >= self.min_p
         return weights
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One token to be chosen on the device. The token, and the state of `random`, come out as by `choose`."""
+
+    sampler: Sampler
+    generated: int
+    random: np.random.Generator
+
+    def peek(self, vocab: int) -> np.ndarray:
+        """The random numbers of both races. They are not used up, since a last bucket needs fewer."""
+        state = self.random.bit_generator.state
+        clocks = self.random.standard_exponential(-(-vocab // _BUCKET) + _BUCKET)
+        self.random.bit_generator.state = state
+        return clocks
+
+    def accept(self, token: int, vocab: int) -> int:
+        """Check what `choose_on_device` gave, and use up the random numbers that it took."""
+        if token < 0:
+            raise BrokenLogits
+        if self.sampler.temperature >= _GREEDY_BELOW:
+            bucket = min(_BUCKET, vocab - token // _BUCKET * _BUCKET)
+            self.random.standard_exponential(-(-vocab // _BUCKET) + bucket)
+        return token
+
+
+def choose_on_device(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """`Sampler.choose` for all rows of `logits` (N, V), with no wait for the device. Broken rows get -1."""
+    vocab, samplers = logits.shape[1], [draw.sampler for draw in draws]
+    largest, best = logits.max(1, keepdim=True)
+    if all(sampler.temperature < _GREEDY_BELOW for sampler in samplers):
+        return torch.where(largest.isfinite(), best, -1)[:, 0]
+    top_ks = [min(draw.sampler.top_k_at(draw.generated) or vocab, vocab) for draw in draws]
+    settings = [
+        (min(s.temperature, 1e30), k, s.top_p, s.min_p) for s, k in zip(samplers, top_ks, strict=True)
+    ]
+    table = np.concatenate([settings, [draw.peek(vocab) for draw in draws]], axis=1)
+    temperature, top_k, top_p, min_p, first_clocks, second_clocks = send(table, logits.device).split(
+        [1, 1, 1, 1, -(-vocab // _BUCKET), _BUCKET], dim=1
+    )
+    weights = ((logits - largest) / temperature.float()).exp()
+    cuts_mass = any(sampler.top_p < 1 for sampler in samplers)
+    if cuts_mass or min(top_ks) < vocab:
+        falling = logits.sort(1, descending=True).values
+        cut = falling.gather(1, top_k.long() - 1)
+        if cuts_mass:
+            mass = (((falling - largest) / temperature.float()).exp() * (falling >= cut)).double().cumsum(1)
+            last = falling.gather(1, (mass < top_p * mass[:, -1:]).sum(1, keepdim=True).clamp(max=vocab - 1))
+            cut = torch.where(top_p < 1, cut.maximum(last), cut)
+        weights *= logits >= cut
+    buckets = F.pad(weights * (weights >= min_p.float()), (0, -vocab % _BUCKET)).unflatten(1, (-1, _BUCKET))
+    first = (buckets.sum(2) / first_clocks).argmax(1, keepdim=True)
+    within = buckets.take_along_dim(first[:, :, None], 1)[:, 0]
+    drawn = first * _BUCKET + (within / second_clocks).argmax(1, keepdim=True)
+    return torch.where(largest.isfinite(), torch.where(temperature < _GREEDY_BELOW, best, drawn), -1)[:, 0]
 
 
 def _draw(weights: np.ndarray, random: np.random.Generator) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,6 +67,12 @@ def training_precision(config: Config, device: torch.device) -> torch.dtype:
     return pick_precision(train.precision, device)
 
 
+def inference_precision(config: Config, device: torch.device) -> torch.dtype:
+    """What a stored model is scored in: on CUDA the type that its run validated in, if this GPU has it."""
+    name = config.train.precision
+    return pick_precision(name if device.type == "cuda" and name != "bfloat16" else "auto", device)
+
+
 def base_precision(config: Config, device: torch.device) -> torch.dtype:
     """The type of LoRA's frozen matrices: by default the one that validation rounds them to anyway."""
     if config.lora.base_precision == "auto":
@@ -82,6 +89,27 @@ def using_threads(count: int | None) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def deterministic(wanted: bool) -> Iterator[None]:
+    """Inside, torch takes only kernels that give the same bits every time, if that is `wanted`."""
+    if not wanted or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    filling: Any = torch.utils.deterministic
+    filled, filling.fill_uninitialized_memory = filling.fill_uninitialized_memory, False  # nothing reads it
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    except RuntimeError as error:
+        operation, found, _ = str(error).partition(" does not have a deterministic implementation")
+        if found:
+            raise UserError(f"torch has no deterministic {operation}; turn off train.deterministic") from None
+        raise
+    finally:
+        torch.use_deterministic_algorithms(False)
+        filling.fill_uninitialized_memory = filled
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[object]:
@@ -103,6 +131,12 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
         (matrix @ matrix)[0, 0].item()
         timings.append(time.perf_counter() - began)
     return 2 * size**3 / min(timings)
+
+
+def send(values: Any, device: torch.device) -> Tensor:
+    """A list or an array as a tensor on `device`. On CUDA, a plain copy would wait for all earlier work."""
+    tensor = torch.tensor(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def to_device(batch: Mapping[str, Tensor], device: torch.device) -> Batch:

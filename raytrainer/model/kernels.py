@@ -35,8 +35,8 @@ def use_liger(wanted: bool, device: torch.device) -> bool:
 
 
 def _eager_liger_for(x: Tensor) -> ModuleType | None:
-    """The compiler fuses small operations itself, and Liger's would only break its graph."""
-    return _liger if x.is_cuda and not torch.compiler.is_compiling() else None
+    """Only training takes Liger's kernels, so that validation computes what `raytrainer eval` does."""
+    return _liger if x.is_cuda and x.requires_grad and not torch.compiler.is_compiling() else None
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

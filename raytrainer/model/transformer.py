@@ -15,6 +15,7 @@ Shapes: B sequences, T positions, C channels, D channels a head, of which R rota
 
 import zlib
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +28,9 @@ from raytrainer.model.attention import AttentionContext, FullSequenceContext
 from raytrainer.model.loss import IGNORE, head_loss, scored_head_loss
 from raytrainer.model.prefix_sharing import SharedPrefixContext, find_distinct_tokens
 from raytrainer.model.rope import RoPE
-from raytrainer.model.tensors import fill
+from raytrainer.model.tensors import fill, local
+
+_DRAWING_THREADS = 8
 
 _NGRAM_FACTOR, _NGRAM_PRIME = 1_000_003, 2**31 - 1
 
@@ -359,15 +362,25 @@ class Transformer(nn.Module):
 
     @torch.no_grad()
     def initialize(self, seed: int) -> None:
-        """Each matrix depends on the seed and its own name alone."""
-        for name, module in self.named_modules():
-            if not isinstance(module, Linear | Embedding) or (name == "head.out" and self.arch.tied):
-                continue
+        """Draw the starting weights. Each matrix depends on the seed and its own name alone."""
+
+        def draw(name: str, module: Linear | Embedding) -> None:
             generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
             start = torch.randn(module.weight.shape, generator=generator).mul_(self._start_std(name, module))
             fill(module.weight, start)
             if isinstance(module, Linear) and module.bias is not None:
-                module.bias.zero_()
+                local(module.bias).zero_()
+
+        matrices = {
+            name: module
+            for name, module in self.named_modules()
+            if isinstance(module, Linear | Embedding) and not (name == "head.out" and self.arch.tied)
+        }
+        if not next(self.parameters()).is_cuda:
+            list(map(draw, matrices, matrices.values()))
+            return
+        with ThreadPoolExecutor(_DRAWING_THREADS) as threads:  # a generator draws on one core
+            list(threads.map(draw, matrices, matrices.values()))
 
     def _start_std(self, name: str, module: Linear | Embedding) -> float:
         arch = self.arch

@@ -80,7 +80,8 @@ class ServedModel:
 def _affordable_slots(model: Model) -> int:
     """A GPU gives a third of its memory, since --follow holds two caches for a moment."""
     budget = torch.cuda.mem_get_info(model.device)[1] // 3 if model.device.type == "cuda" else _CACHE_BYTES
-    fitting = budget // KVCache.slot_bytes(model.transformer.arch, model.context, torch.float32)
+    dtype = next(model.transformer.norm.parameters()).dtype
+    fitting = budget // KVCache.slot_bytes(model.transformer.arch, model.context, dtype)
     return next((slots for slots in range(SLOTS, 1, -1) if slots + express_slots(slots) <= fitting), 1)
 
 

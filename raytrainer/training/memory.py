@@ -1,6 +1,7 @@
 """How much memory a worker needs, worked out from the shapes alone, and what to do when it runs out."""
 
 import contextlib
+import math
 import re
 import socket
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from raytrainer.config.defaults import micro_batch_size
 from raytrainer.distributed.world import World
 from raytrainer.errors import RunFailed
 from raytrainer.model.architecture import Architecture
+from raytrainer.model.cuda_loss import CHUNK_BYTES
 from raytrainer.model.kernels import LONGEST_PLAIN_ATTENTION
 from raytrainer.model.loss import CHUNK_LOGITS
 from raytrainer.model.tensors import PIECE_VALUES
@@ -80,19 +82,23 @@ def _activations(config: Config, arch: Architecture, placement: Placement) -> tu
     block = 2 * before_each_half + attention + mlp
     ends = 3 * 4 * width
     if config.train.activation_checkpointing:
-        return ends + 4 * width * arch.layers, block + mlp // 2
+        again = len(range(0, arch.layers, config.train.recompute_every or 1))
+        return ends + 4 * width * again + block * (arch.layers - again), block + mlp // 2
     return ends + block * arch.layers, mlp // 2
 
 
 def _loss(model: Transformer, tokens: int, placement: Placement) -> int:
     """One chunk of logits, their softmax, and the head's gradient or, if it is frozen, a cast of it."""
     head = sum(weight.numel() for weight in model.head.parameters())
-    logits = min(tokens * head // model.arch.width, CHUNK_LOGITS[placement.device])
+    logits, size = tokens * head // model.arch.width, placement.dtype.itemsize
     beside = sum(
         p.numel() * (4 if p.requires_grad else placement.dtype.itemsize * (p.dtype != placement.dtype))
         for p in model.head.parameters()
     )
-    return logits * (8 + placement.dtype.itemsize) + beside
+    if placement.device == "cuda":  # the gradient overwrites the logits, in chunks of equal size
+        cast = size * _trained(model.head) * (size < 4)
+        return logits * size // math.ceil(logits * size / CHUNK_BYTES) + beside + cast
+    return min(logits, CHUNK_LOGITS[placement.device]) * (8 + size) + beside
 
 
 def _working_copies(config: Config, model: Transformer, placement: Placement) -> int:
@@ -148,6 +154,7 @@ def remedies(config: Config, workers: int) -> str:
     keys = {
         f"lower train.micro_batch_size (now {windows})": windows > 1,
         "set train.activation_checkpointing": not train.activation_checkpointing,
+        "lower train.recompute_every": (train.recompute_every or 1) > 1,
         "set train.sharding full": workers > 1 and not sharded,
         "spread it over more devices with run.workers and train.sharding full": workers == 1 or sharded,
     }

@@ -46,7 +46,6 @@ class TrainModule:
         self.dtype = devices.training_precision(config, world.device)
         if len(set(world.all_gather(str(self.dtype)))) > 1:
             raise UserError("the workers' GPUs differ in precision; set train.precision or run.accelerator")
-        self.liger = use_liger(config.train.liger, world.device)
         self.model = spec.task.build_model()
         self.base: Base | None = None
         """With LoRA, where the frozen weights come from."""
@@ -56,6 +55,7 @@ class TrainModule:
             lora.apply_lora(self.model, config.lora, base.shapes, frozen_dtype)
         self._has_base = False
         self.parallel = self._parallelize(spec.schedule.steps)
+        self.liger = use_liger(config.train.liger and not self.parallel.compiled, world.device)
         self.optimizer = (
             Optimizer(self.model, config.optim, DistributedMuon(world, self.parallel.group))
             if config.optim.name in BUILT_IN
@@ -188,6 +188,7 @@ class TrainModule:
             "activation checkpointing": self.config.train.activation_checkpointing,
             "compiled": self.parallel.compiled,
             "Liger": self.liger,
+            "deterministic": self.config.train.deterministic,
         }
         how = [str(self.dtype).removeprefix("torch."), *(name for name, on in techniques.items() if on)]
         return f"{self.world.size} x {self.world.device.type} ({', '.join(how)})"
@@ -198,7 +199,7 @@ class TrainModule:
         pays = world.device.type == "cuda" and flops > _FLOPS_THAT_REPAY_COMPILING
         compiled = pays if config.compile is None else config.compile
         if config.activation_checkpointing:
-            recompute_blocks(self.model)
+            recompute_blocks(self.model, config.recompute_every or 1)
         shards = config.shards(world.size, world.on_first_node())
         placement = memory.Placement(world.device.type, self.dtype, world.size, shards)
         memory.require_room(self.config, self.model, placement, world)
@@ -220,7 +221,10 @@ class TrainModule:
         for number in range(passes):
             self.heartbeat()
             counts = number < len(micro_batches)
-            with self.parallel.micro_step(last=number == passes - 1):
+            with (
+                devices.deterministic(self.config.train.deterministic),
+                self.parallel.micro_step(last=number == passes - 1),
+            ):
                 with devices.autocast(self.world.device, self.dtype):
                     output = self.parallel.forward(micro_batches[number if counts else -1])
                 loss = output.losses.sum()

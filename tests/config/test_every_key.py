@@ -249,6 +249,10 @@ CASES = {
     "train.sharding": becomes("full", shards, int, 4),
     "train.shard_group": becomes(2, shards, int, 2, {"train.sharding": "hybrid"}),
     "train.activation_checkpointing": becomes(True, stepped, lambda it: it.block_calls, 4),
+    "train.recompute_every": becomes(
+        2, stepped, lambda it: it.block_calls, 10, {"train.activation_checkpointing": True, "model.layers": 3}
+    ),
+    "train.deterministic": makes_true(True, stepped, lambda it: it.was_deterministic),
     "train.precision": becomes("bfloat16", stepped, lambda it: it.module.dtype, torch.bfloat16),
     "train.compile": makes_true(True, refused_by("torch.compile")),
     "train.liger": becomes(

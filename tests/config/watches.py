@@ -131,7 +131,13 @@ def stepped(values):
     """Two steps of a model whose every parameter has a gradient from the first."""
     trainer = new_trainer(spec_of(text_config(_scratch(), {"model.start": "gpt2"} | values)))
     before = {name: weight.clone() for name, weight in trainer.model.weights().items()}
-    with mock.patch.object(Block, "forward", autospec=True, side_effect=Block.forward) as forward:
+    plain, modes = Block.forward, set()
+
+    def watched(*inputs):
+        modes.add(torch.are_deterministic_algorithms_enabled())
+        return plain(*inputs)
+
+    with mock.patch.object(Block, "forward", autospec=True, side_effect=watched) as forward:
         trainer = new_trainer(trainer.spec)
         for _ in range(2):
             batches = trainer.batches.take(trainer.state)
@@ -142,6 +148,7 @@ def stepped(values):
         report=report,
         batches=batches,
         block_calls=forward.call_count,
+        was_deterministic=modes == {True} and not torch.are_deterministic_algorithms_enabled(),
         moved={name: (after[name] - before[name]).norm().item() for name in after},
         size={name: weight.norm().item() for name, weight in after.items()},
         state={key: tensor.norm().item() for key, tensor in state.items()},

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from raytrainer.generation.cuda import DecodeGraphs
 from raytrainer.generation.engine import Engine, run_uncached
 from raytrainer.generation.request import GenerationRequest
 from raytrainer.generation.sampling import BrokenLogits, Sampler
@@ -51,6 +52,22 @@ def test_alone_and_in_a_crowd_equal_uncached_past_the_context(variant):
             engine.step()
         engine.run()
         assert_same(together, expected)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_fixed_shapes_and_batched_draws_of_cuda_give_the_same_tokens(variant):
+    model, together = tiny_model(**VARIANTS[variant]), crowd()
+    expected, engine = uncached(model, crowd()), Engine(model, slots=3)
+    engine.graphs, engine.samples_on_device = DecodeGraphs(model, engine.cache), True
+    for one in together[1:]:
+        one.top_scores = None
+    for one in together:
+        engine.add(one)
+        for _ in range(6):  # so that slots stand free between running ones, and are then taken again
+            engine.step()
+    engine.run()
+    assert [one.tokens for one in together] == [one.tokens for one in expected]
+    assert_same(together[:1], expected[:1])
 
 
 @pytest.mark.parametrize("context", [1, 2, 3])

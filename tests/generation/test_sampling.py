@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
+import torch
 
-from raytrainer.generation.sampling import BrokenLogits, Sampler
+from raytrainer.generation.sampling import BrokenLogits, Draw, Sampler, choose_on_device
 
 LOGITS = np.log(np.array([0.05, 0.5, 0.15, 0.3], dtype=np.float32))
 
@@ -66,3 +67,39 @@ def test_top_k_schedule():
 def test_broken_logits_are_an_error_and_not_a_uniform_draw(logits, temperature):
     with pytest.raises(BrokenLogits):
         Sampler(temperature).choose(np.array(logits, dtype=np.float32), 0, np.random.default_rng(0))
+
+
+SAMPLERS = [
+    Sampler(),
+    Sampler(temperature=0),
+    Sampler(temperature=0.7, top_k=5),
+    Sampler(top_k=9999, top_p=0.6),
+    Sampler(temperature=2, top_k=40, top_p=0.8, min_p=0.05),
+    Sampler(top_k=2, top_k_start=90, top_k_tokens=20),
+    Sampler(min_p=0.3),
+]
+
+
+def assert_batched_draws_equal_single_ones(samplers, vocab, device="cpu"):
+    single, batched = ([np.random.default_rng(row) for row in range(len(samplers))] for _ in range(2))
+    for step in range(30):
+        logits = 2 * torch.randn(len(samplers), vocab, generator=torch.Generator().manual_seed(step))
+        draws = [Draw(sampler, step, random) for sampler, random in zip(samplers, batched, strict=True)]
+        tokens = choose_on_device(logits.to(device), draws).tolist()
+        for sampler, row, random, draw, token in zip(samplers, logits, single, draws, tokens, strict=True):
+            assert draw.accept(token, vocab) == sampler.choose(row.numpy(), step, random)
+
+
+@pytest.mark.parametrize("vocab", [7, 512, 700])
+@pytest.mark.parametrize("rows", [slice(None), slice(1), slice(1, 2), slice(3)], ids=str)
+def test_batched_draws_equal_single_ones(rows, vocab):
+    assert_batched_draws_equal_single_ones(SAMPLERS[rows], vocab)
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS[:5], ids=str)
+def test_a_broken_row_fails_alone_in_a_batch(sampler):
+    logits = torch.tensor([[0, torch.nan, 1], [0, torch.inf, 1], [-torch.inf] * 3, [0, 99, 1]])
+    draw = Draw(sampler, 0, np.random.default_rng(0))
+    assert choose_on_device(logits, [draw] * 4).tolist() == [-1, -1, -1, 1]
+    with pytest.raises(BrokenLogits):
+        draw.accept(-1, 3)

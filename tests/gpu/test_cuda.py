@@ -1,21 +1,24 @@
-"""What only a CUDA device can show. None of it needs Ray."""
+"""Training on CUDA. None of it needs Ray."""
 
-import warnings
+import json
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import raytrainer
 from raytrainer.distributed.world import World
-from tests.support import json_lines, series
+from raytrainer.extend import Callback
+from tests.gpu.support import NEEDS_CUDA, kernels_of, waits_of
+from tests.pairs import tiny_fine, write_folders
+from tests.support import TINY, assert_same_run, json_lines, series
 from tests.training.support import on_nccl, spec_of, started, traced, train_in
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
+pytestmark = NEEDS_CUDA
+
+RANDOM_MUSIC = {"data": {"tokenizer": "snac_44khz", "random": 10_000}, "music.codebook_start": False}
+LLAMA = {"width": 64, "heads": 4, "kv_heads": 2, "mlp": "swiglu", "qk_norm": False, "token_shift": False}
 
 
 def losses(config):
@@ -50,20 +53,82 @@ def test_energy_is_measured_and_a_checkpoint_moves_to_the_cpu(tiny):
     assert raytrainer.resume(run, {"run.device": "cpu", "train.steps": 302}).state == "finished"
 
 
-@pytest.mark.parametrize("style", ["modern", "classic"])
-def test_a_step_waits_for_the_gpu_once_and_attends_with_the_flash_kernel(tiny, style):
-    keys = {"model.style": style, "train": {"liger": False, "micro_batch_size": 2, "precision": "bfloat16"}}
-    steps = started(spec_of(tiny(keys)), World(torch.device("cuda")))
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        next(steps)
-        torch.cuda.set_sync_debug_mode("warn")
-        said.clear()
-        try:
-            next(steps)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert len([warning for warning in said if "called a synchronizing" in str(warning.message)]) == 1
+@pytest.fixture
+def config_of(tiny, text_file, tmp_path):
+    """Makes the config of each kind of run."""
+    documents = tmp_path / "documents.jsonl"
+    lines = text_file.read_text().splitlines()
+    documents.write_text("".join(json.dumps({"text": line * (1 + len(line) % 3)}) + "\n" for line in lines))
+    packed = {"data": {"path": str(documents), "within_documents": True}, "model": LLAMA | {"context": 256}}
+
+    def make(kind, keys, name="run"):
+        if kind.startswith("music"):
+            own = TINY | RANDOM_MUSIC | {"run.dir": str(tmp_path / name), "music.softmax": kind[6:]}
+            return raytrainer.load_config("music", own).with_values(
+                {"schedule.warmup_steps": 2, "model.context": 48} | keys
+            )
+        if kind == "fine":
+            codes = tmp_path / "codes"
+            return tiny_fine(codes if codes.exists() else write_folders(codes), tmp_path / name, keys)
+        if kind == "lora":
+            base = tmp_path / "base"
+            raytrainer.train(tiny(packed | {"run.device": "cpu"}, base.name))
+            return tiny(packed | {"init.model": str(base), "lora.rank": 4}, name).with_values(keys)
+        kinds = {"wave": {"task.name": "wave"}, "packed": packed}
+        return tiny(kinds.get(kind, {"model.style": kind}), name).with_values(keys)
+
+    return make
+
+
+KINDS = ["modern", "classic", "packed", "lora", "wave", "fine", "music-full", "music-level"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_task_follows_the_cpu_and_eval_repeats_its_validation(config_of, kind):
+    on_cpu = raytrainer.train(config_of(kind, {"run.device": "cpu"}, "cpu")).dir
+    on_gpu = raytrainer.train(config_of(kind, {"run.device": "cuda"})).dir
+    for key in ("train/loss", "val/loss"):
+        assert series(on_gpu, key) == pytest.approx(series(on_cpu, key), rel=0.03)
+    assert raytrainer.evaluate(on_gpu)["val/loss"] == pytest.approx(
+        min(series(on_gpu, "val/loss")), rel=1e-3 if kind == "lora" else 1e-6
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_step_waits_for_the_gpu_once_and_attends_with_a_fused_kernel(config_of, kind):
+    config = config_of(kind, {"train.micro_batch_size": 2, "train.precision": "bfloat16"})
+    steps = started(spec_of(config), World(torch.device("cuda")))
+    next(steps)
+    assert len(waits := waits_of(lambda: next(steps))) == 1, waits
+    assert any("flash" in name or "sdpa" in name for name in kernels_of(lambda: next(steps)))
+
+
+@pytest.mark.parametrize("kind", ["packed", "lora"])
+def test_packed_documents_compile_once_and_follow_eager(config_of, kind):
+    keys = {"train": {"compile": True, "micro_batch_size": 2, "activation_checkpointing": kind == "lora"}}
+    torch._dynamo.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        compiled = losses(config_of(kind, keys))
+    assert compiled == pytest.approx(losses(config_of(kind, {}, "eager")), rel=0.02)
+
+
+class StopAtFour(Callback):
+    def on_step(self, trainer, metrics):
+        if trainer.step == 4:
+            trainer.stop()
+
+
+@pytest.mark.parametrize("kind", ["modern", "packed", "fine", "music-level"])
+def test_a_deterministic_run_resumes_bit_for_bit(config_of, kind):
+    keys = {"train.deterministic": True} | ({} if kind == "fine" else {"model.context": 1024})
+    broken = config_of(kind, keys)
+    assert raytrainer.train(broken, callbacks=[StopAtFour()]).state == "stopped"
+    assert_same_run(raytrainer.train(broken).dir, raytrainer.train(config_of(kind, keys, "whole")).dir)
+
+
+def test_a_run_writes_its_samples(tiny):
+    run = raytrainer.train(tiny({"sample.count": 2})).dir
+    assert len(list(Path(run).glob("samples/*.txt"))) == 2
 
 
 def test_a_profile_shows_kernels_and_batches_that_come_from_pinned_memory(tiny):
