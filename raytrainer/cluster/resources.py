@@ -1,15 +1,22 @@
 """The CPUs and GPUs that each worker and each trial asks Ray for."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+import torch
 
 from raytrainer.config.train import RunConfig
 from raytrainer.errors import UserError
 
+_WORKERS_A_CORE = 16
+
 
 @dataclass(frozen=True)
 class ResourceRequest:
+    """What each of a group of workers reserves."""
+
     workers: int
     cpus: float
     gpus: float
@@ -34,6 +41,12 @@ class ResourceRequest:
         gpus = f" and {self.gpus:g} {self.accelerator or 'GPU'}" if self.gpus else ""
         count = f"{self.fewest} to {self.workers}" if self.is_elastic else self.workers
         return f"{count} x ({self.cpus:g} CPU{gpus})"
+
+
+def require_local_room(config: RunConfig) -> None:
+    """Refuse, before Ray starts, workers that this machine cannot hold. A GPU's type shows only later."""
+    machine = {"CPU": os.cpu_count() or 1, "GPU": torch.cuda.device_count()}
+    size_request(config, [machine | {f"accelerator_type:{config.accelerator}": 1}], fixed=True)
 
 
 def size_request(
@@ -65,7 +78,15 @@ def size_request(
         raise UserError(
             f"this machine has no run.accelerator {config.accelerator}; set RAY_ADDRESS to a cluster"
         )
-    share = 1.0 if gpus else _share([node.get("CPU", 0) for node in nodes], fewest, workers)
+    cores = [node.get("CPU", 0) for node in nodes]
+    if fixed and workers > _WORKERS_A_CORE * sum(cores):
+        raise UserError(
+            f"run.workers asks for {workers} workers, and this machine's {sum(cores):g} cores hold at most "
+            f"{_WORKERS_A_CORE * sum(cores):g}; ask for fewer, or set RAY_ADDRESS to a cluster"
+        )
+    share = _share(cores, fewest, workers)
+    if gpus:
+        share = min(share, 1.0) if fixed else 1.0
     cpus = min(config.threads, share) if config.threads else share
     threads = config.threads or max(1, int(cpus))
     if free_cpus:
@@ -80,12 +101,14 @@ def _share(cores: Sequence[float], fewest: int, most: int) -> float:
 
 def _even_share(cores: Sequence[float], workers: int) -> float:
     """The most CPUs with which all workers fit: a fraction if need be, and 1 on a cluster yet to grow."""
-    shares = [*range(int(max(cores, default=0)), 0, -1), *(1 / 2**halvings for halvings in range(1, 5))]
+    shares = [*range(int(max(cores, default=0)), 0, -1), 1 / 2, 1 / 4, 1 / 8, 1 / _WORKERS_A_CORE]
     return next((share for share in shares if sum(count // share for count in cores) >= workers), 1.0)
 
 
 @dataclass(frozen=True)
 class TrialSlots:
+    """How many trials train at once, and on what."""
+
     count: int
     request: ResourceRequest
     """Of one trial."""
@@ -107,8 +130,9 @@ def size_slots(
     room = cores if gpu_room is None else gpu_room if workers == 1 else min(cores, gpu_room)
     fitting = max(1, int(room // workers))
     count = asked or min(fitting, useful)
-    if fixed and (one.gpus or workers > 1):
-        count = min(count, fitting)
+    if fixed:
+        crowded = int(_WORKERS_A_CORE * sum(node.get("CPU", 0) for node in nodes))
+        count = min(count, crowded, fitting if one.gpus or workers > 1 else count)
     sharing = count if fixed else min(count, fitting)  # a cluster that can grow is asked for whole cores
     everyone = dataclasses.replace(run, workers=workers * sharing, device="cpu", gpus_per_worker=0)
     share = size_request(dataclasses.replace(everyone, accelerator=None), nodes, fixed=False)

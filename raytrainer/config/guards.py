@@ -48,7 +48,7 @@ class GrokfastConfig:
     """Watch for overfitting, and start when it is seen."""
     alpha: BelowOne = 0.925
     """The decay of the gradient's moving average."""
-    gain: NonNegative = 1.1
+    gain: Annotated[float, Range(0, 1e6)] = 1.1
     """How much of that average is added to the gradient."""
     ratio: Positive = 1.035
     """The mean of validation loss over training loss that starts it."""
@@ -86,7 +86,7 @@ class RollbackConfig:
     """The good steps that set the recent level."""
     lr_factor: UpToOne = 0.7
     """What each rollback multiplies the peak rate by."""
-    pass_over: Natural = 50
+    pass_over: Annotated[int, Range(0, 10**9)] = 50
     """Batches left out beyond those since the healthy checkpoint, in case the bad ones go on."""
     limit: Natural = 5
     """Rollbacks before the run stops as diverged. 0 stops it at once."""

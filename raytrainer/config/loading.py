@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from raytrainer.config.schema import Config
+from raytrainer.config.yaml_loader import MOST_CHARACTERS, parse_yaml
 from raytrainer.errors import UserError, did_you_mean
 from raytrainer.storage import Folder, is_uri
 from raytrainer.storage.checkpoints import is_run
@@ -16,7 +15,7 @@ from raytrainer.storage.formats import RUN, SWEEP
 
 _PRESETS = Path(__file__).parent / "presets"
 _RELEASED = _PRESETS / "released"
-_MOST_VALUES = 100_000
+_MOST_EXTENDS = 100
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 """A Config, a preset's name, a YAML file, or values to put on top of the quickstart."""
@@ -52,56 +51,6 @@ def as_begun(config: Config, stored_for: Callable[[Config], Mapping[str, Any] | 
     return max(config, config.released, key=lambda own: sum(item in stored for item in own.flat().items()))
 
 
-def parse_yaml(content: bytes, origin: object) -> dict[str, Any]:
-    try:
-        document = yaml.load(content, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{origin}, line {line}: {_unseen_cause(error) or error.problem}") from None
-    except RecursionError:
-        raise UserError(f"{origin} is nested too deeply to be a config") from None
-    except yaml.YAMLError:
-        raise UserError(f"{origin} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
-    if not isinstance(document, dict | None):
-        raise UserError(f"{origin} must hold sections of keys, such as 'train: {{steps: 100}}'")
-    return document or {}
-
-
-def _unseen_cause(error: yaml.MarkedYAMLError) -> str | None:
-    """What an editor does not show."""
-    if "'\\t'" in str(error.problem):
-        return "YAML takes no tab here; use spaces"
-    if error.problem_mark and ":\xa0" in (error.problem_mark.buffer or ""):
-        return "a no-break space follows a colon, here or above; use a plain one"
-    return None
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where plain YAML would silently drop the first."""
-
-    def construct_document(self, node: yaml.Node) -> Any:
-        """Aliases of aliases can make a few lines stand for billions of values."""
-        waiting = [node]
-        for _ in range(_MOST_VALUES):
-            if isinstance(inner := waiting.pop(), yaml.MappingNode):
-                waiting += [part for pair in inner.value for part in pair]
-            elif isinstance(inner, yaml.SequenceNode):
-                waiting += inner.value
-            if not waiting:
-                return super().construct_document(node)
-            if len(waiting) > _MOST_VALUES:
-                break
-        raise yaml.MarkedYAMLError(problem=f"it holds over {_MOST_VALUES:,} values, too many for a config")
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
 def _locate(source: str, beside: Folder) -> Folder:
     """The file's own location."""
     if source in preset_names():
@@ -125,8 +74,11 @@ def _load(file: Folder, extending: tuple[str, ...]) -> Config:
     identity = str(file.path.resolve() if file.is_local else file)
     if identity in extending:
         raise UserError(f"{file.as_typed()} extends itself")
+    if len(extending) > _MOST_EXTENDS:
+        raise UserError(f"{file.as_typed()} lies behind more than {_MOST_EXTENDS} extends; merge some files")
     try:
-        values = parse_yaml(file.parent.read(file.name), file.as_typed())
+        with file.parent.open(file.name) as opened:
+            values = parse_yaml(opened.read(MOST_CHARACTERS + 1), file.as_typed())
     except OSError as error:
         raise UserError(f"cannot read {file.as_typed()} ({error.strerror})") from None
     if not values:

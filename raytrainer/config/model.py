@@ -17,21 +17,21 @@ class ModelConfig:
 
     style: Literal["modern", "portable", "classic"] | None = None
     """The set of defaults: modern, portable (runs in llama.cpp and vLLM), or classic (GPT-2)."""
-    size: Count | None = None
+    size: Annotated[int, Range(1, 512)] | None = None
     """One dial for layers, width (32 x size), heads, batch and rates. 3 is the default, 24 like GPT-2."""
-    layers: Count | None = None
+    layers: Annotated[int, Range(1, 1024)] | None = None
     """Transformer blocks. By default 2."""
-    width: Count | None = None
+    width: Annotated[int, Range(1, 2**16)] | None = None
     """Channels of the residual stream. By default 96."""
-    heads: Count | None = None
+    heads: Annotated[int, Range(1, 1024)] | None = None
     """Attention heads. By default one for every 32 channels, or every 64 above a width of 256."""
-    context: Count = 128
+    context: Annotated[int, Range(1, 2**24)] = 128
     """Tokens in a window."""
     dropout: BelowOne | None = 0.0
     """The share of embedding and residual values dropped in training. Null takes init.model's own."""
-    kv_heads: Count | None = None
+    kv_heads: Annotated[int, Range(1, 1024)] | None = None
     """Key/value heads, shared among the query heads. By default as many as heads."""
-    head_size: Count | None = None
+    head_size: Annotated[int, Range(1, 2**16)] | None = None
     """Channels of a head. By default width / heads."""
     positions: Literal["rotary", "learned"] | None = None
     """How the model knows a token's place."""
@@ -81,7 +81,7 @@ class ModelConfig:
     """Give the blocks' linear layers, and LayerNorm, a bias."""
     mlp: Literal["relu2", "gelu", "gelu_exact", "geglu", "swiglu"] | None = None
     """The MLP's activation: squared ReLU, GELU in its tanh or its exact form, or a gated one."""
-    mlp_ratio: Positive | None = None
+    mlp_ratio: Annotated[float, Range(0, 1024, open_low=True)] | None = None
     """The MLP's hidden size over the width. By default 4."""
     tied: bool | None = None
     """Use the token embedding as the head."""
@@ -89,9 +89,9 @@ class ModelConfig:
     """Starting weights: residual outputs and head at zero, or GPT-2's scaled normal."""
     token_shift: bool | None = None
     """Feed each sub-layer a learned mix of this position and the one before."""
-    ngram_rows: Natural | None = None
+    ngram_rows: Annotated[int, Range(0, 10**9)] | None = None
     """Rows of an extra embedding table, indexed by hashes of the last 2, 3, ... tokens. By default none."""
-    ngram_length: Annotated[int, Range(2)] | None = None
+    ngram_length: Annotated[int, Range(2, 64)] | None = None
     """The longest run of tokens that is hashed. By default 5."""
     pad_vocab: bool | None = None
     """Pad the vocabulary to a multiple of 64, which GPUs multiply faster. Off by default."""

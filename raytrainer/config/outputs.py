@@ -1,9 +1,9 @@
 """The keys of what a run measures, keeps and shows."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from raytrainer.config.values import Count, Fraction, Natural, NonNegative, Positive, UpToOne
+from raytrainer.config.values import Count, Fraction, Natural, NonNegative, Positive, Range, UpToOne
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class CheckpointConfig:
     """Steps between checkpoints. These are the ones that a rollback can return to."""
     minutes: Positive = 10.0
     """Also save when the last checkpoint is this old, which bounds what a crash can cost."""
-    keep: Count = 2
+    keep: Annotated[int, Range(1, 10**18)] = 2
     """How many of the newest to keep. With 1, a damaged checkpoint may have no near stand-in."""
     best_train: bool = False
     """Also keep the best by training loss, judged at each validation."""
@@ -64,13 +64,13 @@ class SampleConfig:
 
     every: Natural = 500
     """Steps between samples. Milestones and the end have them too."""
-    count: Natural = 1
+    count: Annotated[int, Range(0, 1024)] = 1
     """Samples each time. 0 makes none."""
     prompt: str = ""
     """The text that samples continue."""
-    max_tokens: Count = 256
+    max_tokens: Annotated[int, Range(1, 10**6)] = 256
     """The length of a sample of text."""
-    seconds: Positive = 10.0
+    seconds: Annotated[float, Range(0, 3600, open_low=True)] = 10.0
     """The length of the new sound in a sample of music."""
     temperature: NonNegative = 0.8
     """Below 1 favours likely tokens; 0 is greedy."""

@@ -34,9 +34,9 @@ class MusicConfig:
 class FineConfig:
     """With task.name fine: the window, whose length becomes model.context, and its coarse input."""
 
-    frames: Count = 50
+    frames: Annotated[int, Range(1, 2**16)] = 50
     """Coarse frames in a window."""
-    delay: Natural = 5
+    delay: Annotated[int, Range(0, 1024)] = 5
     """Fine frames by which each codebook lags the one before."""
     last_weight: UpToOne = 0.5
     """The last codebook's weight in the training loss, which falls evenly from 1 for the first."""
@@ -58,7 +58,7 @@ class FineConfig:
 class WaveConfig:
     """With task.name wave: the summary of the block of tokens before the window."""
 
-    fan_in: Annotated[int, Range(2)] = 4
+    fan_in: Annotated[int, Range(2, 1024)] = 4
     """Neighbours that each layer of the summary's tree joins."""
     drop: Fraction = 0.1
     """The chance that a training window loses its previous block."""

@@ -6,6 +6,7 @@ Flags, YAML, Python and stored configs all pass through here, so they agree on e
 import contextlib
 import math
 import os
+import reprlib
 import types
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,11 +15,14 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import yaml
 
+from raytrainer.config.yaml_loader import load_yaml
 from raytrainer.errors import UserError
 
 
 @dataclass(frozen=True)
 class Range:
+    """The values that a numeric key takes. A key that can exhaust time or memory has a `high`."""
+
     low: float
     high: float = math.inf
     open_low: bool = False
@@ -32,7 +36,7 @@ class Range:
         low = f"above {self.low:g}" if self.open_low else f"of at least {self.low:g}"
         if self.high == math.inf:
             return low
-        return f"{low} and {'below' if self.open_high else 'at most'} {self.high:.10g}"
+        return f"{low} and {'below' if self.open_high else 'at most'} {self.high:,.12g}"
 
 
 Count = Annotated[int, Range(1)]
@@ -46,13 +50,16 @@ UpToOne = Annotated[float, Range(0, 1, open_low=True)]
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a mapping"}
 _NAMES[types.NoneType] = "null"
+_SHORTENED = reprlib.Repr()
+_SHORTENED.maxstring = _SHORTENED.maxother = 200
 
 
 def convert(key: str, value: Any, kind: Any) -> Any:
     try:
         return _convert(value, kind)
-    except (ValueError, TypeError, OverflowError, yaml.YAMLError):
-        raise UserError(f"{key} takes {describe(kind)}, not {value!r}") from None
+    except (ValueError, TypeError, OverflowError, yaml.YAMLError) as error:
+        why = f" ({error.problem})" if isinstance(error, yaml.MarkedYAMLError) else ""
+        raise UserError(f"{key} takes {describe(kind)}, not {_SHORTENED.repr(value)}{why}") from None
 
 
 def describe(kind: Any) -> str:
@@ -93,7 +100,7 @@ def _convert(value: Any, kind: Any) -> Any:
     if origin is tuple:
         return _sequence(value, parts)
     if origin is dict:
-        mapping = yaml.safe_load(value) if isinstance(value, str) else value
+        mapping = load_yaml(value) if isinstance(value, str) else value
         if not isinstance(mapping, Mapping):
             raise TypeError
         return dict(mapping)
@@ -125,7 +132,7 @@ def _number(value: Any, kind: type) -> float:
 
 def _sequence(value: Any, parts: tuple[Any, ...]) -> tuple[Any, ...]:
     if isinstance(value, str):
-        value = yaml.safe_load(value) if value.startswith("[") else value.split(",")
+        value = load_yaml(value) if value.startswith("[") else value.split(",")
     if not isinstance(value, list | tuple):
         raise TypeError
     kinds = parts[:1] * len(value) if parts[-1] is Ellipsis else parts

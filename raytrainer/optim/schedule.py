@@ -35,7 +35,7 @@ class Schedule:
             return 1.0
         end = config.decay_end_step or self.steps
         begin = self.warmup if config.kind == "cosine" else max(self.warmup, end * (1 - config.decay_share))
-        done = min(max((step - begin) / (end - begin), 0.0), 1.0)
+        done = 1.0 if step >= end else 0.0 if step <= begin else (step - begin) / (end - begin)
         left = (1 + math.cos(math.pi * done)) / 2 if config.kind == "cosine" else 1 - done
         return config.end + (1 - config.end) * left
 

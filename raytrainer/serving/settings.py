@@ -27,21 +27,21 @@ class ServeSettings:
     """The port to listen on."""
     no_auth: bool = False
     """Let anyone who can reach the address use the model without a key."""
-    replicas: Count = 1
+    replicas: Annotated[int, Range(1, 1024)] = 1
     """Copies of the model, each in its own process."""
-    max_replicas: Count | None = None
+    max_replicas: Annotated[int, Range(1, 1024)] | None = None
     """Add replicas under load, up to this many."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """What a replica computes on."""
-    threads: Count | None = None
+    threads: Annotated[int, Range(1, 1024)] | None = None
     """CPU threads of a replica. By default a share of this machine's cores, or 1 on a cluster."""
     quantize: Literal["int8"] | None = None
     """Compute the matrix products in int8, on a CPU."""
     follow: bool = False
     """Switch to each new best checkpoint of a run that is still training."""
-    follow_seconds: Positive = 2.0
+    follow_seconds: Annotated[float, Range(0, 10**6, open_low=True)] = 2.0
     """How often --follow looks for one."""
-    slots: Count | None = None
+    slots: Annotated[int, Range(1, 4096)] | None = None
     """Sequences that a replica writes at once. By default 16, or fewer if their cache would be very large."""
     context: Count | None = None
     """Read at most this many tokens at a time, which shrinks the cache. By default the model's context."""

@@ -10,7 +10,7 @@ from raytrainer.config import Config, resolve_defaults
 from raytrainer.config.changes import is_fixed, is_free
 from raytrainer.config.data import SOURCE_KEYS
 from raytrainer.config.schema import LENGTH_KEYS
-from raytrainer.config.tune import TuneConfig
+from raytrainer.config.tune import MOST_TRIALS, TuneConfig
 from raytrainer.errors import UserError
 from raytrainer.optim.schedule import Schedule
 from raytrainer.storage import Folder, output_folder
@@ -20,7 +20,7 @@ from raytrainer.sweeps.trials import Trial
 from raytrainer.training.planning import plan_new
 from raytrainer.training.spec import TrainSpec
 
-_RUNS, _POPULATION, _MOST_TRIALS = 8, 8, 1000
+_RUNS, _POPULATION, _OPEN_ENDED = 8, 8, 1000
 _OPENING = 6
 # Keys that neither the data nor another key's default depends on.
 _LEAVES = ("optim.", "schedule.", "clip.", "panic.", "grokfast.", "skip.", "train.", "run.")
@@ -101,7 +101,7 @@ class SweepPlan:
             size = self.proposer.grid_size
             size += tune.baseline and not self.proposer.on_grid(self.baseline_values())
             return min(size, tune.trials or size)
-        return tune.trials or (_POPULATION if self.search == "pbt" else _MOST_TRIALS)
+        return tune.trials or (_POPULATION if self.search == "pbt" else _OPEN_ENDED)
 
     @property
     def most_runs(self) -> int | None:
@@ -119,7 +119,7 @@ class SweepPlan:
     def describe_budget(self) -> str:
         minutes = self.config.tune.minutes
         limits = (
-            self.most_trials != _MOST_TRIALS and f"{self.most_trials} trial{'s' * (self.most_trials > 1)}",
+            self.most_trials != _OPEN_ENDED and f"{self.most_trials} trial{'s' * (self.most_trials > 1)}",
             self.most_runs and f"the steps of {self.most_runs} full trials",
             minutes and f"{minutes:g} minutes",
         )
@@ -196,6 +196,11 @@ class SweepPlan:
                 )
             if self.most_trials < 2 or tune.checks < 2:
                 raise UserError("pbt needs tune.trials and tune.checks of at least 2")
+        if self.most_trials > MOST_TRIALS and not (tune.runs or tune.minutes):
+            raise UserError(
+                f"the grid has more than {MOST_TRIALS:,} points, the most trials of a sweep; "
+                "lower tune.grid_points, search fewer values, or set tune.trials"
+            )
         if not tune.metric.startswith(("val/", "train_eval/")):
             raise UserError(f"tune.metric takes a validation metric, such as val/loss, not {tune.metric}")
         # Some combinations may be impossible, and the search learns to avoid them; all may not.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from raytrainer.sweeps import study
-from raytrainer.sweeps.space import Options, Space, Values
+from raytrainer.sweeps.space import Options, Space, Values, hashable
 from raytrainer.sweeps.trials import Trial
 
 _DRAWS = 200
@@ -25,16 +25,17 @@ class Proposer:
 
     def propose(self, trials: Sequence[Trial]) -> Values | None:
         """Never values that were tried before, so None once a finite space is used up."""
-        tried = [trial.values for trial in trials]
+        tried = {hashable(trial.values) for trial in trials}
         candidates = self._grid() if self.search == "grid" else self._draws(trials)
-        return next((values for values in candidates if values not in tried), None)
+        return next((values for values in candidates if hashable(values) not in tried), None)
 
     @property
     def grid_size(self) -> int:
         return math.prod(len(dimension.points(self.grid_points)) for dimension in self.space.values())
 
     def on_grid(self, values: Values) -> bool:
-        return values in self._grid()
+        points = {key: dimension.points(self.grid_points) for key, dimension in self.space.items()}
+        return values.keys() == points.keys() and all(values[key] in points[key] for key in points)
 
     def draw(self, *key: int) -> Values:
         places = np.random.default_rng([self.seed, *key]).random(len(self.space))

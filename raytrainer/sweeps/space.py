@@ -1,7 +1,7 @@
 """The keys that a sweep searches, and the values that each may take."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,6 +82,13 @@ def show(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
+def hashable(value: Any) -> Hashable:
+    """Equal where the values are, so that a set can find repeats."""
+    if isinstance(value, dict):
+        return frozenset((key, hashable(inner)) for key, inner in value.items())
+    return tuple(map(hashable, value)) if isinstance(value, list | tuple) else value
+
+
 def listed(values: Values) -> str:
     return ", ".join(f"{key} {show(value)}" for key, value in values.items())
 
@@ -127,9 +134,7 @@ def _dimension(key: str, spec: Any) -> Interval | Options:
         raise UserError(f"{key} needs a list after {kind}, such as [1, 4], not {items!r}")
     values = [convert(key, item, key_types()[key]) for item in items]
     if kind in ("choice", "grid"):
-        return Options(
-            tuple(value for at, value in enumerate(values) if value not in values[:at]), grid=kind == "grid"
-        )
+        return Options(tuple({hashable(value): value for value in values}.values()), grid=kind == "grid")
     return _interval(key, kind, values)
 
 

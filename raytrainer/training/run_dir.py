@@ -19,7 +19,7 @@ import yaml
 from raytrainer.config import Config
 from raytrainer.config.changes import is_free
 from raytrainer.config.data import DataConfig
-from raytrainer.config.loading import parse_yaml
+from raytrainer.config.yaml_loader import parse_yaml
 from raytrainer.errors import RunFailed, UserError
 from raytrainer.storage import Damaged, Folder, output_folder
 from raytrainer.storage.checkpoints import committed, is_run

@@ -53,7 +53,7 @@ class TrainSpec:
 def run_length(config: Config, windows: int) -> int:
     train = config.train
     if train.epochs:
-        return math.ceil(round(train.epochs * windows / train.batch_size, 6))
+        return max(1, math.ceil(round(train.epochs * windows / train.batch_size, 6)))
     if train.tokens:
         return math.ceil(train.tokens / (train.batch_size * config.model.context))
     assert train.steps

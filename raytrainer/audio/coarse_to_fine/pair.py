@@ -18,6 +18,7 @@ from raytrainer.tokenizers.codec import Codec
 STREAMS = ("coarse", "fine")
 _DESCRIPTION = "pair.json"
 _USUAL_COARSE_RATE = 25.0  # only ever turns a length in seconds into frames
+_MOST_CODEBOOKS, _MOST_CODES = 256, 2**20
 
 
 class Codebooks(NamedTuple):
@@ -115,6 +116,10 @@ class CodePair(Tokenizer):
 def choose_stream(stream: str, name: str) -> Codebooks | type[Codec]:
     """`name` is a shape or a codec. A class stands for a codec that is still to be made for the data."""
     if shape := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", name):
+        if float(shape[1]) > _MOST_CODEBOOKS or float(shape[2]) > _MOST_CODES:
+            raise UserError(
+                f"data.{stream} takes at most {_MOST_CODEBOOKS} codebooks of {_MOST_CODES:,} codes"
+            )
         return Codebooks(int(shape[1]), int(shape[2]))
     if not re.search("[a-wyz]", name.lower()):
         raise UserError(f"data.{stream} takes CODEBOOKSxCODES, such as 12x4096, or a codec, not {name!r}")

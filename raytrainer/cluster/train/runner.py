@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import ray
-import torch
 from ray.util.placement_group import PlacementGroup
 
 from raytrainer.cluster import nodes
 from raytrainer.cluster.connect import connect, is_private, joins_cluster, node_settings
-from raytrainer.cluster.resources import size_request
+from raytrainer.cluster.resources import require_local_room, size_request
 from raytrainer.cluster.train.channel import POLL_S, Commands, WorkerUpdates
 from raytrainer.cluster.train.monitor import Watchdog, WorkerGroups, WorkerMonitor
 from raytrainer.cluster.train.supervisor import Supervisor
@@ -39,10 +38,8 @@ class RayRunner:
         self._groups = WorkerGroups()
         self._init_model = config.init.model
         self._ray_stays = ray.is_initialized()
-        # Too few GPUs show without Ray; their type does not.
         if not (joins_cluster() or self._ray_stays):
-            machine = {"GPU": torch.cuda.device_count(), f"accelerator_type:{config.run.accelerator}": 1}
-            size_request(config.run, [machine], fixed=True)
+            require_local_room(config.run)
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
         self._start()

@@ -8,11 +8,10 @@ from typing import Any
 
 import ray
 import ray.tune
-import torch
 
 from raytrainer.cluster import nodes
 from raytrainer.cluster.connect import connect, environment, is_private, joins_cluster, node_settings
-from raytrainer.cluster.resources import ResourceRequest, TrialSlots, size_request, size_slots
+from raytrainer.cluster.resources import ResourceRequest, TrialSlots, require_local_room, size_slots
 from raytrainer.cluster.tune.hooks import NewestFirst, SegmentSearcher, SweepCallback
 from raytrainer.cluster.tune.trial import HaltRegistry, run_segment
 from raytrainer.config import Config
@@ -38,9 +37,8 @@ class RayTuner:
         self._config, self._say = config, say
         self._held = contextlib.ExitStack()
         self._scratch = ""
-        if not joins_cluster():  # too few GPUs show without Ray; their type does not
-            machine = {"GPU": torch.cuda.device_count(), f"accelerator_type:{config.run.accelerator}": 1}
-            size_request(config.run, [machine], fixed=True)
+        if not joins_cluster():
+            require_local_room(config.run)
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
         self._start()

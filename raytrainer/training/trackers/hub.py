@@ -52,7 +52,7 @@ class HubTracker(Tracker):
             for best in best_first(self._logger.folder)[:1]:
                 self._waiting.put(best)
         self._waiting.put(None)
-        self._thread.join(60 * self._config.wait_minutes)
+        self._thread.join(min(60 * self._config.wait_minutes, threading.TIMEOUT_MAX))
         if self._thread.is_alive():
             self._report_failure(self._logger.folder, "the upload outlasted hub.wait_minutes")
 
