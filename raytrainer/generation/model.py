@@ -320,7 +320,7 @@ class Model:
         if end.token is not None:
             prompt = dataclasses.replace(prompt, ends=prompt.ends | {end.token})
         stop = [*stop, end.text] if end.text else stop
-        return TextRequest(task.tokenizer, prompt, sampler, seed, stop, **scoring)
+        return TextRequest(task.tokenizer, prompt, sampler, seed, stop, end.after_space, **scoring)
 
     def sound_request(
         self,

@@ -126,6 +126,8 @@ def _score(logits: Tensor, token: int, count: int) -> TokenScore:
 
 
 class TextRequest(GenerationRequest):
+    """A request whose tokens are decoded as they come, and that ends before a stop string."""
+
     def __init__(
         self,
         tokenizer: TextTokenizer,
@@ -133,8 +135,10 @@ class TextRequest(GenerationRequest):
         sampler: Sampler,
         seed: Seed = None,
         stop: Sequence[str] = (),
+        drop_space: bool = False,
         **scoring: Any,
     ) -> None:
+        """With `drop_space`, a space before the first word is left out of the text."""
         super().__init__(prompt, sampler, seed, **scoring)
         self.text = ""
         """The continuation so far. It only ever grows."""
@@ -142,6 +146,7 @@ class TextRequest(GenerationRequest):
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self._taken = 0
+        self._drop_space = drop_space
 
     @property
     def output_size(self) -> int:
@@ -157,6 +162,8 @@ class TextRequest(GenerationRequest):
         if token in self.prompt.ends:
             return
         pending = self._held + self._decoder.decode(self._pieces[token])
+        if self._drop_space and pending:
+            pending, self._drop_space = pending.removeprefix(" "), False
         if found := [at for stop in self._stop if (at := pending.find(stop)) >= 0]:
             self.text += pending[: min(found)]
             super().end("stop")

@@ -65,13 +65,16 @@ class Checkpointer:
         """Copy the tensors now, and write them with `fields` while training goes on. A collective."""
         self.wait()
         self._newest, self._saved_at = name, time.monotonic()
+        unchanged = self._module.unchanged_base()
         if not self._module.parallel.group.first:
             return
         if self._module.world.is_main:
             require_in_place(self._spec.folder)
         tensors = self._module.state_dict()
-        snapshot = self._writer.snapshot(tensors[WEIGHTS], tensors[OPTIMIZER])
-        stored = StoredModel(self._spec.config, self._spec.task.tokenizer, {}, step, base=self._module.base)
+        # Before its first update, a warm start names the model that it came from, and copies nothing.
+        snapshot = {} if unchanged else self._writer.snapshot(tensors[WEIGHTS], tensors[OPTIMIZER])
+        base = unchanged or self._module.base
+        stored = StoredModel(self._spec.config, self._spec.task.tokenizer, {}, step, base=base)
         self._writing = self._thread.submit(self._write, snapshot, stored, name, fields, milestone)
 
     def check(self) -> None:

@@ -54,6 +54,8 @@ class TrainModule:
             frozen_dtype = devices.base_precision(config, world.device)
             lora.apply_lora(self.model, config.lora, base.shapes, frozen_dtype)
         self._has_base = False
+        self._copy_of: Base | None = None
+        self._versions: list[int] = []
         self.parallel = self._parallelize(spec.schedule.steps)
         self.liger = use_liger(config.train.liger and not self.parallel.compiled, world.device)
         self.optimizer = (
@@ -78,6 +80,8 @@ class TrainModule:
         if self.base:
             lora.initialize_adapters(self.model, config.run.seed)
             self.load_base(self.base)
+        elif len(taken) == len(plain) and not config.init.optimizer:
+            self.load_base(Base(source.location, taken.shapes))
         else:
             group.load(taken, {name: local(weight) for name, weight in own.items()}, self.heartbeat)
         if config.init.optimizer:
@@ -110,7 +114,19 @@ class TrainModule:
         base = base.verified(digests)
         if self.base:
             self.base, self._has_base = base, True
+        else:
+            self._copy_of, self._versions = base, self._parameter_versions()
         return base
+
+    def unchanged_base(self) -> Base | None:
+        """The model of which this one is still an exact copy, if any. A collective."""
+        if self._copy_of and self.world.any(self._versions != self._parameter_versions()):  # as by a callback
+            self._copy_of = None
+        return self._copy_of
+
+    def _parameter_versions(self) -> list[int]:
+        """Torch's counts of the in-place changes to each parameter."""
+        return [parameter._version for parameter in self.model.parameters()]
 
     def forward_backward(self, micro_batches: Sequence[Batch], loss_scale: float = 1.0) -> list[Tensor]:
         """Accumulate the gradient of the global batch. A collective, which never waits for the device.
@@ -149,6 +165,7 @@ class TrainModule:
         if decision.clear_optimizer:
             self.optimizer.clear()
         self.optimizer.step(lr)
+        self._copy_of = None
 
     def squared_norm(self, gradients: list[Tensor]) -> Tensor:
         """This worker's part of the squared norm. The parts add up to that of one copy of the model."""

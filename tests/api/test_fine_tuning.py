@@ -24,10 +24,10 @@ def pretrained(tmp_path):
 
 @pytest.fixture
 def finetune(text_file, tmp_path):
-    def run(model, values):
+    def run(model, values, callbacks=()):
         small = {"model.context": 12, "train.steps": 6, "run.workers": 0, "sample.count": 0}
         located = {"init.model": model, "data.path": text_file, "run.dir": tmp_path / "run"}
-        raytrainer.train(raytrainer.load_config("finetune", small | located | values))
+        raytrainer.train(raytrainer.load_config("finetune", small | located | values), callbacks=callbacks)
         lines = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
         return {line["step"]: line["val/loss"] for line in lines if "val/loss" in line}
 
@@ -113,9 +113,59 @@ def test_repeating_a_command_of_the_release_finds_its_run_under_its_old_name(
     assert raytrainer.train(there).state == "finished"
 
 
-@pytest.mark.parametrize("own", [0.0])
+@pytest.mark.parametrize("own", [0.0, 0.25])
 def test_the_preset_takes_the_dropout_of_the_model(finetune, tmp_path, own):
     write_hf(tiny_stored(tiny_bpe(), style="classic", dropout=own), Folder.at(tmp_path / "theirs"))
     (tmp_path / "theirs" / HF_EXPORT.file).unlink()  # so only config.json tells
     finetune(tmp_path / "theirs", {})
     assert read_model(tmp_path / "run").config.model.dropout == own
+
+
+class Spoil(raytrainer.Callback):
+    """Makes the weights useless once, at `step`."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_step(self, trainer, metrics):
+        if trainer.step == self.step:
+            self.step = None
+            trainer.model.norm.weight.data.fill_(float("nan"))
+
+
+class StopAtOnce(raytrainer.Callback):
+    def on_start(self, trainer):
+        trainer.stop()
+
+
+def test_step_0_names_its_base_and_copies_nothing_yet_loads_and_resumes(pretrained, finetune, tmp_path):
+    whole = finetune(pretrained, {})
+    (tmp_path / "run").rename(tmp_path / "whole")
+    finetune(pretrained, {}, [StopAtOnce()])
+    assert not list((tmp_path / "run/checkpoints/step-00000000").glob("*.safetensors"))
+    assert raytrainer.evaluate(tmp_path / "run")["val/loss"] == pytest.approx(whole[0])
+    pretrained.rename(tmp_path / "moved")
+    with pytest.raises(UserError, match="needs its base model; put it back"):
+        raytrainer.resume(tmp_path / "run")
+    (tmp_path / "moved").rename(pretrained)
+    assert finetune(pretrained, {}) == whole
+
+
+def test_a_rollback_to_step_0_reads_the_base_again(pretrained, finetune, tmp_path):
+    values = {"rollback.patience": 2, "optim.lr": 0.01, "checkpoint.keep": 5}
+    losses = finetune(pretrained, values, [Spoil(2)])
+    assert raytrainer.status(tmp_path / "run").rollbacks == 1 and losses[6] < losses[0]
+    again = tmp_path / "run/checkpoints/step-00000000-t1"
+    assert again.is_dir() and not list(again.glob("*.safetensors"))
+
+
+def test_step_0_holds_its_weights_if_a_callback_has_changed_them(pretrained, finetune, tmp_path):
+    class Halve(StopAtOnce):
+        def on_start(self, trainer):
+            with torch.no_grad():
+                trainer.model.norm.weight /= 2
+            super().on_start(trainer)
+
+    finetune(pretrained, {}, [Halve()])
+    stored, base = (read_model(place).weights["norm.weight"] for place in (tmp_path / "run", pretrained))
+    assert torch.equal(stored, base / 2)
