@@ -18,6 +18,7 @@ def prepare(
     out: Location,
     *,
     tokenizer: str | None = None,
+    val_path: Location | None = None,
     val_fraction: float = Config().data.val_fraction,
     vocab_size: int = Config().data.vocab_size,
     column: str | None = None,
@@ -33,7 +34,7 @@ def prepare(
     Ray Data does it in up to `workers` tasks at once, by default one for each CPU; 0 does it in this process.
     """
     data = {"tokenizer": tokenizer, "val_fraction": val_fraction, "vocab_size": vocab_size}
-    data |= {"column": column, "encoding": encoding, "max_bad_records": max_bad_records}
+    data |= {"column": column, "encoding": encoding, "max_bad_records": max_bad_records, "val_path": val_path}
     streams = {"coarse": coarse, "fine": fine, "frame_ratio": frame_ratio}
     if given := {key: value for key, value in streams.items() if value is not None}:
         if tokenizer not in (None, PAIRED):

@@ -45,7 +45,9 @@ def evaluate(
     if data is None and not any(config.flat()[key] for key in (*SOURCE_KEYS, "run.dir")):
         raise UserError(f"{model} has no data of its own; name some with --data")
     own = _own_corpus(model, stored.config)
-    wanted = config.data if data is None else config.with_values({"data.path": str(Folder.at(data))}).data
+    wanted = config.data
+    if data is not None and str(Folder.at(data)) != wanted.path:
+        wanted = config.with_values({"data.path": str(Folder.at(data)), "data.val_path": None}).data
     if own and own.manifest["tokenizer"]["fingerprint"] != stored.tokenizer.fingerprint():
         own = None  # another run has taken that folder since
     if data is None and own:

@@ -26,6 +26,13 @@ def prepare_arguments(parser: Parser) -> None:
         "--vocab-size", default=data.vocab_size, metavar="N", help="of bpe (default %(default)s)"
     )
     parser.add_argument(
+        "--val-path",
+        "--data.val_path",
+        dest="val_path",
+        metavar="PATH",
+        help="text files to validate on, whole; nothing is then held out",
+    )
+    parser.add_argument(
         "--val-fraction",
         default=data.val_fraction,
         metavar="F",
@@ -75,6 +82,7 @@ def run_prepare(args: argparse.Namespace) -> None:
         args.inputs,
         args.out,
         tokenizer=args.tokenizer,
+        val_path=args.val_path,
         val_fraction=args.val_fraction,
         vocab_size=args.vocab_size,
         column=args.column,

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from raytrainer.config.data import SOURCE_KEYS
+from raytrainer.config.data import RELEASE_VALUES, SOURCE_KEYS
 from raytrainer.config.schema import LENGTH_KEYS, Config, require_key, section_types
 from raytrainer.errors import UserError
 
@@ -45,7 +45,8 @@ _FIXED = (
     "data.fine",
     "data.frame_ratio",
 )
-_JUDGED_ELSEWHERE = (*SOURCE_KEYS, "data.val_fraction", *LENGTH_KEYS)  # by the content, and by the steps
+# By the data's content, and by the number of steps.
+_JUDGED_ELSEWHERE = (*SOURCE_KEYS, "data.val_path", "data.val_fraction", *LENGTH_KEYS)
 
 
 def is_free(key: str) -> bool:
@@ -60,7 +61,7 @@ def is_fixed(key: str) -> bool:
 
 def inherit(config: Config, stored: Config) -> Config:
     """`config`, with the keys that it leaves to be settled as the stored run settled them."""
-    settled = ("model.", "optim.", "data.tokenizer", "schedule.warmup_steps")
+    settled = ("model.", "optim.", "data.tokenizer", "schedule.warmup_steps", *RELEASE_VALUES)
     was = stored.flat()
     unset = [key for key, value in config.flat().items() if value is None and key.startswith(settled)]
     # Its own values too, or an inherited model.size would replace them.

@@ -12,8 +12,12 @@ from raytrainer.errors import UserError, did_you_mean
 SOURCE_KEYS = ("data.path", "data.mix", "data.random")
 """The ways to say where the data comes from."""
 
-OWN_KEYS = ("path", "val_fraction", "column", "encoding", "max_bad_records")
+OWN_KEYS = ("path", "val_path", "val_fraction", "column", "encoding", "max_bad_records")
 """The data keys that a source may set for itself."""
+
+RELEASE_VALUES = {"data.packing": False, "data.reader_version": 1}
+"""What a config that the first release stored means by the keys that it lacks."""
+_ALWAYS_STORED = {"data.random", "data.encoding", "data.within_documents", "data.coarse", "data.frame_ratio"}
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,10 @@ class DataConfig:
     By default that of the data or init.model, else byte or mel."""
     vocab_size: Annotated[int, Range(257, 10**6)] = 4096
     """The size of the vocabulary that bpe learns."""
+    val_path: str | None = None
+    """Raw text files to validate on, whole. Nothing is then held out of data.path."""
     val_fraction: Annotated[float, Range(0, 1, open_low=True, open_high=True)] = 0.1
-    """The share of raw data that is held out for validation."""
+    """The share of raw data that is held out for validation, if it has no validation files."""
     column: str | None = None
     """Of records and tables, the field that holds the text, such as body or meta.body, or QUESTION,ANSWER.
     By default the obvious one."""
@@ -43,6 +49,11 @@ class DataConfig:
     """How many malformed records of raw text may be skipped. They are listed; one more stops the work."""
     within_documents: bool = False
     """Of text, let a token see only its own document, and not those before it in its window."""
+    packing: bool | None = None
+    """Of prompts and chats, fill each window with whole examples that see only themselves. On by default.
+    Off, they are laid end to end and cut into windows, as plain text is."""
+    reader_version: Annotated[int, Range(1, 2)] | None = None
+    """How raw files are read, by default the newest way. Runs of release 0.1 keep 1, and so their tokens."""
     coarse: str = "12x4096"
     """Of raw paired data, the coarse stream: CODEBOOKSxCODES, or a codec's name."""
     fine: str = "16x1024"
@@ -53,6 +64,10 @@ class DataConfig:
     def __post_init__(self) -> None:
         kinds = {item.name: item.type for item in fields(self)}
         object.__setattr__(self, "mix", spelled_out(self.mix, kinds))
+        if self.val_path and (self.mix or self.random):
+            raise UserError(
+                "data.val_path goes with data.path; in data.mix, write NAME: {path: PATH, val_path: PATH}"
+            )
 
     def sources(self) -> dict[str, "DataConfig"]:
         """Each source of the mixture, as if it were the only data."""
@@ -67,7 +82,13 @@ class DataConfig:
         return {name: float(f"{weight / sum(given.values()):.12g}") for name, weight in given.items()}
 
     def paths(self) -> list[str]:
-        return [source.path for source in (self, *self.sources().values()) if source.path]
+        sources = (self, *self.sources().values())
+        return [path for source in sources for path in (source.path, source.val_path) if path]
+
+
+def with_release_values(values: dict[str, Any]) -> dict[str, Any]:
+    """Complete a config that the first release stored, which shows by spelling out even these rare keys."""
+    return RELEASE_VALUES | values if values.keys() >= _ALWAYS_STORED else values
 
 
 def spelled_out(mix: Any, kinds: Mapping[str, Any]) -> dict[str, dict[str, Any]] | None:

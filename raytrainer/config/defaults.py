@@ -68,6 +68,9 @@ def resolve_defaults(config: Config, inherited: Mapping[str, Any] | None = None)
     optim.setdefault("embedding_lr_scale", (7.5 if modern else 0.1) if muon else 1 / narrower)
     optim.setdefault("other_lr_scale", (1.0 if modern else 0.1) * narrower if muon else 1.0)
 
+    data = {"packing": True, "reader_version": 2, **_chosen(config, "data")}
+    config = config.with_values({"data": {key: data[key] for key in ("packing", "reader_version")}})
+
     has_length = any(config.flat()[key] for key in LENGTH_KEYS)
     return config.with_values(
         {"model": model, "optim": optim, "train": {} if has_length else {"steps": _STEPS}}

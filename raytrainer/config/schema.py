@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, get_type_hints
 import yaml
 
 from raytrainer.config import guards, outputs
-from raytrainer.config.data import SOURCE_KEYS, DataConfig
+from raytrainer.config.data import SOURCE_KEYS, DataConfig, with_release_values
 from raytrainer.config.model import InitConfig, ModelConfig, sized_keys
 from raytrainer.config.tasks import FineConfig, MusicConfig, TaskConfig, WaveConfig
 from raytrainer.config.train import LoraConfig, OptimConfig, RunConfig, ScheduleConfig, TrainConfig
@@ -79,7 +79,7 @@ class Config:
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
         """A copy with other values, given by dotted key or nested by section."""
-        changes = flatten(values)
+        changes = with_release_values(flatten(values))
         merged = self.flat()
         for ways in (LENGTH_KEYS, SOURCE_KEYS):  # a new way to state the length or the data replaces the old
             if any(changes.get(key) not in (None, "null") for key in ways):

@@ -24,7 +24,7 @@ _SPANS_A_CALL = 16
 
 @dataclass(frozen=True)
 class TokenStream:
-    """One named stream of a split."""
+    """One named stream of a split, read as if its shards were one array."""
 
     folder: Folder
     name: str
@@ -42,21 +42,31 @@ class TokenStream:
 
     def opens(self, starts: np.ndarray, length: int) -> np.ndarray:
         """(len(starts), length): whether a document starts at each of the tokens that `read` gives."""
-        touched = self._by_shard(*_runs(np.sort(starts), length))
+        touched = self._by_shard(*_runs(starts, starts + length))
         return np.isin(starts[:, None] + np.arange(length), self._starts_in(np.array(list(touched))))
 
     def read(self, starts: np.ndarray, length: int) -> np.ndarray:
         """(len(starts), length) tokens, with -1 beyond either end."""
         if not len(starts):
             return np.empty((0, length), dtype=np.int32)
-        lows, highs = _runs(np.sort(starts), length)
+        tokens, places = self._read_runs(starts, starts + length)
+        return sliding_window_view(tokens, length)[places]
+
+    def read_joined(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """The tokens of stretches of any lengths, end to end."""
+        tokens, places = self._read_runs(starts, starts + lengths)
+        return tokens[joined_ranges(places, lengths)]
+
+    def _read_runs(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Tokens that include all of these stretches, and where among them each stretch begins."""
+        lows, highs = _runs(starts, stops)
         # The runs lie end to end in `tokens`, so a position finds its place by its run's shift.
         shifts = np.cumsum(highs - lows) - highs
         tokens = np.full((highs - lows).sum(), -1, dtype=np.int32)
         for first, part in self._fetch(self._by_shard(lows, highs)):
             at = first + shifts[lows.searchsorted(first, "right") - 1]
             tokens[at : at + len(part)] = part
-        return sliding_window_view(tokens, length)[starts + shifts[lows.searchsorted(starts, "right") - 1]]
+        return tokens, starts + shifts[lows.searchsorted(starts, "right") - 1]
 
     def _by_shard(self, lows: np.ndarray, highs: np.ndarray) -> dict[int, list[Span]]:
         """The runs, cut at the shards' borders and counted from each shard's start."""
@@ -93,15 +103,22 @@ class TokenStream:
         return np.concatenate([np.empty(0, dtype=np.int64), *starts])
 
 
-def _runs(starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """The fewest stretches that cover the windows at these ascending starts, within the bound on waste."""
-    gaps = np.diff(starts) - length
+def joined_ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """`range(first, first + count)` of each pair, end to end."""
+    return np.repeat(firsts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+
+
+def _runs(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The fewest runs of tokens that cover these stretches, within the bound on waste."""
+    wanted, ascending = (stops - starts).sum(), np.argsort(starts)
+    starts, stops = starts[ascending], np.maximum.accumulate(stops[ascending])
+    gaps = starts[1:] - stops[:-1]
     order = np.argsort(gaps, kind="stable")
     # Every stretch is rounded to whole frames, so closing a gap also saves about one.
-    read = len(starts) * (length + FRAME) + np.cumsum(gaps[order] - FRAME)
+    read = wanted + len(starts) * FRAME + np.cumsum(gaps[order] - FRAME)
     closed = gaps <= FRAME
-    closed[order] |= (read <= _MOST_READ * len(starts) * length) & (gaps[order] <= BLOCK)
-    return starts[np.append(True, ~closed)], starts[np.append(~closed, True)] + length
+    closed[order] |= (read <= _MOST_READ * wanted) & (gaps[order] <= BLOCK)
+    return starts[np.append(True, ~closed)], stops[np.append(~closed, True)]
 
 
 Examples = dict[str, np.ndarray]

@@ -41,11 +41,15 @@ def plan_preparation(
     """With `in_place`, files that hold tokens already are listed and not copied."""
     files, where = find_files(inputs), ", ".join(map(str, inputs))
     paired = (tokenizer.kind if tokenizer else config.tokenizer) == PAIRED
-    if tracks := resolve_name(_AUDIO["find pairs"])(inputs, expected=paired):
+    tracks = resolve_name(_AUDIO["find pairs"])(inputs, expected=paired)
+    content = "paired streams" if tracks or paired else _content(files, config.tokenizer, tokenizer)
+    if config.val_path and content != "text":
+        raise UserError(f"data.val_path is for text, and {where} holds {content}; set it to null")
+    if tracks:
         return resolve_name(_AUDIO["paired arrays"])(tracks, config, tokenizer)
     if paired:
         return resolve_name(_AUDIO["paired audio"])(files, where, config, tokenizer)
-    match _content(files, config.tokenizer, tokenizer):
+    match content:
         case "audio":
             return resolve_name(_AUDIO["music"])(files, where, config, tokenizer)
         case "tokens":
@@ -63,6 +67,11 @@ def open_source(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
             raise UserError("there is no built-in paired data; give audio or .npy streams as --data.path")
         plan = TextPreparation(standard_library(), "Python's standard library", config, tokenizer)
     elif DATA.is_in(folder := Folder.at(config.path)):
+        if config.val_path:
+            raise UserError(
+                f"{folder} is prepared, so it has its split; "
+                "set data.val_path to null, or prepare the data again with --val-path"
+            )
         corpus = Corpus.open(folder)
         _check_tokenizer(corpus, config.tokenizer, tokenizer)
         return corpus

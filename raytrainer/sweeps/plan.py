@@ -76,7 +76,7 @@ class SweepPlan:
         search = tune.search or ("grid" if all_grids else "optuna")
         members = (tune.trials or _POPULATION) - tune.baseline
         opening = {"optuna": max(_OPENING, 2 * len(space)), "pbt": members}.get(search, 0)
-        paths = {key: settled.flat()[key] for key in ("run.dir", *SOURCE_KEYS, "init.model")}
+        paths = {key: settled.flat()[key] for key in ("run.dir", *SOURCE_KEYS, "data.val_path", "init.model")}
         proposer = Proposer(space, search, config.run.seed, tune.grid_points, opening)
         sweep_plan = cls(config.with_values(paths), settled, proposer)
         sweep_plan._refuse_impossible()
@@ -217,7 +217,8 @@ class SweepPlan:
 def with_lasting_data(config: Config, spec: TrainSpec) -> Config:
     """Ray deletes its copy of a job's working directory, so data in there is named by its prepared folder."""
     fleeting = any(output_folder(path) != Folder.at(path) for path in config.data.paths())
-    return config.with_values({"data.path": str(spec.corpus.folder)}) if fleeting else config
+    prepared = {"data.path": str(spec.corpus.folder), "data.val_path": None}
+    return config.with_values(prepared) if fleeting else config
 
 
 def _without_sweep(config: Config) -> Config:

@@ -104,7 +104,8 @@ def _defining(config: Config) -> dict[str, Any]:
     return {
         key: value
         for key, value in config.flat().items()
-        if (key.startswith("tune.") or not is_free(key)) and key not in (*_BUDGETS, "data.path", "data.mix")
+        if (key.startswith("tune.") or not is_free(key))
+        and key not in (*_BUDGETS, "data.path", "data.val_path", "data.mix")
     }
 
 

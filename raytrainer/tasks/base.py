@@ -78,6 +78,10 @@ class Task(ABC):
         """What a user should be told as a run starts, if anything."""
         return ""
 
+    def describe_data(self, corpus: Corpus) -> list[str]:
+        """What a user should be told about how the data becomes windows, a line for each part."""
+        return []
+
     def build_model(self) -> Transformer:
         return Transformer(self.architecture)
 

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from raytrainer.data.corpus import SCORED, Corpus
 from raytrainer.data.dataset import Dataset, Examples, TokenDataset
+from raytrainer.data.packing import PackedDataset
 from raytrainer.data.rng import KeyedRNG
+from raytrainer.errors import UserError
 from raytrainer.model.loss import IGNORE
 from raytrainer.model.transformer import Batch, Transformer
 from raytrainer.tasks.base import Prompt, Task, Token
@@ -23,6 +25,8 @@ class TextTask(Task):
     dataset_class: ClassVar[type[TokenDataset]] = TokenDataset
 
     def windows(self, corpus: Corpus, split: str, training: bool) -> Dataset:
+        if self._packs(corpus):
+            return self._packed(corpus, split, training)
         # The end of a text opens the next, as it does when the model writes from nothing.
         openers = (self.tokenizer.end_of_text, *self.tokenizer.start_of_text[:1])
         return self.dataset_class(
@@ -33,6 +37,14 @@ class TextTask(Task):
             openers=openers if self.config.data.within_documents else None,
         )
 
+    def describe_data(self, corpus: Corpus) -> list[str]:
+        return [
+            f"{side} part of {name}: {self._packed(part, split, split == 'train').describe()}"
+            for name, part in corpus.parts().items()
+            if self._packs(part)
+            for split, side in (("train", "training"), ("val", "validation"))
+        ]
+
     def batch(self, rows: Examples, draws: KeyedRNG | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
         tokens = torch.tensor(rows["tokens"], dtype=torch.int64)  # (B, T + 1), -1 past the end of the data
         unscored = torch.tensor((rows["tokens"] < 0) | rows.get("unscored", False))
@@ -42,6 +54,8 @@ class TextTask(Task):
         }
         if "opens" in rows:
             batch["documents"] = torch.tensor(rows["opens"][:, :-1].cumsum(axis=1))
+        if "padding" in rows:
+            batch["padding"] = torch.tensor(rows["padding"][:, :-1])
         return batch
 
     def measure(self, model: Transformer, batch: Batch) -> dict[str, Tensor]:
@@ -69,6 +83,29 @@ class TextTask(Task):
 
     def render(self, prompt: Prompt, generated: Sequence[Token]) -> tuple[str, dict[str, bytes]]:
         return self.tokenizer.decode([*prompt.tokens, *generated]), {}
+
+    def _packs(self, corpus: Corpus) -> bool:
+        """A dataset class of a task's own reads the stream in its own way, such as beyond the window."""
+        wanted = self.config.data.packing is not False and self.dataset_class is TokenDataset
+        return wanted and corpus.has_stream(SCORED)
+
+    def _packed(self, corpus: Corpus, split: str, training: bool) -> PackedDataset:
+        """Validation is packed alike for every seed, so that runs can be compared."""
+        seed, context = self.config.run.seed if training else 0, self.architecture.context
+        if (key := (str(corpus.folder), split, seed)) not in self._packings:
+            packed = PackedDataset.of(corpus.stream(split), corpus.stream(split, SCORED), context, seed)
+            if packed.dropped and not len(packed):
+                raise UserError(
+                    f"no {split} example has a token of its answer within the first {context:,}; "
+                    f"raise model.context (the longest needs {packed.longest - 1:,})"
+                )
+            self._packings[key] = packed
+        return self._packings[key]
+
+    @cached_property
+    def _packings(self) -> dict[tuple[str, str, int], PackedDataset]:
+        """They travel to the workers with the task, so the data is packed once."""
+        return {}
 
     @cached_property
     def _token_sizes(self) -> Tensor:

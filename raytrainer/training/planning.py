@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -32,7 +33,8 @@ from raytrainer.training.spec import TrainSpec, too_short
 from raytrainer.training.state import TrainerState
 from raytrainer.training.warm_start import fitting_weights, read_source
 
-_RESCORING = ("eval.windows", "eval.weighted", "data.within_documents")
+_SPLITTING = ("data.val_path", "data.val_fraction", "data.reader_version")
+_RESCORING = ("eval.windows", "eval.weighted", "data.within_documents", "data.packing")
 
 _DONE = {
     "divergence": "went back to the last healthy checkpoint, since the run had diverged",
@@ -177,7 +179,7 @@ def plan_resumed(
     check_optimizer(config)
 
     prepared = Folder.at(state.data_folder)
-    same = (config.data.path, config.data.mix) == (stored.data.path, stored.data.mix)
+    same = all(config.flat()[key] == stored.flat()[key] for key in ("data.path", "data.val_path", "data.mix"))
     if same and any(map(is_gone, config.data.paths())) and DATA.is_in(prepared):
         data: Corpus | Preparation = Corpus.open(prepared)  # the raw files are gone, but their tokens are not
     else:
@@ -187,7 +189,7 @@ def plan_resumed(
         is_other_data = not same or config.data.val_fraction != stored.data.val_fraction
     if is_other_data:
         key = next((key for key in SOURCE_KEYS if config.flat()[key]), "data.path")
-        key = key if config.data.val_fraction == stored.data.val_fraction else "data.val_fraction"
+        key = next((own for own in _SPLITTING if config.flat()[own] != stored.flat()[own]), key)
         if not allows(allowed, key):
             how = describe_change(prepared, data) or f"{key} now gives other content"
             raise change_refused(f"the run's data ({how})", key)
@@ -214,11 +216,13 @@ def plan_resumed(
 def _located(config: Config, folder: Folder) -> Config:
     """With absolute paths, which mean the same to a worker and to a later command."""
     paths: dict[str, object] = {"run.dir": str(folder)}
-    if config.data.path:
-        paths["data.path"] = str(Folder.at(config.data.path))
+
+    def absolute(source: Mapping[str, Any]) -> dict[str, str]:
+        return {key: str(Folder.at(source[key])) for key in ("path", "val_path") if source.get(key)}
+
+    paths["data"] = absolute(vars(config.data))
     if config.data.mix:
-        mix = config.data.mix.items()
-        paths["data.mix"] = {name: entry | {"path": str(Folder.at(entry["path"]))} for name, entry in mix}
+        paths["data.mix"] = {name: entry | absolute(entry) for name, entry in config.data.mix.items()}
     if config.init.model and Folder.at(config.init.model).exists():
         paths["init.model"] = str(Folder.at(config.init.model))
     return config.with_values(paths)

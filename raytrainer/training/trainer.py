@@ -239,6 +239,8 @@ class Trainer:
             self.logger.cut_back(-1 if self.is_new else self.step)
             if not newest:
                 self.logger.event("data", "; ".join(self.spec.corpus.describe().splitlines()))
+                for line in self.spec.task.describe_data(self.spec.corpus):
+                    self.logger.event("data", line)
             self.event("resume" if newest else "start", self._describe(resumed=bool(newest)))
             if absent := self.callbacks.absent():
                 self.event("callbacks", f"warning: the run goes on without its callback {', '.join(absent)}")

@@ -131,6 +131,7 @@ LAST_IS_SECOND = {
 }
 CLASSIC = {"model.style": "classic"}
 WARM = {"init.model": EARLIER, "train.steps": 5}
+SPLIT_PAIRS = {"data.path": str(HOME / "splits")}
 MIXED = {"data.path": None, "data.mix": {STORY: 1, LINES: 9}}
 NARROW = {"sample.top_k": 1, "sample.temperature": 9}
 HOT = {"sample.temperature": 9}
@@ -160,6 +161,9 @@ CASES = {
     "data.vocab_size": rises(
         280, planned, lambda it: it.tokenizer.vocab_size, {"data": {"tokenizer": "bpe", "vocab_size": 260}}
     ),
+    "data.val_path": rises(LINES, planned, lambda it: it.tokens["train"]),
+    "data.packing": falls(False, planned, lambda it: "documents" in it.batch, SPLIT_PAIRS),
+    "data.reader_version": falls(1, planned, lambda it: it.tokens["val"], SPLIT_PAIRS),
     "data.val_fraction": rises(0.2, planned, lambda it: it.tokens["val"]),
     "data.column": makes_true("loud", planned, lambda it: "THE" in text_of(it), {"data.path": RECORDS}),
     "data.max_bad_records": falls(1, fails, start={"data.path": str(HOME / "spoiled.jsonl")}),

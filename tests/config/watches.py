@@ -44,6 +44,10 @@ def inputs():
     Path(LINES).write_text("".join(json.dumps({"text": line}) + "\n" for line in text.splitlines()))
     records = ({"text": line, "loud": line.upper()} for line in text.splitlines())
     Path(RECORDS).write_text("".join(json.dumps(record) + "\n" for record in records))
+    (HOME / "splits").mkdir()
+    for name, count in {"train": 200, "validation": 100}.items():
+        pairs = ({"prompt": f"{name[0]}{number}=", "completion": str(number)} for number in range(count))
+        (HOME / "splits" / f"{name}.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     (HOME / "spoiled.jsonl").write_text(Path(LINES).read_text() + "{")
     write_folders(Path(PAIRS))
     write_folders(HOME / "short", made_up_tracks([2, 2, 2]))  # so short that two ratios fit

@@ -31,6 +31,8 @@ class DocumentFile:
     """None for a file that is one document."""
     digest: bytes | None = None
     """That document's, once it is known."""
+    split: str | None = None
+    """The side that all of its documents go to, if the user or the data set has chosen one."""
 
     def records(self, start: Bookmark | None = None) -> Iterator[Record]:
         return self.reader.records(start, self.schema.columns if self.schema else None)
@@ -154,9 +156,13 @@ class Split:
         trains = stats.largest.digest if dominant else stats.extremes[-1]
         return cls(fraction, trains, next(digest for digest in stats.extremes if digest != trains))
 
-    def deal(self, passage: Passage, digest: bytes) -> Iterator[Assignment]:
+    def assign(self, passage: Passage, source: DocumentFile) -> Iterator[Assignment]:
         content, opens = passage.content, passage.offset == 0
+        if source.split:
+            yield Assignment(source.split, content, opens, passage.closes)
+            return
         if self.cut is None or not isinstance(content, str):
+            digest = source.digest_of(passage)
             by_chance = int.from_bytes(digest[:8]) < self.fraction * 2**64
             validates = digest == self.validates or (by_chance and digest != self.trains)
             yield Assignment("val" if validates else "train", content, opens, passage.closes)

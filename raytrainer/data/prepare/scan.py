@@ -78,6 +78,10 @@ class FileScan:
         for reason, files in other.skipped.items():
             self.skipped.setdefault(reason, []).extend(files)
 
+    def send_to(self, split: str) -> None:
+        """Give all of its documents to one side."""
+        self.spans = [replace(span, source=replace(span.source, split=split)) for span in self.spans]
+
 
 def check_bad_records(faults: Sequence[str], allowed: int) -> None:
     """Refuse the data if more records are bad than `data.max_bad_records` allows."""
@@ -109,11 +113,6 @@ def scan_files(files: Listing, config: DataConfig) -> FileScan:
         raise UserError(f"no file has records with the column {config.column}; drop data.column")
     if legacy := total.skipped.get("not UTF-8"):
         log.warning("skipped as not UTF-8: %s; name the encoding with --data.encoding", name_some(legacy))
-    for file in files:
-        if file.name == "dataset_dict.json":
-            log.warning(
-                "all splits of %s are read as one; name its train folder to leave out the rest", file.folder
-            )
     return total
 
 

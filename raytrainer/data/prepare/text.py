@@ -23,6 +23,7 @@ from raytrainer.data.prepare.documents import RecordSpan, Split, read_spans
 from raytrainer.data.prepare.tokenizing import Part, TokenizeTask
 from raytrainer.data.readers.records import cut_up
 from raytrainer.data.shards import Shard
+from raytrainer.data.splits import divide_files
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.tokenizers.base import Tokenizer
@@ -44,15 +45,26 @@ class TextPreparation(Preparation):
 
     def __init__(self, files: Listing, where: str, config: DataConfig, given: Tokenizer | None) -> None:
         """`given` is the tokenizer of a model that the data must suit; it overrides the config's."""
-        self._config, self.val_fraction = config, config.val_fraction
+        self._config = config
         self._tokenizer = given or _ready_made(config.tokenizer or "byte")
-        self._scan = found = scan.scan_files(files, config)
-        if not found.spans:
-            reasons = "".join(f"; {name}: {files}" for name, files in describe_skipped(found.skipped).items())
-            raise UserError(f"{where} holds no text{reasons}")
-        self._split = Split.of(found.stats, config.val_fraction)
+        files, self._validation = divide_files(files, config)
+        self._scan = found = _scan_text(files, where, config)
+        division: object
+        if self._validation is None:
+            self._split = Split.of(found.stats, config.val_fraction)
+            division = self.val_fraction = config.val_fraction
+        else:
+            held_out = _scan_text(
+                self._validation, config.val_path or f"the validation split of {where}", config
+            )
+            self._split, division = Split(0), held_out.digests
+            found.send_to("train")
+            held_out.send_to("val")
+            found.merge(held_out)
         if found.responses and self._split.cut is not None:
-            raise UserError(f"{where} holds one example, and validation needs another; add more")
+            raise UserError(
+                f"{where} holds one example, and validation needs another; add more, or give data.val_path"
+            )
         self._parts = list(_plan_parts(found.spans))
         self.reads_local_files = any(span.source.reader.stream.file.folder.is_local for span in found.spans)
         if self._tokenizer is not None:
@@ -60,7 +72,7 @@ class TextPreparation(Preparation):
         else:
             self.recipe = "char" if config.tokenizer == "char" else f"bpe-{config.vocab_size}"
         template = _template_of(self._tokenizer) if found.responses else None
-        self.fingerprint = fingerprint_of("text", found.digests, config.val_fraction, template)
+        self.fingerprint = fingerprint_of("text", found.digests, division, template)
 
     def most_training_tokens(self) -> int:
         stats = self._scan.stats
@@ -98,6 +110,7 @@ class TextPreparation(Preparation):
             "bytes a token": f"{found.text_bytes / tokens:.2f}",
             "columns": "; ".join(name for name, _ in layouts.most_common(5) if name),
             "only responses scored in": f"{found.responses:,} documents" if found.responses else "",
+            "validation files": name_some(self._validation or []),
             "read as plain text": name_some(found.unparsed),
             "skipped empty records": f"{found.empty_records:,}" if found.empty_records else "",
             "skipped bad records": f"{bad_records:,}, listed in {BAD_RECORDS}" if bad_records else "",
@@ -113,7 +126,7 @@ class TextPreparation(Preparation):
         spans = [span for part in parts for span in part.spans]
         for span, passages in zip(spans, read_spans(spans), strict=True):
             for passage in passages:
-                for split, content, _, _ in self._split.deal(passage, span.source.digest_of(passage)):
+                for split, content, _, _ in self._split.assign(passage, span.source):
                     if split in splits:
                         yield from cut_up(content) if isinstance(content, str) else plain_stretches(content)
 
@@ -155,6 +168,14 @@ class TextPreparation(Preparation):
             {"refused_by_template": refused} if refused else {},
         )
         return Corpus.commit(folder, self.fingerprint, self.recipe, tokenizer, shards, summary, **more)
+
+
+def _scan_text(files: Listing, where: str, config: DataConfig) -> scan.FileScan:
+    found = scan.scan_files(files, config)
+    if not found.spans:
+        reasons = "".join(f"; {name}: {files}" for name, files in describe_skipped(found.skipped).items())
+        raise UserError(f"{where} holds no text{reasons}")
+    return found
 
 
 def _ready_made(name: str) -> Tokenizer | None:

@@ -71,7 +71,7 @@ class TokenizeTask:
     ) -> Iterator[str]:
         """Add each passage to its side, and yield what is wrong with those that the chat template refuses."""
         for passage in passages:
-            for dealt in self.split.deal(passage, span.source.digest_of(passage)):
+            for dealt in self.split.assign(passage, span.source):
                 if isinstance(dealt.content, str):
                     sides[dealt.split].add_text(dealt.content, dealt.opens, dealt.closes)
                     continue
