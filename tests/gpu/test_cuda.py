@@ -99,7 +99,8 @@ def test_a_step_waits_for_the_gpu_once_and_attends_with_a_fused_kernel(config_of
     config = config_of(kind, {"train.micro_batch_size": 2, "train.precision": "bfloat16"})
     steps = started(spec_of(config), World(torch.device("cuda")))
     next(steps)
-    assert len(waits := waits_of(lambda: next(steps))) == 1, waits
+    searches = 3 * (kind == "lora")  # a frozen head looks for the scored positions of each micro-batch
+    assert len(waits := waits_of(lambda: next(steps))) == 1 + searches, waits
     assert any("flash" in name or "sdpa" in name for name in kernels_of(lambda: next(steps)))
 
 
