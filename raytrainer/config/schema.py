@@ -23,6 +23,7 @@ from raytrainer.config.values import convert, describe
 from raytrainer.errors import UserError, did_you_mean
 
 LENGTH_KEYS = ("train.steps", "train.tokens", "train.epochs")
+_MOST_STEP_TOKENS = 2**28
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,11 @@ class Config:
             raise UserError(
                 f"run.workers ({run.most_workers}) cannot share a train.batch_size of {train.batch_size}; "
                 "use fewer workers or a larger batch"
+            )
+        if train.batch_size * self.model.context > _MOST_STEP_TOKENS:
+            raise UserError(
+                f"train.batch_size ({train.batch_size:,}) times model.context ({self.model.context:,}) "
+                f"is more than the {_MOST_STEP_TOKENS:,} tokens that a step may hold; lower either"
             )
         if (run.gpus_per_worker or run.accelerator) and run.device in ("cpu", "mps"):
             raise UserError(f"run.device is {run.device}, so drop run.gpus_per_worker and run.accelerator")

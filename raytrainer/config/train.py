@@ -24,7 +24,7 @@ class RunConfig:
     """GPUs that a worker asks Ray for. By default 1 if the cluster has any now."""
     accelerator: str | None = None
     """The Ray accelerator type that a worker asks for, such as H100."""
-    threads: Count | None = None
+    threads: Annotated[int, Range(1, 1024)] | None = None
     """CPU threads of a worker. By default an even share of the cores."""
     max_restarts: Natural = 20
     """How often dead workers are replaced before the command gives up. A lost node does not count."""
@@ -52,7 +52,7 @@ class TrainConfig:
     """The length in training tokens."""
     epochs: Positive | None = None
     """The length in passes over the training data; may be fractional."""
-    batch_size: Count = 16
+    batch_size: Annotated[int, Range(1, 2**20)] = 16
     """Windows in the global batch of a step, whatever the number of workers."""
     micro_batch_size: Count | None = None
     """Windows that a worker computes at once: lower it to save memory. By default up to 16384 tokens."""
@@ -115,7 +115,7 @@ class OptimConfig:
     By default muon for a new modern model, else adamw."""
     options: dict[str, Any] | None = None
     """Further arguments of an optimizer of torch.optim, such as {nesterov: true}."""
-    lr: Positive | None = None
+    lr: Annotated[float, Range(0, 1e38, open_low=True)] | None = None
     """The peak rate of the block matrices. By default 0.02 (muon) or 1e-3, and a tenth with init.model."""
     embedding_lr_scale: NonNegative | None = None
     """The rate of the embedding tables over lr. By default 7.5 for a modern model with muon."""
