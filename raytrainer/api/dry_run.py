@@ -6,13 +6,14 @@ import torch
 
 from raytrainer.config import Config
 from raytrainer.config.defaults import micro_batch_size
+from raytrainer.convert.loading import read_shapes
 from raytrainer.model import devices
 from raytrainer.model.lora import apply_lora
 from raytrainer.training import memory
 from raytrainer.training.planning import plan_new
 from raytrainer.training.run_dir import choose_folder
 from raytrainer.training.spec import run_length
-from raytrainer.training.warm_start import find_base
+from raytrainer.training.warm_start import fitting_weights
 
 _GPUS_A_NODE = 8  # the usual number; a run counts them
 
@@ -54,17 +55,22 @@ class DryRun:
 
 def dry_run(config: Config) -> DryRun:
     """Checks the config and the data as a new run would. Only a length in epochs has raw data prepared."""
-    plan = plan_new(config, choose_folder(config, fresh=False))
+    source = (
+        read_shapes(config.init.model, config) if config.init.model and not config.init.optimizer else None
+    )
+    plan = plan_new(config, choose_folder(config, fresh=False), source)
     config = plan.config
     steps = plan.spec().schedule.steps if config.train.epochs else run_length(config, windows=0)
     assert plan.task
     placement, step_tokens = _placement(config), config.train.batch_size * config.model.context
     with torch.device("meta"):
         model = plan.task.build_model()
-    if config.lora.rank:
+    if source and config.lora.rank:
         on_gpu = placement.device == "cuda" and config.lora.base_precision == "auto"
         dtype = placement.dtype if on_gpu else devices.base_precision(config, torch.device("cpu"))
-        apply_lora(model, config.lora, find_base(config, plan.folder, model.weights()).shapes, dtype)
+        apply_lora(
+            model, config.lora, fitting_weights(config.init, source.weights, model.weights())[0], dtype
+        )
     return DryRun(
         parameters=sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
         steps=steps,

@@ -33,8 +33,10 @@ def export(
     {"model.heads": 6}, say what a nanoGPT-style file does not say about itself.
     """
     if format not in get_args(ExportFormat):
-        raise UserError(f"the format is raytrainer or hf, not {format!r}")
+        raise UserError(f"the format is raytrainer, hf or peft, not {format!r}")
     convert("--dtype", dtype, WeightType | None)
+    if dtype and format == "peft":
+        raise UserError("an adapter is small, and always written in float32; leave out --dtype")
     if out is None and push is None:
         raise UserError("say where the export goes: --out DIR, --push OWNER/NAME, or both")
     if values and not is_torch_file(model):
@@ -44,8 +46,8 @@ def export(
     stored = read_model(model, hint=Config().with_values(values or {}))
     if dtype:
         stored = dataclasses.replace(stored, config=stored.config.with_values({"model.dtype": dtype}))
-    if format == "hf":
-        require_text_task(stored.config.task.name)
+    if format != "raytrainer":
+        require_text_task(stored.config.task.name, format)
     writer = open_repository(push, private) if push is not None else None
     with tempfile.TemporaryDirectory() as scratch:
         folder = Folder.at(scratch) if out is None else output_folder(out)

@@ -45,9 +45,10 @@ def export_arguments(parser: Parser) -> None:
     parser.add_argument("--out", metavar="DIR", help="a new or empty folder")
     parser.add_argument(
         "--format",
-        choices=("raytrainer", "hf"),
+        choices=("raytrainer", "hf", "peft"),
         default="raytrainer",
-        help="raytrainer (the default) holds any model; hf holds a text model that transformers loads",
+        help="raytrainer (the default) holds any model; hf holds a text model that transformers loads; "
+        "peft holds only the adapter of a LoRA run, which the others merge",
     )
     parser.add_argument(
         "--dtype",

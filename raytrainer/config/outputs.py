@@ -128,8 +128,8 @@ class HubConfig:
 
     repo: str | None = None
     """Push an export to this repository, OWNER/NAME, at every milestone and at the end."""
-    format: Literal["raytrainer", "hf"] = "raytrainer"
-    """The export's format. transformers loads hf, which holds text models only."""
+    format: Literal["raytrainer", "hf", "peft"] = "raytrainer"
+    """The export's format. transformers loads hf, which holds text models only; peft is a LoRA adapter."""
     private: bool = True
     """Whether the repository is private, if it has to be created."""
     wait_minutes: NonNegative = 30.0

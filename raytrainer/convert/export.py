@@ -7,8 +7,9 @@ from typing import Literal
 
 from raytrainer.config import Config
 from raytrainer.config.data import SOURCE_KEYS
-from raytrainer.convert import hf
+from raytrainer.convert import hf, peft
 from raytrainer.convert.families import REMOTE_CODE, family_for
+from raytrainer.convert.loading import unmerge
 from raytrainer.convert.weights import as_dtype
 from raytrainer.errors import UserError
 from raytrainer.model.io import WEIGHTS, StoredModel
@@ -20,7 +21,7 @@ from raytrainer.storage.hub import CARD, HubWriter
 _PRIVATE_SECTIONS = ("run", "init", "lora", "wandb", "hub")
 
 
-ExportFormat = Literal["raytrainer", "hf"]
+ExportFormat = Literal["raytrainer", "hf", "peft"]
 _MORE_WEIGHTS = re.compile(rf"({WEIGHTS}|model)-\d+\.safetensors")
 _EXPORT_FILES = {
     MANIFEST,
@@ -31,6 +32,8 @@ _EXPORT_FILES = {
     REMOTE_CODE.code,
     hf.GENERATION_CONFIG,
     hf.WEIGHTS,
+    peft.CONFIG,
+    peft.WEIGHTS,
     *hf.SMALL_FILES,
 }
 
@@ -42,6 +45,8 @@ def write_export(stored: StoredModel, folder: Folder, format: ExportFormat) -> N
     stored = dataclasses.replace(stored, config=config, optimizer={})
     if format == "hf":
         hf.write_hf(stored, folder)
+    elif format == "peft":
+        peft.write_peft(*unmerge(stored), folder)
     else:
         weights, dtype = LazyTensors.of(stored.weights), stored.architecture.dtype
         cast = LazyTensors(weights.pieces, lambda name: as_dtype(name, weights[name], dtype))

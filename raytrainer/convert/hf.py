@@ -15,7 +15,14 @@ from torch import Tensor
 from raytrainer.config import Config, resolve_defaults
 from raytrainer.config.model import WeightType
 from raytrainer.convert.families import REMOTE_CODE, Family, family_for, family_of
-from raytrainer.convert.weights import VOCABULARY_TABLES, as_dtype, from_hf, their_names, to_hf
+from raytrainer.convert.weights import (
+    VOCABULARY_TABLES,
+    as_dtype,
+    from_hf,
+    parameter_shapes,
+    their_names,
+    to_hf,
+)
 from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.io import StoredModel
@@ -40,7 +47,28 @@ SMALL_FILES = (CONFIG, INDEX, HF_EXPORT.file, *TOKENIZER_FILES)
 
 def read_hf(folder: Path, fetch: Callable[[Sequence[str]], object] | None = None) -> StoredModel:
     """Read a model. `fetch` brings its weight files, once the model is known to be one that we run."""
-    settings = _read_json(folder / CONFIG)
+    family, config, tokenizer = _read_config(folder)
+    files = _weight_files(folder)
+    if fetch:
+        fetch(files)
+    homes = {name: folder / file for file in files for name in read_tensors(folder / file)}
+    weights = _translate(family, Architecture.from_config(config, tokenizer.vocab_size), homes, tokenizer)
+    dtype = _dtype_of(tensor for file in files for tensor in read_tensors(folder / file).values())
+    stored = StoredModel(config.with_values({"model.dtype": dtype}), tokenizer, weights)
+    return (
+        _restore(stored, HF_EXPORT.read(Folder.at(folder))) if (folder / HF_EXPORT.file).exists() else stored
+    )
+
+
+def read_hf_shapes(folder: Path) -> StoredModel:
+    """Read a model without its weight files: its tensors have shapes, and no values."""
+    _, config, tokenizer = _read_config(folder)
+    shapes = parameter_shapes(Architecture.from_config(config, tokenizer.vocab_size))
+    return StoredModel(config, tokenizer, {name: torch.empty(shapes[name], device="meta") for name in shapes})
+
+
+def _read_config(folder: Path) -> tuple[Family, Config, TextTokenizer]:
+    settings = read_json(folder / CONFIG)
     try:
         family = family_of(settings)
         keys = family.model_keys(settings)
@@ -53,43 +81,40 @@ def read_hf(folder: Path, fetch: Callable[[Sequence[str]], object] | None = None
     tokenizer = simplest(SubwordTokenizer.fetch(str(folder)))
     if not (folder / GENERATION_CONFIG).is_file() and isinstance(ends := settings.get("eos_token_id"), list):
         tokenizer = tokenizer.with_stop_ids(ends)  # as transformers does
-    config = resolve_defaults(Config().with_values({"model": keys}))
-    arch = Architecture.from_config(config, tokenizer.vocab_size)
-
-    files = _weight_files(folder)
-    if fetch:
-        fetch(files)
-    tensors = {name: tensor for file in files for name, tensor in _read_tensors(folder / file).items()}
-    weights = _translate(family, arch, tensors, tokenizer)
-    stored = StoredModel(config.with_values({"model.dtype": _dtype_of(tensors.values())}), tokenizer, weights)
-    return (
-        _restore(stored, HF_EXPORT.read(Folder.at(folder))) if (folder / HF_EXPORT.file).exists() else stored
-    )
+    return family, resolve_defaults(Config().with_values({"model": keys})), tokenizer
 
 
 def _translate(
-    family: Family, arch: Architecture, tensors: Mapping[str, Tensor], tokenizer: TextTokenizer
+    family: Family, arch: Architecture, homes: Mapping[str, Path], tokenizer: TextTokenizer
 ) -> LazyTensors:
+    """Our weights, given the file of each of their tensors."""
     layout = family.layout(arch)
     embedding, head = (their_names(layout, name)[0] for name in VOCABULARY_TABLES)
-    theirs = {
-        name if name.startswith((family.prefix, head)) else family.prefix + name: tensor
-        for name, tensor in tensors.items()
+    stored_as = {
+        name if name.startswith((family.prefix, head)) else family.prefix + name: name
+        for name in homes
         if not _DERIVED.fullmatch(name)
     }
-    if (
-        arch.tied
-        and head in theirs
-        and not torch.equal(theirs.pop(head), theirs.get(embedding, torch.ones(0)))
-    ):
-        raise UserError(f"its head differs from its embedding; set tie_word_embeddings false in its {CONFIG}")
+
+    def read(name: str) -> Tensor:
+        # Mapped anew for each tensor, or all pages that were ever read would count as the process's memory.
+        return read_tensors(homes[stored_as[name]], [stored_as[name]])[stored_as[name]]
+
+    if arch.tied and head in stored_as:
+        if embedding not in stored_as or not torch.equal(read(head), read(embedding)):
+            raise UserError(
+                f"its head differs from its embedding; set tie_word_embeddings false in its {CONFIG}"
+            )
+        del stored_as[head]
+    theirs: Mapping[str, Tensor] = LazyTensors([{name: tuple(read(name).shape) for name in stored_as}], read)
     # Gemma 3's tokenizer has a special token for images, which its text models have no row for.
     rows = len(theirs.get(embedding, ()))
     if 0 < rows < arch.vocab_size and not any(tokenizer.token_bytes[rows:]):
         log.info("the weights lack the special tokens from id %d on, which get the mean embedding", rows)
-        theirs |= {
-            name: with_rows(theirs[name], arch.vocab_size) for name in theirs.keys() & {embedding, head}
-        }
+        tables = {name: with_rows(read(name), arch.vocab_size) for name in theirs.keys() & {embedding, head}}
+        theirs = LazyTensors(
+            LazyTensors.of(theirs).pieces, lambda name: tables[name] if name in tables else read(name)
+        )
     return from_hf(layout, arch, theirs)
 
 
@@ -115,24 +140,26 @@ def _restore(stored: StoredModel, record: Mapping[str, Any]) -> StoredModel:
 def _weight_files(folder: Path) -> list[str]:
     if (folder / WEIGHTS).is_file() or not (folder / INDEX).is_file():
         return [WEIGHTS]
-    files = sorted(set(map(str, _read_json(folder / INDEX).get("weight_map", {}).values())))
+    files = sorted(set(map(str, read_json(folder / INDEX).get("weight_map", {}).values())))
     if not files or not all(re.fullmatch(r"[\w.-]+\.safetensors", file) for file in files):
         raise UserError(f"its {INDEX} must name safetensors files beside it")
     return files
 
 
-def _read_tensors(path: Path) -> dict[str, Tensor]:
+def read_tensors(path: Path, names: Sequence[str] | None = None) -> dict[str, Tensor]:
+    """Map all tensors of a file, or the named ones, into memory."""
     if not path.is_file():
         raise UserError(
             f"it has no {path.name}, and only safetensors are read; transformers' save_pretrained writes them"
         )
     try:
-        return safetensors.torch.load_file(path)
+        with safetensors.safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in names or file.keys()}
     except (safetensors.SafetensorError, OSError) as error:
         raise UserError(f"its {path.name} is damaged ({error}); fetch it again") from None
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError):

@@ -65,10 +65,13 @@ def from_hf(layout: Layout, arch: Architecture, theirs: Mapping[str, Tensor]) ->
     used = {part for name in shapes for part in their_names(layout, name)}
     if spare := sorted(theirs.keys() - used):
         raise UserError(f"it holds {spare[0]}, which has no place in a model of its kind and size")
-    parts = {name: _take(layout, name, shape, theirs) for name, shape in shapes.items()}
+    for name, shape in shapes.items():
+        _take(layout, name, shape, theirs)
 
     def fetch(name: str) -> Tensor:
-        return _mapping(layout, name).join_rows(parts[name]).float().contiguous()
+        return (
+            _mapping(layout, name).join_rows(_take(layout, name, shapes[name], theirs)).float().contiguous()
+        )
 
     return LazyTensors(split_into_pieces(shapes), fetch)
 

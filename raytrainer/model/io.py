@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import safetensors.torch
@@ -13,7 +16,7 @@ from torch import Tensor
 from raytrainer.config import Config
 from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
-from raytrainer.model.tensors import LazyTensors, Shapes, split_into_pieces
+from raytrainer.model.tensors import PIECE_VALUES, LazyTensors, Shapes, split_into_pieces
 from raytrainer.storage import MANIFEST, Folder
 from raytrainer.storage.formats import MODEL, checksum, read_checked
 from raytrainer.tokenizers import registry
@@ -41,12 +44,15 @@ class Base:
     """Of their values, so it does not depend on how the base is stored. Empty until they have been read."""
 
     @classmethod
-    def named_in(cls, manifest: Mapping[str, Any]) -> Self | None:
+    def of(cls, checkpoint: Folder, manifest: Mapping[str, Any]) -> Self | None:
+        """The base that a checkpoint names. One that was moved together with the run is found there."""
         if (base := manifest.get("base")) is None:
             return None
-        return cls(
-            base["model"], {name: tuple(shape) for name, shape in base["shapes"].items()}, base["checksum"]
-        )
+        model, trained_in = base["model"], manifest["config"]["run"]["dir"] or ""
+        if Path(model).is_absolute() and Path(trained_in).is_absolute() and not Path(model).exists():
+            moved = os.path.normpath(f"{checkpoint.parent.parent}/{os.path.relpath(model, trained_in)}")
+            model = moved if Path(moved).exists() else model
+        return cls(model, {name: tuple(shape) for name, shape in base["shapes"].items()}, base["checksum"])
 
     def to_json(self) -> dict[str, Any]:
         return {"model": self.model, "checksum": self.checksum, "shapes": dict(self.shapes)}
@@ -112,15 +118,22 @@ class StoredModel:
 
     @classmethod
     def read(cls, folder: Folder, optimizer: bool = False, lazy: bool = False) -> Self:
-        """Raises `Damaged` unless all that is read matches its checksum.
+        """Read a folder. Raises `Damaged` unless all that is read matches its checksum.
 
-        With `lazy`, a file is read, and may raise, only when one of its tensors is asked for.
+        A large model is checked and let go, and read again as its tensors are asked for, so that whoever
+        copies them does not hold it twice. With `lazy` it is only read, and may only raise, then.
         """
         manifest = MODEL.read_committed(folder)
 
         def tensors(part: str) -> Mapping[str, Tensor]:
             stored = _stored_tensors(folder, manifest, part)
-            return stored if lazy else dict(stored)
+            if lazy:
+                return stored
+            if sum(map(math.prod, stored.shapes.values())) <= PIECE_VALUES:
+                return dict(stored)
+            for file in (file for file in manifest["tensors"] if file.startswith(part)):
+                read_checked(folder, manifest, file)
+            return stored
 
         return cls(
             config=Config().with_values(manifest["config"]),
@@ -128,7 +141,7 @@ class StoredModel:
             weights=tensors(WEIGHTS),
             step=manifest["step"],
             optimizer=tensors(OPTIMIZER) if optimizer else {},
-            base=Base.named_in(manifest),
+            base=Base.of(folder, manifest),
             location=str(folder),
         )
 

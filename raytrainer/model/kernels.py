@@ -45,13 +45,19 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], weight.to(x.dtype), eps)
 
 
-def geglu(gate: Tensor, value: Tensor) -> Tensor:
+def geglu(x: Tensor) -> Tensor:
+    """`x` holds the gate, then the value."""
+    gate, value = x.chunk(2, dim=-1)
     if liger := _eager_liger_for(gate):
         return liger.liger_geglu(gate, value)
     return F.gelu(gate, approximate="tanh") * value
 
 
-def swiglu(gate: Tensor, value: Tensor) -> Tensor:
+def swiglu(x: Tensor) -> Tensor:
+    """`x` holds the gate, then the value."""
+    if is_eager_cpu_training(x):
+        return CPUSwiGLU.apply(x)
+    gate, value = x.chunk(2, dim=-1)
     if liger := _eager_liger_for(gate):
         return liger.liger_swiglu(gate, value)
     return F.silu(gate) * value
@@ -155,6 +161,25 @@ class CPURMSNorm(torch.autograd.Function):
             upstream, x, weight.shape, torch.zeros_like(scale), scale, weight, None, (True, True, False)
         )
         return centred.add_((upstream @ weight)[..., None].mul_(scale).div_(len(weight))), weight_grad, None
+
+
+class CPUSwiGLU(torch.autograd.Function):
+    """SwiGLU that keeps only its input, and writes both halves of its gradient where they belong."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        gate, value = x.chunk(2, dim=-1)
+        return F.silu(gate).mul_(value)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        grad = torch.empty_like(x)
+        (gate, value), (gate_grad, value_grad) = x.chunk(2, dim=-1), grad.chunk(2, dim=-1)
+        torch.ops.aten.silu.out(gate, out=value_grad).mul_(upstream)
+        torch.ops.aten.silu_backward(torch.mul(upstream, value, out=gate_grad), gate, grad_input=gate_grad)
+        return grad
 
 
 class CPUSquaredReLU(torch.autograd.Function):

@@ -208,7 +208,7 @@ class MLP(nn.Module):
         elif self.kind in ("gelu", "gelu_exact"):
             x = F.gelu(x, approximate="tanh" if self.kind == "gelu" else "none")
         else:
-            x = (kernels.geglu if self.kind == "geglu" else kernels.swiglu)(*x.chunk(2, dim=-1))
+            x = (kernels.geglu if self.kind == "geglu" else kernels.swiglu)(x)
         return self.out(x)
 
 

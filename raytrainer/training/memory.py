@@ -78,7 +78,9 @@ def _activations(config: Config, arch: Architecture, placement: Placement) -> tu
         torch.bfloat16,
     ) and arch.context <= LONGEST_PLAIN_ATTENTION:
         attention += size * arch.heads * arch.context
-    mlp = size * arch.mlp_width * (4 if arch.mlp in ("geglu", "swiglu") else 2)
+    mlp = (
+        size * arch.mlp_width * {"geglu": 4, "swiglu": 3 if placement.device == "cpu" else 4}.get(arch.mlp, 2)
+    )
     block = 2 * before_each_half + attention + mlp
     ends = 3 * 4 * width
     if config.train.activation_checkpointing:

@@ -18,6 +18,7 @@ from raytrainer.data.prepare.base import Mapper, Preparation
 from raytrainer.data.sources import is_gone
 from raytrainer.errors import UserError
 from raytrainer.model.io import StoredModel, read_tokenizer
+from raytrainer.model.lora import adapted_rows
 from raytrainer.optim.schedule import Schedule
 from raytrainer.optim.torch_optim import check_optimizer
 from raytrainer.storage import Folder
@@ -134,10 +135,11 @@ class RunPlan:
         return TrainSpec.of(self.config.with_values({"schedule.warmup_steps": warmup}), self.folder, corpus)
 
 
-def plan_new(config: Config, folder: Folder) -> RunPlan:
-    """Check a run that starts from its beginning."""
+def plan_new(config: Config, folder: Folder, source: StoredModel | None = None) -> RunPlan:
+    """Check a run that starts from its beginning. `source` is `init.model`, if that has been read."""
     config = _located(config, folder)
-    source = read_source(config) if config.init.model else None
+    if source is None and (config.init.model or config.lora.rank):
+        source = read_source(config)
     tokenizer = source.tokenizer if source and config.init.embeddings else None
     named = {"byte": "byte", "char": "char", "bpe": "subword"}.get(config.data.tokenizer or "")
     if tokenizer and named and named != tokenizer.kind:
@@ -153,6 +155,8 @@ def plan_new(config: Config, folder: Folder) -> RunPlan:
     tokenizer = data.tokenizer()
     config = kind.complete(config, tokenizer)
     task = kind(config, tokenizer)
+    if config.lora.rank:
+        adapted_rows(task.architecture, config.lora)  # refuses a target that the model lacks
     if source:
         with torch.device("meta"):
             fitting_weights(config.init, source.weights, task.build_model().weights())

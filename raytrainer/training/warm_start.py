@@ -28,8 +28,8 @@ def read_source(config: Config) -> StoredModel:
 
 def find_base(config: Config, run: Folder, own: Mapping[str, Tensor]) -> Base:
     """The base that the run's checkpoints name or, before it has any, what `init.model` has of `own`."""
-    for _, manifest in committed(run):
-        if base := Base.named_in(manifest):
+    for checkpoint, manifest in committed(run):
+        if base := Base.of(checkpoint, manifest):
             return base
     source = read_source(config)
     return Base(source.location, fitting_weights(config.init, source.weights, own)[0].shapes)

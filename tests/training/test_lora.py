@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import raytrainer
+from raytrainer.api.dry_run import dry_run
 from raytrainer.convert.loading import read_model
 from raytrainer.distributed.world import World
 from raytrainer.model import lora
@@ -14,8 +15,9 @@ from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import committed
 from raytrainer.training.messages import LocalChannel
 from raytrainer.training.trainer import Trainer
-from tests.support import TINY, made_up_text, series
-from tests.training.support import spec_of, train_here, train_on_gloo
+from tests.music import music_run, tiny_music
+from tests.support import TINY, json_lines, made_up_text, series
+from tests.training.support import EVERY_GUARD, spec_of, train_here, train_on_gloo
 
 SHORT = {
     "train.steps": 6,
@@ -159,3 +161,88 @@ def test_a_missing_or_changed_base_is_named(home, tmp_path):
     stored.write(Folder.at(base))
     for use in uses:
         use()
+
+
+def test_a_base_that_moves_with_the_run_is_found(home, tmp_path):
+    shutil.copytree(home / "base", tmp_path / "old" / "base")
+    values = {"init.model": tmp_path / "old" / "base", "train.steps": 2}
+    raytrainer.train(tuning(home, tmp_path / "old" / "runs" / "tuned", values))
+    run = (tmp_path / "old").rename(tmp_path / "new") / "runs" / "tuned"
+    raytrainer.load(run)
+    raytrainer.resume(run, {"train.steps": 3})
+    assert StoredModel.read(last(run)).base.model == str(tmp_path / "new" / "base")
+
+
+def test_what_the_base_lacks_trains_in_full(home, tmp_path):
+    raytrainer.train(tuning(home, tmp_path, {"task.name": "wave", "init.strict": False}))
+    whole = {
+        name.split(".")[0] for name in StoredModel.read(last(tmp_path)).weights if not lora.is_adapter(name)
+    }
+    assert whole == {"tree", "mix"}
+    assert raytrainer.evaluate(str(last(tmp_path)))["val/loss"] == pytest.approx(
+        losses(tmp_path)[-1], rel=1e-5
+    )
+
+
+@pytest.mark.slow
+def test_music_is_tuned_and_plays(tmp_path):
+    values = {"init.model": music_run(), "lora": {"rank": 2, "base_precision": "bfloat16"}, "sample.count": 1}
+    raytrainer.train(tiny_music(tmp_path, values | {"optim.lr": 1e-2}))
+    stored = StoredModel.read(last(tmp_path))
+    assert all(lora.is_adapter(name) and weight.any() for name, weight in stored.weights.items())
+    assert list(tmp_path.glob("samples/*.wav"))
+    assert len(raytrainer.load(str(last(tmp_path))).generate_sound(seconds=0.2).samples)
+
+
+def test_every_guard_acts_on_an_adapter(home, tmp_path):
+    raytrainer.train(tuning(home, tmp_path, EVERY_GUARD | {"optim.lr": 1e-3}))
+    assert {"rollback", "skip", "grokfast"} <= {
+        event["kind"] for event in json_lines(tmp_path, "events.jsonl")
+    }
+    assert raytrainer.evaluate(str(last(tmp_path)))["val/loss"] == pytest.approx(
+        losses(tmp_path)[-1], rel=1e-4
+    )
+
+
+def test_a_sweep_tries_ranks(home, tmp_path):
+    tune = {"trials": 2, "search": "grid", "baseline": False, "space": {"lora.rank": {"grid": [1, 3]}}}
+    result = raytrainer.tune(tuning(home, tmp_path, {"tune": tune}))
+    adapters = (StoredModel.read(last(run.parent)).weights for run in tmp_path.rglob("checkpoints"))
+    assert sorted(weights["blocks.0.mlp.out.lora_b"].shape[1] for weights in adapters) == [1, 3]
+    assert len(result.trials) == 2 and raytrainer.load(tmp_path).step
+
+
+def test_a_dry_run_counts_what_is_frozen(home, tmp_path):
+    full, adapted, halved = (
+        dry_run(tuning(home, tmp_path, {"lora": keys}))
+        for keys in ({"rank": None}, {}, {"base_precision": "bfloat16"})
+    )
+    trained = sum(
+        weight.numel() for weight in trainer_of(tuning(home, tmp_path)).module.optimizer.parameters.values()
+    )
+    assert (adapted.parameters, adapted.frozen) == (trained, full.parameters)
+    assert adapted.memory["optimizer"] == 8 * trained
+    assert adapted.memory["frozen weights"] == full.memory["weights"]
+    assert halved.memory["frozen weights"] < 0.55 * full.memory["weights"]
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"init.model": None}, "lora.rank adapts a trained model; name one with init.model"),
+        ({"lora.rank": None, "lora.alpha": 8}, "set lora.rank too"),
+        ({"lora.targets": []}, "nothing would train"),
+        ({"lora.targets": "q,head"}, "one of q, k, v, o, gate, up, down"),
+        ({"init.optimizer": True}, "no state for a new adapter"),
+        ({"lora.targets": "gate", "model.mlp": "gelu", "init.strict": False}, "a gelu MLP has none"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(home, tmp_path, values, message):
+    with pytest.raises(raytrainer.UserError, match=message):
+        raytrainer.train(tuning(home, tmp_path / "run", values))
+    assert not list(tmp_path.glob("run/*"))
+
+
+def test_a_run_cannot_change_its_adapter(tuned):
+    with pytest.raises(raytrainer.UserError, match=r"cannot change lora\.rank"):
+        raytrainer.resume(tuned, {"lora.rank": 8, "train.steps": 9}, allow_change=["lora"])

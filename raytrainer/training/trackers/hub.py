@@ -23,8 +23,10 @@ def checked_repository(config: Config) -> HubWriter | None:
     """For before any worker starts: a bad token should not first show at a milestone hours later."""
     if config.hub.repo is None:
         return None
-    if config.hub.format == "hf":
-        require_text_task(config.task.name)
+    if config.hub.format != "raytrainer":
+        require_text_task(config.task.name, config.hub.format)
+    if config.hub.format == "peft" and not config.lora.rank:
+        raise UserError("hub.format peft holds an adapter; set lora.rank, or hub.format hf")
     return open_repository(config.hub.repo, config.hub.private)
 
 
