@@ -1,8 +1,10 @@
 """Where a run departs from Ray Train's defaults. These reach into Ray: check them with each version."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ray.train.torch import TorchTrainer
+from ray.train.v2._internal.execution.failure_handling import DefaultFailurePolicy
 from ray.train.v2._internal.execution.scaling_policy import ElasticScalingPolicy
 
 from raytrainer.cluster import nodes
@@ -11,6 +13,11 @@ from raytrainer.cluster.connect import is_private
 
 class LeanTrainer(TorchTrainer):
     """A `TorchTrainer` that starts fewer processes, and never waits for a node that is leaving."""
+
+    def __init__(self, *arguments: Any, on_failure: Callable[[Exception], None], **options: Any) -> None:
+        """The controller calls `on_failure` each time the workers fail, also while they start."""
+        super().__init__(*arguments, **options)
+        self._on_failure = on_failure
 
     def _create_default_callbacks(self) -> list[Any]:
         """Less the helpers that a run has no use for. Each is a process, and delays every start."""
@@ -22,7 +29,20 @@ class LeanTrainer(TorchTrainer):
     def _initialize_and_run_controller(self, scaling_policy: Any, **others: Any) -> Any:
         if isinstance(scaling_policy, ElasticScalingPolicy):
             scaling_policy = _OnStayingNodes(scaling_policy.scaling_config)
+        others["failure_policy"] = _Reporting(self.run_config.failure_config, self._on_failure)
         return super()._initialize_and_run_controller(scaling_policy=scaling_policy, **others)  # type: ignore[misc]
+
+
+class _Reporting(DefaultFailurePolicy):
+    """Ray's own policy, which tells why the workers failed only once it has given up on them."""
+
+    def __init__(self, failure_config: Any, on_failure: Callable[[Exception], None]) -> None:
+        super().__init__(failure_config)
+        self._on_failure = on_failure
+
+    def make_decision(self, training_failed_error: Any) -> Any:
+        self._on_failure(training_failed_error)
+        return super().make_decision(training_failed_error)
 
 
 class _OnStayingNodes(ElasticScalingPolicy):

@@ -9,6 +9,8 @@ from typing import Any
 
 import ray
 
+from raytrainer.cluster.train.oom import kernel_kills
+
 POLL_S = 0.25
 
 
@@ -24,10 +26,14 @@ class Heartbeat:
     """Grows as its main thread gets further."""
     group: Any = None
     """The id of its placement group, which is new each time the workers are replaced."""
+    kernel_kills: int = 0
+    """Its node's count of kills for lack of memory, when it started."""
 
 
 @dataclass(frozen=True)
 class Commands:
+    """What the command asks of the workers."""
+
     stop: bool = False
     regroup: Any = None
     """The group that should save and make way for another."""
@@ -35,14 +41,16 @@ class Commands:
 
 @dataclass
 class WorkerUpdates:
+    """What the workers have sent since the command last asked."""
+
     messages: list[Any] = field(default_factory=list)
     heartbeats: dict[int, tuple[Heartbeat, float]] = field(default_factory=dict)
-    """By rank in the newest group, the last pulse and its age in seconds."""
+    """By rank in the newest group, the last heartbeat and its age in seconds."""
 
 
 @dataclass(frozen=True)
 class Ended:
-    """The leader has saved and let go of the run, or a worker met a failure that no retry can mend."""
+    """Rank 0 has saved and let go of the run, or a worker met a failure that no retry can mend."""
 
     result: str | Exception
 
@@ -63,17 +71,24 @@ class Crashed:
     """Whether it only noticed another worker's death."""
 
 
+@dataclass(frozen=True)
+class KilledForMemory:
+    """Ray's memory monitor killed a worker."""
+
+
 class RayChannel:
+    """A worker's `WorkerChannel` on Ray."""
+
     def __init__(self, supervisor: Any, rank: int) -> None:
         self._supervisor = supervisor
         self._identity = (rank, ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid())
         group = ray.util.get_current_placement_group()
         assert group
-        self._group = group.id
+        self._group, self._kernel_kills = group.id, kernel_kills()
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._beats, self._commands = 0, Commands()
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._keep_posting, name="link", daemon=True)
+        self._thread = threading.Thread(target=self._keep_posting, name="channel", daemon=True)
         self._thread.start()
 
     def send(self, message: Any) -> None:
@@ -86,7 +101,7 @@ class RayChannel:
         return self._commands.stop or self._commands.regroup == self._group
 
     def is_regrouping(self) -> bool:
-        """Asks anew, since another worker may have heard the order first."""
+        """Ask anew whether to make way, since another worker may have heard the command first."""
         commands: Commands = ray.get(self._supervisor.post.remote(self._last_heartbeat(), []))
         return commands.regroup == self._group and not commands.stop
 
@@ -105,4 +120,4 @@ class RayChannel:
         self._commands = ray.get(self._supervisor.post.remote(self._last_heartbeat(), messages))
 
     def _last_heartbeat(self) -> Heartbeat:
-        return Heartbeat(*self._identity, self._beats, self._group)
+        return Heartbeat(*self._identity, self._beats, self._group, self._kernel_kills)

@@ -13,7 +13,15 @@ import ray
 from raytrainer.cluster import nodes
 from raytrainer.cluster.nodes import Resources
 from raytrainer.cluster.resources import ResourceRequest
-from raytrainer.cluster.train.channel import Crashed, Ended, Heartbeat, Regrouped, WorkerUpdates
+from raytrainer.cluster.train.channel import (
+    Crashed,
+    Ended,
+    Heartbeat,
+    KilledForMemory,
+    Regrouped,
+    WorkerUpdates,
+)
+from raytrainer.cluster.train.oom import KernelKills, killed_by_ray
 from raytrainer.errors import RunFailed
 from raytrainer.training.messages import Ending, Started, Stepped
 from raytrainer.training.run_logger import LOG, RunLogger
@@ -26,10 +34,14 @@ SETTLING_S = 25.0
 """Ray Train counts the nodes every 20 s. Nodes that come within this time cost one restart together."""
 
 _SILENT_S = 5
+_NO_MEMORY = (-1, "out of memory")  # as a crash of no one rank
 
 
 class WorkerGroups:
-    """Ray Train counts every end as a failure, unless a lost node had given notice."""
+    """The groups of workers that a run has had, and which of them ended through no fault of their own.
+
+    Ray Train counts every end as a failure, unless a lost node had given notice.
+    """
 
     def __init__(self) -> None:
         self.ids: set[Any] = set()
@@ -83,6 +95,8 @@ class Regrouping:
 
 @dataclass
 class Watchdog:
+    """Names the worker to kill once none has got further for `patience_s` seconds."""
+
     patience_s: float
     _progress: dict[int, tuple[int, int]] = field(default_factory=dict)
     _changed_at: float = 0.0
@@ -105,7 +119,7 @@ class Watchdog:
 
 
 def kill_worker(pid: int) -> bool:
-    """From outside, since a frozen process heeds no request. False if it had died, and so did not hang."""
+    """Kill a worker, which if frozen heeds no request. False if it had died, and so did not hang."""
     try:
         process = psutil.Process(pid)
         if "RayTrainWorker" not in " ".join(process.cmdline()):  # the number now belongs to another process
@@ -117,9 +131,17 @@ def kill_worker(pid: int) -> bool:
 
 
 class WorkerMonitor:
+    """Follows the workers' updates for the command, and ends a run that restarts would not help."""
+
     def __init__(
-        self, logger: RunLogger, request: ResourceRequest, watchdog: Watchdog, groups: WorkerGroups
+        self,
+        logger: RunLogger,
+        request: ResourceRequest,
+        watchdog: Watchdog,
+        groups: WorkerGroups,
+        memory_remedies: str,
     ) -> None:
+        self._memory_remedies, self._kernel_kills = memory_remedies, KernelKills()
         self._logger, self._request, self._watchdog, self._groups = logger, request, watchdog, groups
         self._regrouping, self._looked_at = Regrouping(request), 0.0
         self._started: Any = None
@@ -136,6 +158,9 @@ class WorkerMonitor:
     def follow(self, updates: WorkerUpdates) -> Ending | None:
         heartbeats = [heartbeat for heartbeat, _ in updates.heartbeats.values()]
         self._groups.note(heartbeats)
+        for heartbeat in heartbeats:
+            if self._kernel_kills.rose_before(heartbeat.group, heartbeat.node, heartbeat.kernel_kills):
+                self._note_memory_kill(f"the kernel of {heartbeat.host}")
         for message in updates.messages:
             match message:
                 case Ended(Exception() as error):
@@ -144,6 +169,8 @@ class WorkerMonitor:
                     return cast(Ending, ending)
                 case Crashed():
                     self._note_crash(message)
+                case KilledForMemory():
+                    self._note_memory_kill("Ray")
                 case Regrouped():
                     self._groups.excuse(self.regroup)
                 case _:
@@ -166,12 +193,34 @@ class WorkerMonitor:
         return None
 
     def failure(self, fitting: Any) -> RunFailed:
+        """Say why the trainer has given up."""
         try:
             ray.get(fitting)
         except ray.exceptions.RayError as error:
             self._logger.folder.append(LOG, str(error))
+            if lack := self.lack_of_memory(error):
+                return lack
         cause = self._crash.summary if self._crash else "their processes died"
         return RunFailed(f"the workers failed more often than run.max_restarts allows ({cause}); see {LOG}")
+
+    def lack_of_memory(self, error: Exception) -> RunFailed | None:
+        """The failure to report, if Ray or this node's kernel killed a process of the run for memory."""
+        if not (killed_by_ray(error) or self._kernel_kills.rose_here()):
+            return None
+        return RunFailed(
+            "a node ran out of memory, and a worker or Ray Train's controller was killed; "
+            f"free some memory there, or {self._memory_remedies}"
+        )
+
+    def _note_memory_kill(self, killer: str) -> None:
+        """Allow one more try, since another program may have taken the memory."""
+        if _NO_MEMORY in self._crashes_without_progress:
+            raise RunFailed(
+                f"the workers ran out of memory twice, and {killer} killed one; {self._memory_remedies}"
+            )
+        self._furthest_at_crash = self._furthest
+        self._crashes_without_progress.add(_NO_MEMORY)
+        self._logger.event("crash", f"{killer} killed a worker for lack of memory; restarting the workers")
 
     def _pass_on(self, message: Any) -> None:
         if isinstance(message, Started):

@@ -18,6 +18,7 @@ from raytrainer.cluster.train.supervisor import Supervisor
 from raytrainer.config import Config
 from raytrainer.errors import RunFailed, UserError
 from raytrainer.storage import Folder
+from raytrainer.training import memory
 from raytrainer.training.callbacks.base import Callback
 from raytrainer.training.messages import Ending, Event, Listener
 from raytrainer.training.run_logger import RunLogger
@@ -28,7 +29,7 @@ _WIND_DOWN_S = 20
 
 
 class RayRunner:
-    """Ray starts only once there is work for it."""
+    """Prepares data and trains on Ray, which starts only once there is work for it."""
 
     def __init__(self, config: Config, display: Listener) -> None:
         self._config, self._display = config.run, display
@@ -62,22 +63,23 @@ class RayRunner:
         nodes.require_visible_everywhere(spec.corpus.probes())
         free = [node.get("CPU", 0) for node in nodes.free_resources()]
         request = size_request(self._config, nodes.all_resources(), is_private(), free)
-        watch = WorkerMonitor(logger, request, Watchdog(self._config.hang_seconds), self._groups)
+        remedies = memory.remedies(spec.config, request.workers)
+        monitor = WorkerMonitor(logger, request, Watchdog(self._config.hang_seconds), self._groups, remedies)
         arguments = (spec, request, self._scratch, self._supervisor)
         with stop.on_signals():
             fitting = self._supervisor.fit.remote(*arguments, self._config.max_restarts)
             _start_coordinator()
             while True:
                 done, _ = ray.wait([fitting], timeout=POLL_S)
-                if ending := watch.follow(self._collect(Commands(stop.wanted(), watch.regroup))):
+                if ending := monitor.follow(self._collect(monitor, stop)):
                     if self._ray_stays:  # let Ray Train end its helpers, or they last as long as the cluster
                         ray.wait([fitting], timeout=_WIND_DOWN_S)
                     return ending
-                if stop.wanted() and not watch.training:  # nothing has been learned that is not saved
+                if stop.wanted() and not monitor.training:  # nothing has been learned that is not saved
                     return "stopped"
                 if done:
                     if not (refund := self._groups.refund(nodes.is_lost)):
-                        raise watch.failure(fitting)
+                        raise monitor.failure(fitting)
                     fitting = self._supervisor.fit.remote(*arguments, refund - 1)
 
     def close(self) -> None:
@@ -107,18 +109,20 @@ class RayRunner:
     def _trainer_settings(self) -> dict[str, str]:
         settings = {
             "GOMP_SPINCOUNT": os.environ["GOMP_SPINCOUNT"],  # Ray's workers load torch before raytrainer
-            "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # Watch looks for draining nodes
+            "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # WorkerMonitor looks for draining nodes
         }
         if self._config.fewest_workers < self._config.most_workers:
             # Until a silent node is declared dead, each try to place workers on it lasts this long.
             settings["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = "3"
         return settings
 
-    def _collect(self, commands: Commands) -> WorkerUpdates:
+    def _collect(self, monitor: WorkerMonitor, stop: StopSignal) -> WorkerUpdates:
+        commands = Commands(stop.wanted(), monitor.regroup)
         try:
             updates: WorkerUpdates = ray.get(self._supervisor.collect.remote(commands))
         except ray.exceptions.RayError as error:
-            raise RunFailed(f"Ray was lost ({type(error).__name__}); go on with raytrainer resume") from None
+            lost = RunFailed(f"Ray was lost ({type(error).__name__}); go on with raytrainer resume")
+            raise monitor.lack_of_memory(error) or lost from None
         return updates
 
 

@@ -11,6 +11,8 @@ from raytrainer.cluster.train.channel import Commands, Heartbeat, WorkerUpdates
 
 
 class Supervisor:
+    """Runs the trainer, and holds the workers' messages and the commands until each side asks."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._messages: list[Any] = []
@@ -27,14 +29,19 @@ class Supervisor:
         fit(*arguments)
 
     def post(self, heartbeat: Heartbeat, messages: list[Any]) -> Commands:
-        """For workers."""
+        """Take a worker's heartbeat and messages, and answer with the commands."""
         with self._lock:
             self._messages += messages
             self._heartbeats.setdefault(heartbeat.group, {})[heartbeat.rank] = (heartbeat, time.monotonic())
             return self._commands
 
+    def tell(self, message: Any) -> None:
+        """Take a message from the trainer's controller."""
+        with self._lock:
+            self._messages.append(message)
+
     def collect(self, commands: Commands) -> WorkerUpdates:
-        """For the command."""
+        """Take the commands, and answer with what the workers have sent."""
         with self._lock:
             self._commands = commands
             messages, self._messages, now = self._messages, [], time.monotonic()

@@ -17,7 +17,8 @@ from ray.train.torch import TorchConfig
 from raytrainer.cluster.connect import is_private
 from raytrainer.cluster.ray_compat import LeanTrainer
 from raytrainer.cluster.resources import ResourceRequest
-from raytrainer.cluster.train.channel import Crashed, Ended, RayChannel, Regrouped
+from raytrainer.cluster.train.channel import Crashed, Ended, KilledForMemory, RayChannel, Regrouped
+from raytrainer.cluster.train.oom import killed_by_ray
 from raytrainer.data.dataset import Examples
 from raytrainer.data.loader import RankShard
 from raytrainer.distributed.world import World
@@ -34,18 +35,24 @@ class _MakingWay(Exception):
 
 
 def fit(spec: TrainSpec, request: ResourceRequest, scratch: str, supervisor: Any, retries: int) -> None:
-    """`scratch` is a folder on this node."""
+    """Run the TorchTrainer to its end. `scratch` is a folder on this node."""
+
+    def on_failure(error: Exception) -> None:
+        if killed_by_ray(error):
+            supervisor.tell.remote(KilledForMemory())
+
     # NCCL refuses two workers on one GPU.
     backend = "nccl" if request.gpus == 1 else "gloo"
     scaling: dict[str, Any] = {
         "num_workers": (request.fewest, request.workers) if request.is_elastic else request.workers,
-        "elastic_resize_monitor_interval_s": math.inf,  # see regrouping.py
+        "elastic_resize_monitor_interval_s": math.inf,  # monitor.Regrouping decides
         "use_gpu": request.gpus > 0,
         "resources_per_worker": {"CPU": request.cpus, **({"GPU": request.gpus} if request.gpus else {})},
         "accelerator_type": request.accelerator,
     }
     LeanTrainer(
         lambda: _work(spec, request, supervisor),
+        on_failure=on_failure,
         scaling_config=ray.train.ScalingConfig(**scaling),
         torch_config=_FileRendezvous(backend, folder=scratch) if is_private() else TorchConfig(backend),
         # Replaced workers go on from the run's own checkpoints; Ray is given none.
@@ -82,7 +89,7 @@ def _work(spec: TrainSpec, request: ResourceRequest, supervisor: Any) -> None:
 
 
 def _read_segment(share: RankShard, batches: range) -> Examples:
-    from raytrainer.cluster.data import read_segment  # slow to import, so the feed's thread does it
+    from raytrainer.cluster.data import read_segment  # slow to import, so the loader's thread does it
 
     return read_segment(share, batches)
 

@@ -10,6 +10,7 @@ from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 from ray.tune.search import Searcher
 
 from raytrainer.cluster.resources import TrialSlots
+from raytrainer.cluster.train.oom import killed_by_ray
 from raytrainer.config.tune import TuneConfig
 from raytrainer.sweeps.segments import Outcome
 from raytrainer.sweeps.sweep import PRUNED, STOPPED, Sweep
@@ -100,6 +101,8 @@ class NewestFirst(FIFOScheduler):
 
 
 def _cause(trial: Any) -> str:
+    if killed_by_ray(trial.get_error()):
+        return "its node ran out of memory; lower tune.concurrent or train.micro_batch_size"
     error = trial.get_pickled_error()
     if not isinstance(error, ray.exceptions.RayTaskError):
         return "its process died"
