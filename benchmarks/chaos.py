@@ -1,27 +1,37 @@
-"""Kills a worker or the driver at seeded random moments, and compares the end with an unbroken run."""
+"""Sends a run SIGKILL at random moments, and compares its end with an unbroken run's, bit for bit.
+
+    python benchmarks/chaos.py TEXT_FILE [--kills 1000] [--workers 0]
+
+Each restart is `raytrainer train` in a new process, which is forked from one that has done only the imports.
+With `--workers 1` or more the run is on Ray, most kills hit a worker, and each costs some ten seconds.
+"""
 
 import argparse
-import collections
 import contextlib
+import multiprocessing
 import os
 import random
-import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
-import ray
-from commands import SMALL_MODEL, metrics, timed, train_command
+from commands import SMALL_MODEL, metrics
+from tqdm import tqdm
 
 import raytrainer
-from raytrainer.cluster.connect import connect
 from raytrainer.model.io import StoredModel
 from raytrainer.storage import MANIFEST, Damaged, Folder
-from raytrainer.storage.checkpoints import CHECKPOINTS, checkpoint_names, committed
+from raytrainer.storage.checkpoints import CHECKPOINTS, UNFINISHED, checkpoint_names, committed
+from raytrainer.training.run_dir import RunState
+from raytrainer.training.run_logger import last_step
 
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["__main__", "torch._dynamo", "raytrainer.api.runs", "raytrainer.cli.runs"])
 EVERY_GUARD = {
     "model.dropout": 0.1,
     "clip.mode": "adaptive",
@@ -32,115 +42,149 @@ EVERY_GUARD = {
 }
 
 
-class Victim:
-    """The run under attack."""
+def train(words: list[str], log: Path) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which each kill would leave behind
+    sys.exit(raytrainer.main(["train", "quickstart", *words]))
 
-    def __init__(self, command: list[str], run: Folder) -> None:
-        self.command, self.run = command, run
+
+class Run:
+    """One run, and the process of its newest command."""
+
+    def __init__(self, keys: dict[str, object], folder: Path) -> None:
+        self.words = [f"--{key}={value}" for key, value in (keys | {"run.dir": folder}).items()]
+        self.folder, self.log = Folder.at(folder), folder.with_suffix(".txt")
         self.start()
 
     def start(self) -> None:
-        self.driver = subprocess.Popen(self.command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        self.starts_before = self.starts()
+        self.command = PROCESSES.Process(target=train, args=(self.words, self.log), daemon=True)
+        self.command.start()
 
-    def wait_until(self, condition: Callable[[], bool], pause: float = 0.05) -> None:
+    def starts(self) -> int:
+        state = RunState.find(self.folder)
+        return state.starts if state else 0
+
+    def is_training(self) -> bool:
+        return self.starts() > self.starts_before
+
+    def wait_until(self, condition: Callable[[], bool], pause: float = 0.01) -> float:
+        began = time.perf_counter()
         while not condition():
-            if self.driver.poll() is not None:
-                sys.exit(f"the run ended early, with status {self.driver.returncode}")
+            if not self.command.is_alive():
+                sys.exit(f"the run ended early: {self.log.read_text()[-2000:]}")
             time.sleep(pause)
+        return time.perf_counter() - began
 
-    def status(self) -> tuple[int, int]:
-        """The step, and the number of restarts."""
-        with contextlib.suppress(raytrainer.UserError):
-            status = raytrainer.status(str(self.run))
-            return status.step, status.restarts
-        return -1, -1
+    def checkpoints(self) -> list[Folder]:
+        return [self.folder / CHECKPOINTS / name for name in checkpoint_names(self.folder)]
 
     def is_saving(self) -> bool:
-        return not (self.run / CHECKPOINTS / checkpoint_names(self.run)[0]).has(MANIFEST)
-
-    def workers(self) -> list[psutil.Process]:
-        found = []
-        for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                if "ray::RayTrainWorker" in " ".join(process.cmdline()):
-                    found.append(process)
-        return found
+        """Whether a checkpoint is half written or half pruned."""
+        return any(folder.has(UNFINISHED) or not folder.has(MANIFEST) for folder in self.checkpoints())
 
     def unreadable(self) -> int:
         count = 0
-        for name in checkpoint_names(self.run):
-            checkpoint = self.run / CHECKPOINTS / name
+        for checkpoint in self.checkpoints():
             if checkpoint.has(MANIFEST):
                 try:
                     StoredModel.read(checkpoint, optimizer=True)
                 except Damaged:
-                    count += checkpoint.has(MANIFEST)  # else a surviving leader was pruning it
+                    count += checkpoint.has(MANIFEST)  # else a surviving worker was pruning it
         return count
 
+    def ending(self) -> dict[str, object]:
+        """Wait for the end, and give all that must not depend on the kills."""
+        self.command.join()
+        checkpoint, manifest = next(committed(self.folder))
+        timed = ("time/", "speed/", "energy/")
+        lines = metrics(self.folder.path)
+        return {
+            "exit status": self.command.exitcode,
+            "metrics": [{key: line[key] for key in line if not key.startswith(timed)} for line in lines],
+            "weights and optimizer": {name: checkpoint.read(name) for name in manifest["files"]},
+            "guards": manifest["guards"],
+            "samples": [(self.folder / "samples").read(name) for name in (self.folder / "samples").names()],
+        }
 
-def attack(victim: Victim, targets: list[int], draw: random.Random) -> collections.Counter[str]:
-    tally: collections.Counter[str] = collections.Counter()
-    for done, target in enumerate(targets):
-        victim.wait_until(lambda: (now := victim.status())[0] >= target and now[1] >= done)  # noqa: B023
-        workers = victim.workers()
-        if draw.random() < 0.4:
-            victim.wait_until(victim.is_saving, pause=0.001)
-        time.sleep(draw.uniform(0, 0.01))
-        if draw.random() < 0.3:
-            victim.driver.kill()
-            tally["during a save"] += victim.is_saving()
-            tally["driver"] += 1
-            victim.driver.wait()
-            victim.start()
+
+def ray_workers() -> Iterator[psutil.Process]:
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if "ray::RayTrainWorker" in " ".join(process.cmdline()):
+                yield process
+
+
+def attack(run: Run, targets: list[int], draw: random.Random) -> Counter[str]:
+    """Kill once for each target step: while the run starts up, or else soon after it has passed that step."""
+    tally: Counter[str] = Counter()
+    start_up = 0.0
+    for number, target in enumerate(targets, 1):
+        moment, workers = draw.choices(["start", "step", "save"], [1, 2, 2])[0], []
+        if moment == "start":
+            time.sleep(draw.uniform(0, start_up))
         else:
+            start_up = run.wait_until(run.is_training)
+            run.wait_until(lambda: last_step(run.folder) >= target)  # noqa: B023
+            workers = list(ray_workers()) if "RAY_ADDRESS" in os.environ else []
+            if moment == "save":
+                run.wait_until(run.is_saving, pause=0.001)
+            time.sleep(draw.uniform(0, 0.01 if moment == "save" else 0.05))
+        kills_worker = bool(workers) and draw.random() < 0.7
+        if kills_worker:
             draw.choice(workers).kill()
-            tally["during a save"] += victim.is_saving()
-            tally["worker"] += 1
-        tally["unreadable checkpoints"] += victim.unreadable()
-        print(f"kill {done + 1}, near step {target}: {dict(tally)}", file=sys.stderr)
+        else:
+            run.command.kill()
+            run.command.join()
+        tally["of a worker" if kills_worker else "of the command"] += 1
+        tally[
+            "while starting" if not run.is_training() else "in a save" if run.is_saving() else "between saves"
+        ] += 1
+        tally["unreadable checkpoints"] += run.unreadable()
+        if kills_worker:
+            run.starts_before = run.starts()
+        else:
+            run.start()
+        print(f"kill {number}, near step {target}: {dict(tally)}", file=sys.stderr)
     return tally
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("text", type=Path)
-    parser.add_argument("--kills", type=int, default=50)
-    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    draw, steps = random.Random(args.seed), 40 * args.kills + 200
-    keys = {"data.path": args.text, "train.steps": steps, "run.workers": args.workers, "run.threads": 1}
-    keys |= {
-        "checkpoint.every": 20,
-        "log.every": 1,
-        "eval.windows": 64,
-        "run.max_restarts": 100,
-        **SMALL_MODEL,
-        **EVERY_GUARD,
-    }
+    draw, attacked = random.Random(args.seed), (40 if args.workers else 10) * args.kills
+    keys = {"data.path": args.text, "train.steps": attacked + 300, "run.workers": args.workers}
+    keys |= {"run.threads": 1, "run.max_restarts": args.kills, "checkpoint.every": 5, "log.every": 1}
+    keys |= {"eval.every": 50, "eval.windows": 24, "sample.every": 100, "sample.max_tokens": 16}
+    keys |= SMALL_MODEL | EVERY_GUARD
 
-    with tempfile.TemporaryDirectory() as scratch, connect():
-        os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
-        unbroken, broken = Path(scratch, "unbroken"), Path(scratch, "broken")
-        timed(train_command("quickstart", keys | {"run.dir": unbroken}))
-        victim = Victim(train_command("quickstart", keys | {"run.dir": broken}), Folder.at(broken))
-        try:
-            tally = attack(victim, sorted(draw.sample(range(1, steps - 200), args.kills)), draw)
-            finished = victim.driver.wait() == 0
-        finally:
-            victim.driver.kill()
-        ours, theirs = (
-            StoredModel.read(next(committed(Folder.at(run)))[0]).weights for run in (broken, unbroken)
-        )
-        losses = [[line.get("train/loss") for line in metrics(run)] for run in (broken, unbroken)]
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as cluster:
+        if args.workers:
+            import ray
+
+            from raytrainer.cluster.connect import connect
+
+            cluster.enter_context(connect())
+            os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
+        unbroken = Run(keys, Path(scratch, "unbroken")).ending()
+        run = Run(keys, Path(scratch, "broken"))
+        tally = attack(run, sorted(draw.sample(range(1, attacked), args.kills)), draw)
+        broken = run.ending()
+        set_aside = list(run.folder.path.rglob("damaged-*"))
 
     verdicts = {
-        "finished": finished,
-        "every checkpoint readable": not tally.pop("unreadable checkpoints", 0),
-        "same losses": losses[0] == losses[1],
-        "same final weights": all(ours[name].equal(theirs[name]) for name in theirs),
+        "finished": unbroken["exit status"] == 0,
+        "no checkpoint unreadable or set aside": not (tally.pop("unreadable checkpoints", 0) or set_aside),
+        **{f"same {part}": broken[part] == unbroken[part] for part in unbroken},
     }
-    print(f"kills: {dict(tally)}\n{verdicts}")
+    print(f"{args.kills} kills in {keys['train.steps']} steps: {dict(tally)}\n{verdicts}")
     sys.exit(not all(verdicts.values()))
 
 
