@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 
 import torch
 
+from raytrainer import stdio
 from raytrainer.config import Config
 from raytrainer.config.loading import ConfigLike, as_begun, as_config
 from raytrainer.distributed.world import World
@@ -107,6 +108,7 @@ def _command(
     callbacks: Sequence[Callback],
     trackers: Sequence[Tracker],
 ) -> RunStatus:
+    stdio.open_closed_streams()
     stop = StopSignal(config.train.max_minutes)
     own_callbacks = CallbackList(callbacks)
     CompositeTracker(trackers)  # refuses what is not a tracker, before anything is written

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
+from raytrainer import stdio
 from raytrainer.api.runs import cache_for, local_device
 from raytrainer.config import Config
 from raytrainer.config.loading import ConfigLike, as_begun, as_config
@@ -25,6 +26,7 @@ def tune(config: ConfigLike = None, *, fresh: bool = False) -> SweepResult:
     `config` is a Config, a preset's name, a YAML file, or values to put on top of the quickstart.
     `fresh` starts a new sweep beside an existing one.
     """
+    stdio.open_closed_streams()
     config = as_config(config) if fresh else as_begun(as_config(config), _stored_config)
     stop, folder = StopSignal(config.tune.minutes or config.train.max_minutes), sweep_folder(config, fresh)
     with sweep_lock(folder), cache_for(config, folder), contextlib.closing(SweepDisplay()) as display:

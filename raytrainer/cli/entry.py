@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 import argcomplete
 
+from raytrainer import stdio
 from raytrainer.cli.arguments import Parser
 from raytrainer.errors import RunFailed, UserError, did_you_mean
+from raytrainer.storage.folder import NO_ROOM
 from raytrainer.training.callbacks.base import Callback
 from raytrainer.training.trackers.base import Tracker
 
@@ -58,6 +60,9 @@ def main(
     """
     if "_ARGCOMPLETE" in os.environ:
         _complete()
+    has_stderr = sys.stderr is not None
+    stdio.open_closed_streams()
+    stdio.escape_unencodable()
     logger = logging.getLogger("raytrainer")
     handler = logging.StreamHandler()
     handler.setFormatter(_LogFormatter())
@@ -65,19 +70,32 @@ def main(
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv), callbacks, trackers)
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv), callbacks, trackers)
+        sys.stdout.flush()
+        return status
     except (UserError, RunFailed) as error:
-        print(f"error: {error}", file=sys.stderr)
+        _say_error(str(error), has_stderr)
         return error.exit_status
     except BrokenPipeError:
-        for stream in (sys.stdout, sys.stderr):  # or Python's last flush would fail aloud
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         return 141
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        _say_error(f"cannot write {error.filename or 'the output'} ({error.strerror}); make room", has_stderr)
+        return RunFailed.exit_status
     except KeyboardInterrupt:
         return 130
     finally:
+        stdio.discard_unwritable()
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+def _say_error(text: str, has_stderr: bool) -> None:
+    """The last message goes to standard output if standard error cannot take it."""
+    line = f"error: {text}"
+    if not (has_stderr and stdio.say(line, sys.stderr)):
+        stdio.say(line, sys.stdout)
 
 
 class _LogFormatter(logging.Formatter):

@@ -30,7 +30,7 @@ def run_status(args: argparse.Namespace) -> None:
         if found.best_loss is None
         else f"{found.best_loss:.4f} at step {found.best_step:,}",
         "time": f"{total}, {training} of it training",
-        "energy": f"{found.kwh:.3g} kWh" + (" (estimated from log.watts)" if found.kwh_estimated else ""),
+        "energy": f"{found.kwh:.3g} kWh" + (" (estimated; see log.watts)" if found.kwh_estimated else ""),
         "restarts": found.restarts,
         "rollbacks": found.rollbacks,
     }

@@ -126,7 +126,11 @@ def conclude(status: RunStatus) -> int:
     samples = folder / "samples"
     for name in fnmatch.filter(samples.names(), f"step-{status.step:08d}-*"):
         is_text = name.endswith(".txt")
-        print(f"\n{printable(samples.read(name).decode())}\n" if is_text else f"sample: {samples / name}")
+        print(
+            f"\n{printable(samples.read(name).decode(errors='replace'))}\n"
+            if is_text
+            else f"sample: {samples / name}"
+        )
     best = (
         ""
         if status.best_loss is None

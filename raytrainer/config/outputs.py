@@ -54,8 +54,8 @@ class LogConfig:
     """Steps between lines. The last step, and any step on which a guard acts, always has one."""
     layer_norms: bool = False
     """Also log each layer's gradient norm, as grad_norm/*."""
-    watts: Positive = 550.0
-    """The power that the run draws, for the energy estimate where NVML measures none."""
+    watts: Positive | None = None
+    """The power that the run draws, where NVML measures none. By default a guess from the cores or GPUs."""
 
 
 @dataclass(frozen=True)

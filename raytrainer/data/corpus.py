@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from raytrainer.data.dataset import TokenStream
 from raytrainer.data.shards import IdRules, Shard, TokenFile
 from raytrainer.storage import Damaged, Folder
-from raytrainer.storage.formats import DATA
+from raytrainer.storage.formats import DATA, checksum, read_checked
 from raytrainer.tokenizers import registry
 from raytrainer.tokenizers.base import Tokenizer
 
@@ -59,7 +59,8 @@ class Corpus:
             folder.write(name, content)
         splits = {split: [dataclasses.asdict(shard) for shard in shards.get(split, ())] for split in SPLITS}
         fields = {"fingerprint": fingerprint, "recipe": recipe, "tokenizer": entry, "summary": summary}
-        DATA.write(folder, {**fields, "splits": splits, **more})
+        checksums = {name: checksum(content) for name, content in files.items()}
+        DATA.write(folder, {**fields, "files": checksums, "splits": splits, **more})
         return cls.open(folder)
 
     @property
@@ -82,7 +83,15 @@ class Corpus:
         return {f"the source {name}": part for name, (part, _) in self.sources.items()} or {"the data": self}
 
     def tokenizer(self) -> Tokenizer:
-        return registry.unpack_tokenizer(self.manifest["tokenizer"], self.folder.read)
+        entry = self.manifest["tokenizer"]
+        try:
+            if "files" not in self.manifest:  # the first release stored no checksums
+                return registry.unpack_tokenizer(entry, self.folder.read)
+            return registry.unpack_tokenizer(
+                entry, lambda name: read_checked(self.folder, self.manifest, name)
+            )
+        except (Damaged, FileNotFoundError, ValueError) as error:
+            raise Damaged(f"the tokenizer in {self.folder} is damaged ({error}){DATA.remedy}") from None
 
     def tokenizer_class(self) -> type[Tokenizer]:
         return registry.tokenizer_class(self.manifest["tokenizer"]["kind"])

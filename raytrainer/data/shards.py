@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 
 from raytrainer.errors import UserError
 from raytrainer.storage import Damaged, Folder
+from raytrainer.storage.formats import DATA
 from raytrainer.tokenizers.codec import CodecLayout
 
 FRAME = 64
@@ -135,7 +136,7 @@ def _reading(folder: Folder, file: str) -> Iterator[None]:
         yield
     except (OSError, ValueError, pa.ArrowException) as error:
         why = getattr(error, "strerror", None) or str(error).splitlines()[0]
-        raise Damaged(f"cannot read {folder}/{file} ({why}); prepare the data again") from None
+        raise Damaged(f"cannot read {folder}/{file} ({why}){DATA.remedy}") from None
 
 
 @dataclass(frozen=True)

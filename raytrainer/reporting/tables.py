@@ -49,7 +49,9 @@ def figures(run: RunRecord) -> dict[str, Figure]:
             if (value := run.at_best(key)) is not None
         ]
         best = Figure(f"{run.best[1]:.4f}", ", ".join([f"step {run.best[0]:,}", *notes]))
-    watts = f"estimated at {run.config.get('log.watts', 0):g} W" if status.kwh_estimated else "measured"
+    given = run.config.get("log.watts")
+    estimate = f"estimated at {given:g} W" if given else "a rough estimate; log.watts improves it"
+    watts = estimate if status.kwh_estimated else "measured"
     return {
         "Best validation loss": best,
         "Steps": Figure(f"{status.step:,}", f"of {status.steps:,}"),

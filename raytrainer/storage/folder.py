@@ -18,7 +18,8 @@ from raytrainer.errors import RunFailed, UserError
 PARTIAL = ".partial"
 """The suffix of a file that is being written."""
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+"""The errors of a disk or a quota that is full."""
 
 # Named, not imported: both build on this module, and the remote one is slow to load.
 _LOCAL, _REMOTE = "raytrainer.storage.local:LocalFolder", "raytrainer.storage.remote:RemoteFolder"
@@ -149,7 +150,7 @@ class Folder(ABC):
         try:
             self.remove(self.write_probe())
         except OSError as error:
-            is_full, remedy = error.errno in _NO_ROOM, f"choose another {option}"
+            is_full, remedy = error.errno in NO_ROOM, f"choose another {option}"
             if self.is_local and self.names():
                 remedy = "make room there" if is_full else "make it writable, or use a copy of it"
             elif is_full:
@@ -173,10 +174,10 @@ def explaining_full_disk(folder: Folder) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (*_NO_ROOM, errno.EROFS):
+        if error.errno not in (*NO_ROOM, errno.EROFS):
             raise
         where = folder if str(error.filename or folder).startswith(str(folder)) else error.filename
-        remedy = "make room" if error.errno in _NO_ROOM else "make it writable"
+        remedy = "make room" if error.errno in NO_ROOM else "make it writable"
         raise RunFailed(
             f"cannot write to {where} ({error.strerror}); all that was saved is whole, "
             f"so {remedy} and repeat the command"

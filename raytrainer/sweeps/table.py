@@ -9,10 +9,11 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from raytrainer import stdio
 from raytrainer.sweeps.space import show
 from raytrainer.sweeps.sweep import Sweep
 from raytrainer.sweeps.trials import Trial, ranked
-from raytrainer.training.run_logger import METRICS, lines_backwards
+from raytrainer.training.run_logger import last_step
 
 _BELOW_THE_TABLE = 5  # lines of the terminal that are not rows of trials
 
@@ -39,7 +40,7 @@ class SweepDisplay:
         self._live: Live | None = None
 
     def say(self, text: str) -> None:
-        print(text, file=sys.stderr, flush=True)  # a live table moves it above itself
+        stdio.say(text, sys.stderr)  # a live table moves it above itself
 
     def show(self, sweep: Sweep) -> None:
         if sys.stderr.isatty():
@@ -78,7 +79,7 @@ def _caught_up(sweep: Sweep, trial: Trial) -> Trial:
     if trial.state != "running":
         return trial
     try:
-        step = next((line["step"] for _, line in lines_backwards(sweep.folder / trial.name, METRICS)), 0)
+        step = last_step(sweep.folder / trial.name)
     except OSError:
         return trial
     return dataclasses.replace(trial, step=step)

@@ -11,6 +11,7 @@ from raytrainer.model.io import OPTIMIZER
 from raytrainer.storage import Damaged, Folder
 from raytrainer.storage.checkpoints import (
     CHECKPOINTS,
+    UNFINISHED,
     checkpoint_name,
     checkpoint_names,
     is_unfinished,
@@ -38,6 +39,8 @@ class ResumePoint:
 
     def clear_way(self, logger: RunLogger) -> None:
         """Set the damaged checkpoints aside, and remove what a kill left of a save."""
+        if self.checkpoint and self.checkpoint.has(UNFINISHED):
+            self.checkpoint.remove(UNFINISHED)
         for checkpoint in self.unfinished:
             remove_checkpoint(checkpoint)
         for checkpoint, damage in self.damaged.items():

@@ -184,7 +184,8 @@ def _config_values(folder: Folder) -> dict[str, Any]:
     except UserError as error:
         raise Damaged(str(error)) from None
     # A file that was cut short is often still YAML, whose missing keys would take their defaults.
-    if accepted := _accepted_config(folder):
+    accepted = _accepted_config(folder)
+    if accepted and list(values.items())[-1:] != list(accepted.items())[-1:]:
         for run in (accepted["run"], accepted["run"] | {"dir": None}):
             whole = yaml.safe_dump(accepted | {"run": run}, sort_keys=False, allow_unicode=True).encode()
             if whole.rstrip().startswith(content) and content != whole.rstrip():

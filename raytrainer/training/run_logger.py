@@ -67,6 +67,7 @@ class RunLogger:
                 self.folder.append(name, "")
 
     def _log(self, text: str) -> None:
+        text = text.encode(errors="backslashreplace").decode()  # a file's name may not be UTF-8
         self.folder.append(LOG, f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}Z {text}")
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,18 +15,34 @@ if TYPE_CHECKING:
     from raytrainer.training.trainer import Trainer
 
 _TICK_S = 0.25
+# Round figures for one busy core with its share of the memory, an Apple GPU, and a discrete GPU.
+_WATTS = {"cpu": 10.0, "mps": 30.0, "cuda": 300.0}
 
 
 class SpeedMonitor(Callback):
-    """Logs tokens a second and MFU, without the time of validation and saving, and feeds the progress bar."""
+    """Logs tokens a second and MFU, without the time of validation and saving, and feeds the progress bar.
+
+    A measured peak is noisy, so the run keeps the first for each kind of hardware that it meets.
+    """
 
     def __init__(self) -> None:
         self._since_line, self._since_tick = _Rate(), _Rate()
         self._mfu_per_speed = 0.0
+        self._peaks: dict[str, float] = {}
 
     def on_start(self, trainer: "Trainer") -> None:
-        peak = sum(trainer.world.all_gather(peak_flops(trainer.world.device, trainer.module.dtype)))
+        device, dtype = trainer.world.device, trainer.module.dtype
+        hardware = f"{_hardware(device)}, {dtype}"
+        workers = trainer.world.all_gather((hardware, self._peaks.get(hardware) or peak_flops(device, dtype)))
+        self._peaks |= sorted(workers)  # of alike workers, the least disturbed
+        peak = sum(self._peaks[hardware] for hardware, _ in workers)
         self._mfu_per_speed = trainer.model.flops_per_token() / peak
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"peak_flops": self._peaks}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._peaks = state["peak_flops"] | self._peaks
 
     def on_step(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
         assert trainer.last_step
@@ -49,7 +65,8 @@ class EnergyMonitor(Callback):
     """Logs the energy of all workers: measured on NVIDIA GPUs, else estimated from the time."""
 
     def on_start(self, trainer: "Trainer") -> None:
-        counter, watts = _nvml_counter(trainer.world.device), trainer.config.log.watts
+        world, counter = trainer.world, _nvml_counter(trainer.world.device)
+        watts = trainer.config.log.watts or sum(world.all_gather(_guessed_watts(world.device)))
         self._estimated = not all(trainer.world.all_gather(counter is not None))
         self._joules = counter if counter and not self._estimated else lambda: watts * time.monotonic()
         self._last = self._joules()
@@ -92,6 +109,16 @@ class _Rate:
         rate = self.tokens / self.seconds
         self.tokens, self.seconds = 0, 0.0
         return rate
+
+
+def _hardware(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"{torch.get_num_threads()} x {torch.backends.cpu.get_cpu_capability()}"
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def _guessed_watts(device: torch.device) -> float:
+    return _WATTS[device.type] * (torch.get_num_threads() if device.type == "cpu" else 1)
 
 
 def _nvml_counter(device: torch.device) -> Callable[[], float] | None:

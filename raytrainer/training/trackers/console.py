@@ -7,6 +7,7 @@ import time
 
 from tqdm import tqdm
 
+from raytrainer import stdio
 from raytrainer.training.messages import STOP, Event, Measured, Message, Sampled, Started, Stepped
 from raytrainer.training.run_logger import describe_event, describe_metrics
 from raytrainer.training.trackers.base import Tracker
@@ -25,7 +26,7 @@ class ConsoleTracker(Tracker):
         self._printed_at = time.monotonic()
 
     def on_message(self, message: Message) -> None:
-        with contextlib.suppress(OSError):  # a closed pipe or terminal must not end the run
+        with contextlib.suppress(OSError, ValueError):  # a closed pipe or terminal must not end the run
             self._follow(message)
 
     def _follow(self, message: Message) -> None:
@@ -70,7 +71,8 @@ class ConsoleTracker(Tracker):
 
     def _print(self, text: str) -> None:
         self._printed_at = time.monotonic()
-        tqdm.write(text, file=sys.stderr)
+        with tqdm.external_write_mode(sys.stderr):
+            stdio.say(text, sys.stderr)
 
 
 def printable(text: str) -> str:
