@@ -12,7 +12,9 @@ from raytrainer.tokenizers.text import TextTokenizer
 from raytrainer.training.warm_start import read_source
 
 
-def with_dataset(config: Config, dataset: MapStyleDataset | None, val_dataset: MapStyleDataset | None) -> Config:
+def with_dataset(
+    config: Config, dataset: MapStyleDataset | None, val_dataset: MapStyleDataset | None
+) -> Config:
     """Prepare the datasets in the cache, and return `config` with that folder as its data."""
     if dataset is None:
         raise UserError("val_dataset goes with dataset; for files, use data.val_path")
@@ -22,7 +24,9 @@ def with_dataset(config: Config, dataset: MapStyleDataset | None, val_dataset: M
     inherits = config.init.model and config.init.embeddings
     tokenizer = read_source(config).tokenizer if inherits else ready_made(config.data.tokenizer or "byte")
     if not isinstance(tokenizer, TextTokenizer):
-        raise UserError("name the text tokenizer that made the dataset's ids as data.tokenizer, such as a file")
+        raise UserError(
+            "name the text tokenizer that made the dataset's ids as data.tokenizer, such as a file"
+        )
     datasets = {"dataset": dataset, "val_dataset": val_dataset}
     with tempfile.TemporaryFile() as spool:
         plan = DatasetPreparation(datasets, tokenizer, config.model.context, config.data.val_fraction, spool)

@@ -10,8 +10,10 @@ from typing import Any, Literal, Protocol
 import torch
 
 from raytrainer import stdio
+from raytrainer.api.datasets import with_dataset
 from raytrainer.config import Config
 from raytrainer.config.loading import ConfigLike, as_begun, as_config
+from raytrainer.data.prepare.torch_dataset import MapStyleDataset
 from raytrainer.distributed.world import World
 from raytrainer.errors import UserError
 from raytrainer.model.devices import choose_device, using_threads
@@ -60,14 +62,21 @@ def train(
     allow_change: Collection[str] = (),
     callbacks: Sequence[Callback] = (),
     trackers: Sequence[Tracker] = (),
+    dataset: MapStyleDataset | None = None,
+    val_dataset: MapStyleDataset | None = None,
 ) -> RunStatus:
     """Train, or go on with the run that the same config began.
 
     `config` is a Config, a preset's name, a YAML file, or values to put on top of the quickstart.
     `fresh` starts a new run beside an existing one. `allow_change` names the keys or sections
     in which the config may differ from the existing run's. `callbacks` hook into the loop on every worker,
-    and `trackers` receive its metrics in this process.
+    and `trackers` receive its metrics in this process. `dataset` and `val_dataset` are map-style datasets
+    of token ids, to train on in place of `data.path`.
     """
+    if dataset is not None or val_dataset is not None:
+        config = as_config(config)
+        with cache_for(config, choose_folder(config, fresh)):
+            config = with_dataset(config, dataset, val_dataset)
     config = as_config(config) if fresh else as_begun(as_config(config), _stored_config)
     return _command(config, choose_folder(config, fresh), allow_change, [], callbacks, trackers)
 

@@ -38,17 +38,24 @@ def test_every_form_of_an_item_gives_the_same_run(config, form):
         def __getitem__(self, index):
             return form(IDS[index])
 
-    assert_same_run(raytrainer.train(config(), dataset=Mine()).dir, raytrainer.train(config(name="plain"), dataset=IDS).dir)
+    assert_same_run(
+        raytrainer.train(config(), dataset=Mine()).dir,
+        raytrainer.train(config(name="plain"), dataset=IDS).dir,
+    )
 
 
 def test_labels_mask_the_loss_and_a_long_item_loses_no_token(config):
     labels = IDS[0].masked_fill(torch.arange(17) < 12, -100)
     long = IDS[1:4].flatten()
-    run = raytrainer.train(config(), dataset=IDS, val_dataset=[{"input_ids": IDS[0], "labels": labels}, long]).dir
+    run = raytrainer.train(
+        config(), dataset=IDS, val_dataset=[{"input_ids": IDS[0], "labels": labels}, long]
+    ).dir
     model, total = raytrainer.load(run).transformer, 0
     pieces = [(IDS[0], labels), *((long[at : at + 17],) * 2 for at in range(0, 50, 16))]
     for ids, wanted in pieces:
-        total += torch.nn.functional.cross_entropy(model.logits({"inputs": ids[None, :-1]})[0], wanted[1:], reduction="sum")
+        total += torch.nn.functional.cross_entropy(
+            model.logits({"inputs": ids[None, :-1]})[0], wanted[1:], reduction="sum"
+        )
     assert raytrainer.evaluate(run)["val/loss"] == pytest.approx(total.item() / (5 + 50))
 
 

@@ -51,13 +51,17 @@ class DatasetPreparation(Preparation):
         train, val = (list(self._read(name, data)) for name, data in datasets.items())
         if not val:
             if len({item.digest for item in train}) < 2:
-                raise UserError("the dataset has too few different examples to hold some out; give val_dataset")
+                raise UserError(
+                    "the dataset has too few different examples to hold some out; give val_dataset"
+                )
             chosen = held_out((item.digest for item in train), val_fraction)
             val = [item for item in train if item.digest in chosen]
             train = [item for item in train if item.digest not in chosen]
         self._splits = {"train": train, "val": val}
         self.recipe = tokenizer.fingerprint()
-        self.fingerprint = fingerprint_of("dataset", *([item.digest for item in part] for part in (train, val)))
+        self.fingerprint = fingerprint_of(
+            "dataset", *([item.digest for item in part] for part in (train, val))
+        )
 
     def tokenizer(self) -> Tokenizer:
         return self._tokenizer
