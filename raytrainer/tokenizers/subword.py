@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from operator import not_
 from pathlib import Path
 from typing import Any, Self
 
@@ -44,6 +45,7 @@ class SubwordTokenizer(TextTokenizer):
         probe = self.backend.encode("a")
         marks = itertools.takewhile(bool, probe.special_tokens_mask)
         self.start_of_text = tuple(probe.ids[: len(list(marks))])
+        self.adds_prefix_space = "".join(probe.tokens[len(self.start_of_text) :]).startswith(("▁", "Ġ"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._files,)  # the backend's own pickle forgets the settings above
@@ -115,8 +117,22 @@ class SubwordTokenizer(TextTokenizer):
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
-        encoded = self.backend.encode_batch_fast(list(texts), add_special_tokens=False)
-        return [np.array(item.ids, dtype=np.int32) for item in encoded]
+        return _encode(self.backend, texts)
+
+    def encode_pieces(self, pieces: Sequence[str], opens: Sequence[bool]) -> list[np.ndarray]:
+        if not self.adds_prefix_space:
+            return self.encode_batch(pieces)
+        first = iter(_encode(self.backend, itertools.compress(pieces, opens)))
+        later = iter(_encode(self._continuing_backend, itertools.compress(pieces, map(not_, opens))))
+        return [next(first if is_first else later) for is_first in opens]
+
+    @cached_property
+    def _continuing_backend(self) -> tokenizers.Tokenizer:
+        spec = json.loads(self.backend.to_str())
+        spec |= {part: _without_prefix(spec[part]) for part in ("normalizer", "pre_tokenizer")}
+        backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        backend.encode_special_tokens = True
+        return backend
 
     def encode_markup(self, text: str) -> np.ndarray:
         """Encode a rendered chat template, in which the spelling of a special token is that token."""
@@ -186,6 +202,28 @@ def _check_generation_config(content: bytes, path: Path) -> None:
     ids = declared if isinstance(declared, list) else [] if declared is None else [declared]
     if not all(type(token) is int and token >= 0 for token in ids):
         raise UserError(f"the eos_token_id in {path} must be a token's id, or a list of ids")
+
+
+def _encode(backend: tokenizers.Tokenizer, texts: Iterable[str]) -> list[np.ndarray]:
+    encoded = backend.encode_batch_fast(list(texts), add_special_tokens=False)
+    return [np.array(item.ids, dtype=np.int32) for item in encoded]
+
+
+def _without_prefix(step: Any) -> Any:
+    """A normalizer or pre-tokenizer like `step`, which puts nothing before the text."""
+    match step:
+        case {"type": "Prepend"}:
+            return {"type": "Sequence", "normalizers": []}
+        case {"type": "Metaspace"}:
+            return step | {"prepend_scheme": "never"}
+        case {"type": "ByteLevel", "add_prefix_space": True}:
+            return step | {"add_prefix_space": False}
+        case {"type": "Sequence"}:
+            return {
+                key: value if key == "type" else list(map(_without_prefix, value))
+                for key, value in step.items()
+            }
+    return step
 
 
 def _download(name: str) -> Path:

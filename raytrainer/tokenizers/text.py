@@ -25,6 +25,8 @@ class TextTokenizer(Tokenizer):
 
     start_of_text: tuple[int, ...] = ()
     """The ids that go before a document or a prompt: Llama's BOS token, and for most others none."""
+    adds_prefix_space: bool = False
+    """Whether it puts a space before each text, as SentencePiece does."""
 
     @property
     @abstractmethod
@@ -41,6 +43,10 @@ class TextTokenizer(Tokenizer):
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [self.encode(text) for text in texts]
+
+    def encode_pieces(self, pieces: Sequence[str], opens: Sequence[bool]) -> list[np.ndarray]:
+        """Encode pieces of documents. Only one that `opens` its document may gain a prefix space."""
+        return self.encode_batch(pieces)
 
     def decode(self, ids: Iterable[int]) -> str:
         pieces = self.token_bytes

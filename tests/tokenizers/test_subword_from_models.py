@@ -5,12 +5,14 @@ import json
 import pytest
 import tokenizers
 import transformers
-from tokenizers import decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from raytrainer.config.data import DataConfig
 from raytrainer.data.mixture import open_data
+from raytrainer.data.readers import streams
 from raytrainer.tokenizers.subword import SubwordTokenizer
 from tests.convert.support import TEXT, cached_model
+from tests.data.support import tokens
 
 
 @pytest.fixture(scope="module")
@@ -64,3 +66,31 @@ def test_prepared_documents_start_with_the_bos_token(llama_like, tmp_path, monke
     plan = open_data(DataConfig(path=str(tmp_path / "text.txt")), llama_like)
     stream = plan.build(plan.cache).stream("train")
     assert stream.read(stream.document_starts(), 2).tolist() == [[1, llama_like.encode("It was")[0]]]
+
+
+@pytest.mark.parametrize(
+    ("normalizer", "pre_tokenizer"),
+    [
+        (normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]), None),
+        (None, pre_tokenizers.Metaspace(prepend_scheme="first", split=False)),
+        (None, pre_tokenizers.ByteLevel(add_prefix_space=True)),
+    ],
+)
+def test_a_long_document_gains_one_prefix_space_and_a_released_run_keeps_its_many(
+    normalizer, pre_tokenizer, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("RAYTRAINER_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(streams, "BLOCK", 200)
+    backend, text = tokenizers.Tokenizer(models.BPE()), TEXT * 30
+    backend.normalizer, backend.pre_tokenizer = normalizer, pre_tokenizer
+    backend.train_from_iterator([TEXT], trainers.BpeTrainer(vocab_size=1, special_tokens=["</s>"]))
+    tokenizer = SubwordTokenizer({"tokenizer.json": backend.to_str().encode()})
+    (tmp_path / "text.txt").write_text(text)
+
+    def prepared(version):
+        plan = open_data(DataConfig(path=str(tmp_path / "text.txt"), reader_version=version), tokenizer)
+        corpus = plan.build(plan.cache)
+        return [*tokens(corpus, "train"), *tokens(corpus, "val")][:-1]
+
+    assert len(prepared(1)) > len(tokenizer.encode(text)) + 5
+    assert prepared(None) == tokenizer.encode(text).tolist()

@@ -72,7 +72,10 @@ class TextPreparation(Preparation):
         else:
             self.recipe = "char" if config.tokenizer == "char" else f"bpe-{config.vocab_size}"
         template = _template_of(self._tokenizer) if found.responses else None
-        self.fingerprint = fingerprint_of("text", found.digests, division, template)
+        self._prefix_at_cuts = config.reader_version == 1
+        prefixes = isinstance(self._tokenizer, TextTokenizer) and self._tokenizer.adds_prefix_space
+        joins = ["no prefix at cuts"] if prefixes and not self._prefix_at_cuts else []
+        self.fingerprint = fingerprint_of("text", found.digests, division, template, *joins)
 
     def most_training_tokens(self) -> int:
         stats = self._scan.stats
@@ -152,7 +155,8 @@ class TextPreparation(Preparation):
         markers = CompletionMarkers(folder)
         if tasks := _plan_tasks([self._parts[number] for number in markers.missing(len(self._parts))]):
             scored, allowed = self._scan.responses > 0, self._config.max_bad_records
-            done = mapper(TokenizeTask(tokenizer, self._split, scored, markers, allowed), tasks)
+            tokenize = TokenizeTask(tokenizer, self._split, scored, markers, allowed, self._prefix_at_cuts)
+            done = mapper(tokenize, tasks)
             sizes = [len(task) for task in tasks]
             list(with_progress(done, sizes, "parts tokenized") if sum(sizes) > 1 else done)
         written = [markers.read(part.number) for part in self._parts]

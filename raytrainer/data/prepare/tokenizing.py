@@ -44,6 +44,8 @@ class TokenizeTask:
     """Whether the shards have a `scored` stream."""
     markers: CompletionMarkers
     max_bad_records: int
+    prefix_at_cuts: bool
+    """Whether each piece of a long document is encoded as a text of its own, as release 0.1 did."""
 
     def __call__(self, parts: Sequence[Part]) -> None:
         responses = None
@@ -53,7 +55,7 @@ class TokenizeTask:
             responses = ResponseEncoder(self.tokenizer)
         readings = read_spans(span for part in parts for span in part.spans)
         for part in parts:
-            sides = {split: _ShardBuilder(self.tokenizer, responses) for split in SPLITS}
+            sides = {split: _ShardBuilder(self.tokenizer, responses, self.prefix_at_cuts) for split in SPLITS}
             faults: list[str] = []
             for span in part.spans:
                 for fault in self._add(span, next(readings), sides):
@@ -84,8 +86,10 @@ class TokenizeTask:
 class _ShardBuilder:
     """Texts wait until there is a batch of them, which the tokenizer shares among its threads."""
 
-    def __init__(self, tokenizer: TextTokenizer, responses: "ResponseEncoder | None") -> None:
-        self._tokenizer, self._responses = tokenizer, responses
+    def __init__(
+        self, tokenizer: TextTokenizer, responses: "ResponseEncoder | None", prefix_at_cuts: bool
+    ) -> None:
+        self._tokenizer, self._responses, self._prefix_at_cuts = tokenizer, responses, prefix_at_cuts
         self._opening = np.array(tokenizer.start_of_text, np.int32)
         self._closing = np.array([tokenizer.end_of_text], np.int32)
         self._waiting: list[tuple[str, bool, bool]] = []
@@ -127,7 +131,9 @@ class _ShardBuilder:
         if not self._waiting:
             return
         arrays = []
-        encoded = self._tokenizer.encode_batch([text for text, _, _ in self._waiting])
+        pieces = [text for text, _, _ in self._waiting]
+        prefixed = [opens or self._prefix_at_cuts for _, opens, _ in self._waiting]
+        encoded = self._tokenizer.encode_pieces(pieces, prefixed)
         for (_, opens, closes), ids in zip(self._waiting, encoded, strict=True):
             if opens:
                 self._starts.append(self._length)
