@@ -104,8 +104,7 @@ class Family:
         """
         wanted = self.exported(arch)
         reread = Architecture.from_keys(self.model_keys(self.settings(wanted)), arch.vocab_size)
-        ours, theirs = _computation(wanted), _computation(reread)
-        obstacles = {key: theirs[key] for key in ours if key in theirs and not _same(ours[key], theirs[key])}
+        obstacles = differing(wanted, _computation(reread))
         if arch.width % arch.heads:
             obstacles["heads"] = math.gcd(arch.width, arch.heads)
         homeless = tuple(f"{module}.bias" for module in self.unbiased) if arch.bias else ()
@@ -120,6 +119,12 @@ def _expanded(pattern: str) -> tuple[str, ...]:
     before, _, rest = pattern.partition("{")
     listed, _, after = rest.partition("}")
     return tuple(before + part + after for part in listed.split(","))
+
+
+def differing(arch: Architecture, needed: Keys) -> dict[str, Any]:
+    """Those of the `needed` keys that have another value in `arch`, and matter to what it computes."""
+    ours = _computation(arch)
+    return {key: value for key, value in needed.items() if key in ours and not _same(ours[key], value)}
 
 
 def _computation(arch: Architecture) -> dict[str, Any]:

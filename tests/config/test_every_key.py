@@ -28,6 +28,7 @@ from tests.config.watches import (
     STORY,
     called,
     energy,
+    exported,
     fails,
     fine,
     grokfast,
@@ -93,6 +94,36 @@ def starts_from_seed_1(seen):
     return model.embed.tokens.weight.equal(seen.model.embed.tokens.weight)
 
 
+def turns(seen):
+    """The sine of the angle by which each pair of channels turns from one position to the next."""
+    return seen.model.rotaries[0].sin[1].chunk(2)[1]
+
+
+def slowest_turn(seen):
+    return turns(seen).min()
+
+
+def reach(seen):
+    """How many positions a change of the first token moves."""
+    ids = seen.batch["inputs"][:1]
+    moved = seen.model.hidden({"inputs": ids ^ (torch.arange(16) == 0)}) != seen.model.hidden({"inputs": ids})
+    return moved.any(-1).sum()
+
+
+def unevenness(seen):
+    """How much the order of the earlier tokens matters to the last, as it cannot under even attention."""
+    ids = seen.batch["inputs"]
+    shuffled = torch.cat([ids[:, :-1].flip(1), ids[:, -1:]], dim=1)
+    return (seen.model.hidden({"inputs": ids}) - seen.model.hidden({"inputs": shuffled}))[:, -1].norm()
+
+
+def mlp_reads_the_embedding(seen):
+    read = []
+    seen.block.mlp_norm.register_forward_pre_hook(lambda _, inputs: read.extend(inputs))
+    seen.model.hidden(seen.batch)
+    return read[0].equal(seen.model.embed.tokens(seen.batch["inputs"]))
+
+
 def scored(seen):
     return (seen.batch["targets"] != IGNORE).sum().item()
 
@@ -129,6 +160,8 @@ LAST_IS_SECOND = {
         "baseline": False,
     }
 }
+ATTENDING = {"model.start": "gpt2", "model.token_shift": False}
+LLAMA3 = {"model": {"rope_scaling": "llama3", "rope_factor": 2, "rope_context": 8}}
 CLASSIC = {"model.style": "classic"}
 WARM = {"init.model": EARLIER, "train.steps": 5}
 SPLIT_PAIRS = {"data.path": str(HOME / "splits")}
@@ -218,6 +251,27 @@ CASES = {
         lambda it: sum(buffer[1].abs().sum() for name, buffer in it.model.named_buffers() if "sin" in name),
     ),
     "model.norm": makes_true("layer", planned, lambda it: it.model.norm(torch.rand(32)).mean().abs() < 1e-4),
+    "model.rope_fraction": becomes(0.5, planned, lambda it: 2 * len(turns(it)), 8),
+    "model.rope_scaling": rises("none", planned, slowest_turn, LLAMA3),
+    "model.rope_factor": falls(8, planned, slowest_turn, LLAMA3),
+    "model.rope_context": rises(10**6, planned, slowest_turn, LLAMA3),
+    "model.rope_ramp": rises([1e-5, 2e-5], planned, slowest_turn, LLAMA3),
+    "model.nope_layers": falls([0], planned, lambda it: len(it.model.rotaries)),
+    "model.sliding_window": becomes(3, planned, reach, 3, ATTENDING),
+    "model.global_layers": becomes([0], planned, reach, 16, ATTENDING | {"model.sliding_window": 3}),
+    "model.sliding_rope_base": rises(2, planned, slowest_turn, {"model.sliding_window": 3}),
+    "model.attention_scale": falls(1e-6, planned, unevenness, ATTENDING),
+    "model.attention_softcap": falls(1e-6, planned, unevenness, ATTENDING),
+    "model.logit_softcap": falls(0.01, planned, lambda it: it.model.logits(it.batch).max(), ATTENDING),
+    "model.norm_position": rises("both", planned, lambda it: it.model.residual(it.batch).norm(), ATTENDING),
+    "model.zero_centered_norm": becomes(True, planned, lambda it: it.model.norm.weight.sum(), 0),
+    "model.qk_norm_across_heads": becomes(
+        True, planned, lambda it: len(it.block.attention.q_norm.weight), 32
+    ),
+    "model.parallel_block": makes_true(True, planned, mlp_reads_the_embedding, ATTENDING),
+    "model.scale_embeddings": rises(True, planned, lambda it: it.model.residual(it.batch).norm()),
+    "model.dtype": becomes("float16", exported, lambda it: it.dtype, "float16"),
+    "model.family": becomes("raytrainer", exported, lambda it: it.family, "raytrainer", CLASSIC),
     "model.norm_eps": falls(1, planned, lambda it: it.model.norm(torch.ones(32)).sum()),
     "model.qk_norm": makes_true(
         False, planned, lambda it: not any("q_norm" in name for name in it.model.weights())

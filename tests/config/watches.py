@@ -17,9 +17,12 @@ import torch
 import raytrainer
 from raytrainer.api.dry_run import dry_run
 from raytrainer.cluster.resources import size_request
+from raytrainer.convert.hf import read_hf, write_hf
 from raytrainer.data.rng import KeyedRNG
+from raytrainer.model.io import StoredModel
 from raytrainer.model.transformer import Block
 from raytrainer.optim.schedule import Schedule
+from raytrainer.storage import Folder
 from raytrainer.training.guards import Guards
 from tests.music import tiny_music
 from tests.pairs import made_up_tracks, tiny_fine, write_folders
@@ -121,6 +124,13 @@ def planned(values, make=text_config):
         optimizer=trainer.module.optimizer,
         step=step,
     )
+
+
+def exported(values):
+    """The architecture that is read back from an export for transformers."""
+    seen, folder = planned(values), _scratch()
+    write_hf(StoredModel(seen.spec.config, seen.tokenizer, seen.model.weights()), Folder.at(folder))
+    return read_hf(Path(folder)).architecture
 
 
 def music(values):
