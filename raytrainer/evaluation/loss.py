@@ -35,6 +35,12 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         model.train(was_training)
 
 
+def spread_evenly(windows: int, cap: int | None) -> np.ndarray:
+    """The indices of the windows that are scored: all of them, or `cap` at even distances."""
+    count = min(cap or windows, windows)
+    return np.arange(count) * windows // max(count, 1)
+
+
 @dataclass(frozen=True)
 class Evaluator:
     task: Task
@@ -68,7 +74,7 @@ class Evaluator:
         return dict(totals)
 
     @property
-    def _batch_size(self) -> int:
+    def batch_size(self) -> int:
         size = micro_batch_size(self.task.config)
         if self.world.device.type == "cpu":
             return min(size, max(1, _CPU_SCORING_TOKENS // self.task.config.model.context))
@@ -77,13 +83,13 @@ class Evaluator:
     def _keep_company(self, windows: Dataset, count: int) -> None:
         """One pass that does not count, if another worker has one more."""
         shares = (len(self.world.share(count)), self.world.largest_share(count))
-        if len({math.ceil(share / self._batch_size) for share in shares}) > 1:
+        if len({math.ceil(share / self.batch_size) for share in shares}) > 1:
             self.task.measure(self.model, next(self._batches(windows, count, range(1))))
 
     def _batches(self, windows: Dataset, count: int, mine: range) -> Iterator[Batch]:
-        size = self._batch_size
+        size, indices = self.batch_size, spread_evenly(len(windows), count)[mine.start : mine.stop]
         for first in range(0, len(mine), size * _BATCHES_A_READ):
-            chosen = np.array(mine[first : first + size * _BATCHES_A_READ]) * len(windows) // count
+            chosen = indices[first : first + size * _BATCHES_A_READ]
             rows = windows.read(chosen)
             for at in range(0, len(chosen), size):
                 batch = self.task.batch({name: array[at : at + size] for name, array in rows.items()}, None)

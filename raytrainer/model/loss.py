@@ -20,7 +20,7 @@ _TILE_VALUES = 2**18
 def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None = None) -> Tensor:
     """The summed cross-entropy of `hidden` (N, C) @ `weight` (V, C).T against `targets` (N,)."""
     if softcap:
-        return capped_losses(hidden, weight, targets, softcap).sum()
+        return recomputed_losses(hidden, weight, targets, softcap).sum()
     if not (torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)):
         return token_losses(hidden, weight, targets).sum()
     if hidden.is_cuda:
@@ -39,7 +39,7 @@ def scored_head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: f
 def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None = None) -> Tensor:
     """(N,): each position's loss, 0 where it is not scored."""
     if softcap:
-        return capped_losses(hidden, weight, targets, softcap)
+        return recomputed_losses(hidden, weight, targets, softcap)
     dtype = compute_dtype(hidden)
     if hidden.is_cuda:
         return cuda_loss.token_losses(hidden, weight, targets, dtype)
@@ -48,13 +48,16 @@ def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float
     return torch.cat([_picked(_log_probs(part, matrix), wanted) for part, wanted in pieces])
 
 
-def capped_losses(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float) -> Tensor:
-    """(N,): each position's loss under soft-capped logits. The backward pass computes each chunk again."""
+def recomputed_losses(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None) -> Tensor:
+    """(N,): each position's loss, with a gradient. The backward pass computes each chunk's logits again.
+
+    The fused losses cannot cap the logits, or weight a position by what the forward pass finds, as DPO does.
+    """
     dtype = compute_dtype(hidden)
     matrix, rows = weight.to(dtype), _chunk_rows(weight)
 
     def losses(part: Tensor, wanted: Tensor) -> Tensor:
-        return _picked(soft_cap(part @ matrix.T, softcap).log_softmax(-1), wanted)
+        return _picked(soft_cap(part @ matrix.T, softcap).log_softmax(-1, dtype=torch.float32), wanted)
 
     pieces = zip(hidden.to(dtype).split(rows), targets.split(rows), strict=True)
     return torch.cat([checkpoint(losses, *piece, use_reentrant=False) for piece in pieces])

@@ -51,6 +51,14 @@ class LossOutput(NamedTuple):
     counts: Tensor
 
 
+class LossWithSums(NamedTuple):
+    """A `LossOutput` with the scalar sums from which `Task.metrics` makes a step's `train/*` metrics."""
+
+    losses: Tensor
+    counts: Tensor
+    sums: dict[str, Tensor]
+
+
 Rotation = tuple[Tensor, Tensor]
 """Cosines and signed sines, each (B or 1, 1, T, R)."""
 
@@ -263,7 +271,7 @@ class TokenEmbedding(nn.Module):
         return self.tokens(ids) + self.ngrams(rows).sum(0)
 
 
-def _skips_padding(batch: Batch) -> bool:
+def skips_padding(batch: Batch) -> bool:
     """Whether to compute only what packed examples need. A GPU and the compiler want fixed shapes."""
     return "padding" in batch and batch["padding"].is_cpu and not torch.compiler.is_compiling()
 
@@ -285,7 +293,7 @@ class LMHead(nn.Module):
         # Padding is there for the speed of training; a reported loss is over the real ids.
         weight = self.out.weight if self.training else self.out.weight[: self.vocab_size]
         loss_of = head_loss
-        if not self.out.weight.requires_grad or _skips_padding(batch):
+        if not self.out.weight.requires_grad or skips_padding(batch):
             # How many are scored varies, so the compiler must not see it.
             loss_of = (
                 torch.compiler.disable(scored_head_loss)
@@ -334,7 +342,7 @@ class Transformer(nn.Module):
         if cache is not None:
             return self._residual(inputs, noise, cache)
         grid = FullSequenceContext(inputs, documents, starts, self.attention_specs)
-        if not _skips_padding(batch) or documents is None or noise is not None:  # dropout tells copies apart
+        if not skips_padding(batch) or documents is None or noise is not None:  # dropout tells copies apart
             return self._residual(inputs, noise, grid)
         tokens = find_distinct_tokens(inputs, documents, batch["padding"])
         shared = SharedPrefixContext.for_cpu(tokens, grid, batch["padding"], self.attention_specs)

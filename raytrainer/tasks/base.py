@@ -13,6 +13,7 @@ from raytrainer.data.corpus import Corpus
 from raytrainer.data.dataset import Dataset, Examples
 from raytrainer.data.rng import KeyedRNG
 from raytrainer.data.sampler import MixedDataset
+from raytrainer.distributed.world import World
 from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.transformer import Batch, Transformer
@@ -54,6 +55,8 @@ class Task(ABC):
     """The kind of tokenizer that its data must have."""
     sample_flags: ClassVar[str] = ""
     """What `raytrainer sample` cannot do without, for the command that a finished run suggests."""
+    loss_is_noisy: ClassVar[bool] = False
+    """Whether a healthy run's loss swings widely from step to step, which the guards must then allow."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self.require_readable(config, type(tokenizer))
@@ -73,6 +76,11 @@ class Task(ABC):
     def complete(cls, config: Config, tokenizer: Tokenizer) -> Config:
         """`config` with the keys that follow from the task and its data. A run is planned with the result."""
         return config
+
+    @property
+    def uniform_loss(self) -> float:
+        """The loss of a blind guess, by which the guards tell that a run has diverged."""
+        return math.log(self.tokenizer.vocab_size)
 
     def describe(self) -> str:
         """What a user should be told as a run starts, if anything."""
@@ -109,6 +117,10 @@ class Task(ABC):
         `warmup_done` is the share of warm-up that has passed, for a curriculum to follow.
         """
 
+    def step_inputs(self, micro_batches: Sequence[Batch], world: World) -> dict[str, Tensor]:
+        """Inputs that depend on the whole global batch, which each micro-batch gets. A collective."""
+        return {}
+
     def measure(self, model: Transformer, batch: Batch) -> dict[str, Tensor]:
         """Sums over these windows, which add up over batches and workers."""
         score = model(batch)
@@ -118,6 +130,10 @@ class Task(ABC):
         """What is reported, from the sums of `measure`. It includes `loss`, which decides what is best."""
         loss = totals["loss"] / totals["tokens"]
         return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+
+    def trouble(self, metrics: Mapping[str, float]) -> str | None:
+        """Why a validation's `val/*` metrics show a ruined model whatever its loss, if they do."""
+        return None
 
     def sample_prompts(self, corpus: Corpus, seed: int) -> dict[str, Prompt]:
         """What a run's samples continue, by name."""

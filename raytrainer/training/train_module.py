@@ -16,7 +16,7 @@ from raytrainer.model import devices, lora
 from raytrainer.model.io import OPTIMIZER, WEIGHTS, Base, digest
 from raytrainer.model.kernels import use_liger
 from raytrainer.model.tensors import LazyTensors, local
-from raytrainer.model.transformer import Batch
+from raytrainer.model.transformer import Batch, LossWithSums
 from raytrainer.optim.muon import DistributedMuon
 from raytrainer.optim.optimizer import BUILT_IN, Optimizer
 from raytrainer.optim.torch_optim import TorchOptimizer
@@ -42,7 +42,7 @@ class TrainModule:
     def __init__(self, spec: TrainSpec, world: World, heartbeat: Callable[[], None] = lambda: None) -> None:
         config = spec.config
         self.config, self.world, self.heartbeat = config, world, heartbeat
-        self._step_tokens = spec.step_tokens
+        self._task, self._step_tokens = spec.task, spec.step_tokens
         self.dtype = devices.training_precision(config, world.device)
         if len(set(world.all_gather(str(self.dtype)))) > 1:
             raise UserError("the workers' GPUs differ in precision; set train.precision or run.accelerator")
@@ -64,6 +64,8 @@ class TrainModule:
             else TorchOptimizer(self.model, config.optim)
         )
         self._grokfast_averages: dict[str, Tensor] = {}
+        self.metric_sums: dict[str, Tensor] = {}
+        """This worker's part of the last step's `LossWithSums.sums`, if the model gives any."""
 
     def initialize(self) -> tuple[int, list[str]]:
         """Fill a new run's model, and return its first step and what a warm start left out. A collective."""
@@ -134,6 +136,8 @@ class TrainModule:
         Returns this worker's part of three sums, which `normalize` takes once they are all-reduced: the loss,
         the count of tokens in the loss, and the squared gradient norm.
         """
+        if shared := self._task.step_inputs(micro_batches, self.world):
+            micro_batches = [{**batch, **shared} for batch in micro_batches]
         if self.parallel.regroups:  # spending that pass here makes a resumed run add up like an unbroken one
             self.parallel.regroups = False
             self._accumulate(micro_batches[:1], 1.0)
@@ -231,6 +235,7 @@ class TrainModule:
     def _accumulate(self, micro_batches: Sequence[Batch], scale: float) -> Tensor:
         """Gradient accumulation over the micro-batches. Returns their summed loss and count of tokens."""
         self.parallel.clear_gradients()
+        self.metric_sums = sums = {}
         totals, passes = torch.zeros(2, device=self.world.device), len(micro_batches)
         if self.parallel.group.size > 1:  # each pass needs all workers, so one with less to do repeats itself
             share = self.world.largest_share(self.config.train.batch_size)
@@ -248,6 +253,8 @@ class TrainModule:
                 (loss * (counts * scale * self.world.size)).backward()  # the all-reduce takes the mean
             if counts:
                 totals += torch.stack([loss.detach(), output.counts.sum()])
+                if isinstance(output, LossWithSums):
+                    sums |= {name: sums.get(name, 0) + value for name, value in output.sums.items()}
         return totals
 
     def _scale_gradients(self, factor: float) -> None:

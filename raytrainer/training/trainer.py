@@ -1,10 +1,9 @@
 """The training loop: it takes a run from its newest checkpoint to its end, and calls the callbacks."""
 
 import contextlib
-import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, SupportsFloat
 
 import torch
@@ -45,9 +44,14 @@ class StepReport:
     lr: float
     decision: StepDecision
     seconds: float
+    task_metrics: Mapping[str, float] = field(default_factory=dict)
+    """What `Task.metrics` makes of the step's sums, if the model gives any."""
 
     def metrics(self) -> dict[str, float]:
-        values = {"train/loss": self.loss, "optim/lr": self.lr}
+        values: dict[str, float | None] = {
+            f"train/{name}": value for name, value in self.task_metrics.items()
+        }
+        values |= {"train/loss": self.loss, "optim/lr": self.lr}
         values |= {"optim/grad_norm": self.decision.norm, "optim/clip": self.decision.clip}
         return {name: value for name, value in values.items() if value is not None}
 
@@ -74,8 +78,8 @@ class Trainer:
         self.state = TrainerState()
         self.batches = MicroBatches(spec, world, reader)
         self.module = TrainModule(spec, world, channel.heartbeat)
-        uniform_loss, float16 = math.log(spec.task.tokenizer.vocab_size), self.module.dtype == torch.float16
-        self.guards = Guards(config, spec.schedule.warmup, uniform_loss, scales_loss=float16)
+        task, float16 = spec.task, self.module.dtype == torch.float16
+        self.guards = Guards(config, spec.schedule.warmup, task.uniform_loss, float16, task.loss_is_noisy)
         self.checkpointer = Checkpointer(spec, self.module, channel)
         self.logger = RunLogger(spec.folder, channel.send) if world.is_main else None
         monitors = [Profiler(), SpeedMonitor(), EnergyMonitor(), GradientMonitor()]
@@ -141,12 +145,15 @@ class Trainer:
         began, module, loss_scale = time.perf_counter(), self.module, self.guards.loss_scale
         sums = module.forward_backward(micro_batches, loss_scale)
         self.batches.prefetch(self.state)
-        loss, norm = module.normalize(self._all_reduce_stats(sums), loss_scale)
+        totals = self._all_reduce_stats([*sums, *module.metric_sums.values()])
+        loss, norm = module.normalize(totals[: len(sums)], loss_scale)
+        named = dict(zip(module.metric_sums, totals[len(sums) :], strict=True))
         decision = self.guards.check(self.step, loss, norm, module.apply_grokfast)
         lr = self.learning_rate()
         if decision.apply:
             module.optimizer_step(lr, decision)
-        self.last_step = StepReport(loss, lr, decision, time.perf_counter() - began)
+        task_metrics = self.spec.task.metrics(named) if named else {}
+        self.last_step = StepReport(loss, lr, decision, time.perf_counter() - began, task_metrics)
         self.state.advance(self.spec.step_tokens, self.last_step.seconds)
         return self.last_step
 
@@ -183,8 +190,11 @@ class Trainer:
         self._eval_metrics, loss = dict(metrics), metrics["val/loss"]
         if self.guards.starts_grokfast(self.step, loss):
             self.event("grokfast", "validation loss stays above training loss, so Grokfast starts")
-        if self.last_step and self.step == self.spec.schedule.steps:
-            self._trouble = self.guards.state.divergence.at_end(loss)
+        is_last = self.step == self.spec.schedule.steps
+        if self.last_step and (is_last or self.config.rollback.enabled):
+            self._trouble = self.spec.task.trouble(metrics)
+        if self.last_step and is_last:
+            self._trouble = self._trouble or self.guards.state.divergence.at_end(loss)
         if not self._trouble:
             self.callbacks.on_eval(self, {"step": self.step, **metrics})
 
