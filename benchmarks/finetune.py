@@ -53,6 +53,7 @@ class Mode:
 
 MODES = {
     "full": Mode("finetune", {"learning_rate": 1e-4}),
+    "lora": Mode("lora", {"learning_rate": 1e-3}, lora_rank=16),
 }
 PACKED = {"packing": True, "per_device_train_batch_size": 2}
 """TRL's own packing, with about as many examples in a step as it has without."""

@@ -55,7 +55,7 @@ class TextTask(Task):
         if "opens" in rows:
             batch["documents"] = torch.tensor(rows["opens"][:, :-1].cumsum(axis=1))
         if "padding" in rows:
-            batch["padding"] = torch.tensor(rows["padding"][:, :-1])
+            batch["padding"] = _past_the_last_target(batch["targets"], batch["documents"])
         return batch
 
     def measure(self, model: Transformer, batch: Batch) -> dict[str, Tensor]:
@@ -110,3 +110,10 @@ class TextTask(Task):
     @cached_property
     def _token_sizes(self) -> Tensor:
         return torch.tensor([len(piece) for piece in self.tokenizer.token_bytes])
+
+
+def _past_the_last_target(targets: Tensor, documents: Tensor) -> Tensor:
+    """(B, T): the places that no loss depends on, which are padding and the unscored end of each document."""
+    beyond = int(documents.max()) + 1
+    of_next_target = documents.masked_fill(targets == IGNORE, beyond).flip(1).cummin(1).values.flip(1)
+    return of_next_target != documents

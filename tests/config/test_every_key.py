@@ -164,6 +164,7 @@ ATTENDING = {"model.start": "gpt2", "model.token_shift": False}
 LLAMA3 = {"model": {"rope_scaling": "llama3", "rope_factor": 2, "rope_context": 8}}
 CLASSIC = {"model.style": "classic"}
 WARM = {"init.model": EARLIER, "train.steps": 5}
+LORA, ADAPTER = WARM | {"lora.rank": 2}, "blocks.0.attention.qkv"
 SPLIT_PAIRS = {"data.path": str(HOME / "splits")}
 MIXED = {"data.path": None, "data.mix": {STORY: 1, LINES: 9}}
 NARROW = {"sample.top_k": 1, "sample.temperature": 9}
@@ -298,6 +299,11 @@ CASES = {
     "init.embeddings": falls(False, planned, is_inherited(EMBEDDING), WARM),
     "init.positions": falls(False, planned, is_inherited("positions.weight"), WARM),
     "init.optimizer": becomes(True, planned, lambda it: it.optimizer.state[f"{QKV}/step"].item(), 3, WARM),
+    "lora.rank": rises(3, planned, lambda it: len(it.model.weights()[f"{ADAPTER}.lora_a"]), LORA),
+    "lora.alpha": rises(40, run, lambda it: it.last["optim/grad_norm"], LORA),
+    "lora.dropout": rises(0.9, run, lambda it: it.last["optim/grad_norm"], LORA),
+    "lora.targets": becomes(["q"], planned, lambda it: len(it.optimizer.parameters), 2, LORA),
+    "lora.base_precision": becomes("bfloat16", planned, lambda it: it.model.weights()[QKV].itemsize, 2, LORA),
     "init.step": becomes(True, planned, lambda it: it.step, 3, WARM),
     "train.steps": becomes(4, run, lambda it: it.last["step"], 4),
     "train.tokens": becomes(64, run, lambda it: it.last["data/tokens"], 64),
