@@ -9,6 +9,7 @@ from raytrainer.data.sources import plan_preparation
 from raytrainer.errors import UserError
 from raytrainer.storage import output_folder
 from raytrainer.tokenizers.registry import PAIRED
+from raytrainer.tokenizers.templates import with_named_template
 
 Location = str | os.PathLike[str]
 
@@ -23,6 +24,7 @@ def prepare(
     vocab_size: int = Config().data.vocab_size,
     column: str | None = None,
     encoding: str | None = None,
+    chat_template: str | None = None,
     max_bad_records: int = 0,
     coarse: str | None = None,
     fine: str | None = None,
@@ -41,7 +43,12 @@ def prepare(
             raise UserError(f"{next(iter(given))} describes paired streams; drop it, or the tokenizer")
         data |= given | {"tokenizer": PAIRED}
     config = Config().with_values({"data": data, "run.workers": min(workers or 0, 1)})
-    plan = plan_preparation([inputs] if isinstance(inputs, str | os.PathLike) else inputs, config.data)
+    inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    plan = plan_preparation(inputs, config.data)
+    if chat_template:
+        plan = plan_preparation(
+            inputs, config.data, with_named_template(plan.tokenizer(), str(chat_template))
+        )
     folder = output_folder(out)
     if corpus := plan.existing(folder):
         return corpus

@@ -46,6 +46,13 @@ def prepare_arguments(parser: Parser) -> None:
         help="of records and tables, the field of the text, or QUESTION,ANSWER (default: the obvious one)",
     )
     parser.add_argument(
+        "--chat-template",
+        "--data.chat_template",
+        dest="chat_template",
+        metavar="FILE|MODEL",
+        help="the template to write chats in (default: the tokenizer's own, else plain lines)",
+    )
+    parser.add_argument(
         "--encoding",
         "--data.encoding",
         dest="encoding",
@@ -87,6 +94,7 @@ def run_prepare(args: argparse.Namespace) -> None:
         vocab_size=args.vocab_size,
         column=args.column,
         encoding=args.encoding,
+        chat_template=args.chat_template,
         max_bad_records=args.max_bad_records,
         coarse=args.coarse,
         fine=args.fine,

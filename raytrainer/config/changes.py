@@ -44,6 +44,7 @@ _FIXED = (
     "optim.options",
     "data.tokenizer",
     "data.vocab_size",
+    "data.chat_template",
     "data.coarse",
     "data.fine",
     "data.frame_ratio",

@@ -47,6 +47,9 @@ class DataConfig:
     """The encoding of raw text files that are not Unicode, such as cp1252. By default they are refused."""
     max_bad_records: Annotated[int, Range(0, 10**6)] = 0
     """How many malformed records of raw text may be skipped. They are listed; one more stops the work."""
+    chat_template: str | None = None
+    """The chat template to write chats in, which the trained model then carries: a Jinja file, or a model
+    that has one. By default the tokenizer's own, else plain User: and Assistant: lines."""
     within_documents: bool = False
     """Of text, let a token see only its own document, and not those before it in its window."""
     packing: bool | None = None

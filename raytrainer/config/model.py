@@ -27,6 +27,9 @@ class ModelConfig:
     """Attention heads. By default one for every 32 channels, or every 64 above a width of 256."""
     context: Annotated[int, Range(1, 2**24)] = 128
     """Tokens in a window."""
+    max_context: Annotated[int, Range(1, 2**24)] | None = None
+    """The most tokens that a rotary text model reads when it generates, and in an export.
+    By default init.model's own length, else context."""
     dropout: BelowOne | None = 0.0
     """The share of embedding and residual values dropped in training. Null takes init.model's own."""
     kv_heads: Annotated[int, Range(1, 1024)] | None = None
@@ -99,6 +102,11 @@ class ModelConfig:
     """The type of an export's weights. By default the type that init.model came in, else float32."""
     family: str | None = None
     """The model_type of transformers that an export takes if it fits. By default that of init.model."""
+
+    @property
+    def longest_context(self) -> int:
+        """The context for inference. Training on shorter windows does not shorten a rotary model."""
+        return max(self.context, self.max_context or 0)
 
 
 @dataclass(frozen=True)

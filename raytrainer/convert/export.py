@@ -41,7 +41,9 @@ _EXPORT_FILES = {
 def write_export(stored: StoredModel, folder: Folder, format: ExportFormat) -> None:
     blank = Config()
     config = dataclasses.replace(stored.config, **{name: getattr(blank, name) for name in _PRIVATE_SECTIONS})
-    config = config.with_values(dict.fromkeys([*SOURCE_KEYS, "data.val_path", "data.tokenizer"]))
+    config = config.with_values(
+        dict.fromkeys([*SOURCE_KEYS, "data.chat_template", "data.val_path", "data.tokenizer"])
+    )
     stored = dataclasses.replace(stored, config=config, optimizer={})
     if format == "hf":
         hf.write_hf(stored, folder)

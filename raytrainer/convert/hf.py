@@ -129,6 +129,8 @@ def _restore(stored: StoredModel, record: Mapping[str, Any]) -> StoredModel:
     recorded = Config().with_values(record.get("config", {}))
     keys = stored.config.nested()["model"]
     keys |= {key: getattr(recorded.model, key) for key in ("style", "start", "dropout")}
+    if recorded.model.max_context:  # config.json has the model's own length, and not that of its windows
+        keys |= {"context": min(recorded.model.context, keys["context"]), "max_context": keys["context"]}
     unbiased = LazyTensors.of(stored.weights).only(lambda name: not name.endswith(".bias"))
     biases = (stored.weights[name] for name in stored.weights if name not in unbiased)
     if recorded.model.bias is False and not any(bias.any() for bias in biases):
@@ -179,7 +181,9 @@ def write_hf(stored: StoredModel, folder: Folder) -> None:
     require_text_task(stored.config.task.name)
     tokenizer, family = stored.tokenizer, family_for(stored.architecture, stored.weights)
     assert isinstance(tokenizer, TextTokenizer)
-    arch = family.exported(stored.architecture)
+    arch = dataclasses.replace(
+        family.exported(stored.architecture), context=stored.config.model.longest_context
+    )
     special = {
         "bos_token_id": next(iter(tokenizer.start_of_text), tokenizer.end_of_text),
         "eos_token_id": list(tokenizer.stop_ids) if tokenizer.stop_ids[1:] else tokenizer.end_of_text,

@@ -30,6 +30,8 @@ class Corpus:
     manifest: Mapping[str, Any]
     sources: Mapping[str, MixtureSource] = field(default_factory=dict)
     """Of a mixture, which has no shards of its own."""
+    model_tokenizer: Tokenizer | None = None
+    """Stands in for the stored one, whose ids it has: that of the model which trains on this data."""
 
     @classmethod
     def open(cls, folder: Folder) -> Self:
@@ -83,6 +85,8 @@ class Corpus:
         return {f"the source {name}": part for name, (part, _) in self.sources.items()} or {"the data": self}
 
     def tokenizer(self) -> Tokenizer:
+        if self.model_tokenizer:
+            return self.model_tokenizer
         entry = self.manifest["tokenizer"]
         try:
             if "files" not in self.manifest:  # the first release stored no checksums

@@ -70,7 +70,8 @@ class Model:
         self.config, self.tokenizer, self.step = stored.config, stored.tokenizer, stored.step
         asked = convert("context", context, Count | None)
         self.device = choose_device("cpu" if quantize else device)
-        self.task = make_task(stored.config, stored.tokenizer)
+        at_full_length = stored.config.with_values({"model.context": stored.config.model.longest_context})
+        self.task = make_task(at_full_length, stored.tokenizer)
         self.transformer = self.task.build_model().requires_grad_(False).eval()
         self.context = min(filter(None, (asked, self.transformer.arch.context)))
         self.transformer.load_weights(stored.weights)

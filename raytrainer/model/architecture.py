@@ -74,7 +74,7 @@ class Architecture:
         given = {
             key: tuple(value) if isinstance(value, list) else value
             for key, value in keys.items()
-            if value is not None and key not in ("style", "size")
+            if value is not None and key not in ("style", "size", "max_context")
         }
         derived = {"kv_heads": keys["heads"], "head_size": keys["width"] // keys["heads"]}
         return cls(vocab_size=vocab_size, **derived | given)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -77,12 +78,22 @@ class TextTask(Task):
         return Prompt(list(ids) or [tokenizer.end_of_text], max_tokens, ends=frozenset(tokenizer.stop_ids))
 
     def sample_prompts(self, corpus: Corpus, seed: int) -> dict[str, Prompt]:
+        """Without `sample.prompt`, a model that learns answers is asked held-out questions."""
         sample = self.config.sample
+        if not sample.prompt and self._packs(corpus) and (questions := self._questions(corpus, sample.count)):
+            return {f"text-{n + 1}": self.prompt(ids, sample.max_tokens) for n, ids in enumerate(questions)}
         prompt = self.prompt(self.encode_prompt(sample.prompt), sample.max_tokens)
         return {f"text-{number + 1}": prompt for number in range(sample.count)}
 
     def render(self, prompt: Prompt, generated: Sequence[Token]) -> tuple[str, dict[str, bytes]]:
         return self.tokenizer.decode([*prompt.tokens, *generated]), {}
+
+    def _questions(self, corpus: Corpus, count: int) -> list[list[int]]:
+        """The ids before the first scored token, of the first example in each of some validation windows."""
+        dataset = self._packed(corpus, "val", training=False)
+        rows = dataset.read(np.arange(min(count, len(dataset))))
+        starts = np.argmin(rows["unscored"], axis=1)
+        return [tokens[:start].tolist() for tokens, start in zip(rows["tokens"], starts, strict=True)]
 
     def _packs(self, corpus: Corpus) -> bool:
         """A dataset class of a task's own reads the stream in its own way, such as beyond the window."""

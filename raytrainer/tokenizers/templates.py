@@ -58,18 +58,28 @@ def answer_end(template: ChatTemplate, tokenizer: TextTokenizer) -> AnswerEnd:
     return AnswerEnd(None, tag_or_line[0] if tag_or_line else None, after_space)
 
 
-def with_plain_template(tokenizer: TextTokenizer) -> TextTokenizer:
-    """Add the template that writes a chat as data is written for a tokenizer without one."""
+def with_template_of(own: Tokenizer, used: Tokenizer, data: str, may_differ: bool) -> Tokenizer:
+    """Give `own` the template in which the tokenizer `used` wrote the chats of `data`."""
+    assert isinstance(own, TextTokenizer) and isinstance(used, TextTokenizer)
+    wanted = used.chat_template or _plain_template(own)
+    if own.chat_template not in (None, wanted):
+        problem = f"the chats of {data} were prepared with another chat template than the model's"
+        if not may_differ:
+            raise UserError(f"{problem}; give the raw files instead")
+        log.warning(f"{problem}, so the model is trained with that one, and will carry it")
+    return own if own.chat_template == wanted else own.with_chat_template(wanted)
+
+
+def _plain_template(tokenizer: TextTokenizer) -> str:
+    """The template that writes a chat as data is written for a tokenizer without one."""
     spell = as_subword(tokenizer).backend.id_to_token
     start, end = "".join(map(spell, tokenizer.start_of_text)), spell(tokenizer.end_of_text)
     source = _PLAIN.replace("END", json.dumps(end)).replace("START", json.dumps(start))
-    return tokenizer.with_chat_template(PLAIN_TEMPLATE_HEADER + source)
+    return PLAIN_TEMPLATE_HEADER + source
 
 
-def with_named_template(tokenizer: Tokenizer, name: str | None) -> Tokenizer:
-    """Add the template that `data.chat_template` names, if any. Generation then ends where its answers do."""
-    if name is None:
-        return tokenizer
+def with_named_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
+    """Add the template that `data.chat_template` names. Generation then ends where its answers do."""
     if not isinstance(tokenizer, TextTokenizer):
         raise UserError(
             f"data.chat_template is for text, and the tokenizer is {tokenizer.kind}; leave it out"

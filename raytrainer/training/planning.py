@@ -26,6 +26,8 @@ from raytrainer.storage.checkpoints import checkpoint_name, writing_checkpoint
 from raytrainer.storage.formats import DATA, MODEL
 from raytrainer.tasks import Task, task_class
 from raytrainer.tokenizers.base import Tokenizer
+from raytrainer.tokenizers.templates import with_named_template, with_template_of
+from raytrainer.tokenizers.text import TextTokenizer
 from raytrainer.training.guards import GuardState
 from raytrainer.training.recovery import ResumePoint, find_anchor
 from raytrainer.training.run_dir import RunState, set_aside
@@ -102,6 +104,8 @@ class RunPlan:
     config: Config
     folder: Folder
     data: Corpus | Preparation
+    tokenizer: Tokenizer
+    """The model's. The data's gives the same ids, but may lack the template and the ids that end a text."""
     allowed: Collection[str] = ()
     earlier: RunState | None = None
     """The state of the run that this one goes on with."""
@@ -115,6 +119,8 @@ class RunPlan:
     def spec(self, mapper: Mapper = map) -> TrainSpec:
         """Prepare the data if it is raw, and check the run's length."""
         corpus = self.data if isinstance(self.data, Corpus) else self.data.build(self.data.cache, mapper)
+        if isinstance(self.tokenizer, TextTokenizer):
+            corpus = dataclasses.replace(corpus, model_tokenizer=self._carried_tokenizer(corpus))
         spec = TrainSpec.of(self.config, self.folder, corpus)
         steps = spec.schedule.steps
         if self.earlier is None:
@@ -134,6 +140,15 @@ class RunPlan:
         warmup = Schedule.of(self.config.schedule, self.earlier.steps).warmup
         return TrainSpec.of(self.config.with_values({"schedule.warmup_steps": warmup}), self.folder, corpus)
 
+    def _carried_tokenizer(self, corpus: Corpus) -> Tokenizer:
+        """The tokenizer for checkpoints: the model's, with the template that its chats are written in."""
+        tokenizer = self.tokenizer
+        for name, part in corpus.parts().items():
+            if part.manifest.get("has_chats"):
+                may_differ = not self.config.data.chat_template and tokenizer is self.tokenizer
+                tokenizer = with_template_of(tokenizer, part.tokenizer(), name, may_differ)
+        return tokenizer
+
 
 def plan_new(config: Config, folder: Folder, source: StoredModel | None = None) -> RunPlan:
     """Check a run that starts from its beginning. `source` is `init.model`, if that has been read."""
@@ -148,11 +163,16 @@ def plan_new(config: Config, folder: Folder, source: StoredModel | None = None) 
             "set data.tokenizer to null, or init.embeddings to false"
         )
     config = resolve_defaults(config, source.architecture.model_keys() if source else None)
+    config = _with_own_length(config, source)
     check_optimizer(config)
+    if config.data.chat_template:
+        tokenizer = with_named_template(
+            tokenizer or open_data(config.data).tokenizer(), config.data.chat_template
+        )
     data = _checked_data(config, tokenizer)
     kind = task_class(config.task.name)
     kind.require_readable(config, data.tokenizer_class())
-    tokenizer = data.tokenizer()
+    tokenizer = tokenizer or data.tokenizer()
     config = kind.complete(config, tokenizer)
     task = kind(config, tokenizer)
     if config.lora.rank:
@@ -160,7 +180,22 @@ def plan_new(config: Config, folder: Folder, source: StoredModel | None = None) 
     if source:
         with torch.device("meta"):
             fitting_weights(config.init, source.weights, task.build_model().weights())
-    return RunPlan(config, folder, data, step=source.step if source and config.init.step else 0, task=task)
+    step = source.step if source and config.init.step else 0
+    return RunPlan(config, folder, data, tokenizer, step=step, task=task)
+
+
+def _with_own_length(config: Config, source: StoredModel | None) -> Config:
+    """Let a rotary text model keep the length that it came with, whatever the windows that it trains on."""
+    model = config.model
+    # The models of other tasks may have parts that are sized to the window.
+    can_grow = model.positions == "rotary" and config.task.name in ("text", "dpo")
+    if model.max_context and not can_grow:
+        raise UserError("model.max_context is for a text model with rotary positions; leave it out")
+    if model.max_context and model.max_context < model.context:
+        raise UserError(f"model.max_context must be at least model.context ({model.context})")
+    if can_grow and source and not model.max_context and source.config.model.longest_context > model.context:
+        return config.with_values({"model.max_context": source.config.model.longest_context})
+    return config
 
 
 def plan_resumed(
@@ -213,7 +248,7 @@ def plan_resumed(
         StateReset(checkpoint, parts, stored.train.batch_size / config.train.batch_size) if parts else None
     )
     return RunPlan(
-        config, folder, data, allowed, state, 0 if "schedule" in parts else manifest["step"], reset
+        config, folder, data, tokenizer, allowed, state, 0 if "schedule" in parts else manifest["step"], reset
     )
 
 

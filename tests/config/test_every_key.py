@@ -455,6 +455,9 @@ CASES = {
 
 # These need a real cluster or service. The test that is named must set the key in its own body.
 SHOWN_ELSEWHERE = {
+    "model.max_context": "api/test_chat_templates.py::test_a_rotary_model_keeps_its_own_length",
+    "data.chat_template": "api/test_chat_templates.py::"
+    "test_the_template_of_a_file_or_another_model_is_trained_with_and_exported",
     "run.hang_seconds": "cluster/test_chaos.py::"
     "test_a_two_worker_run_with_every_guard_survives_kills_and_a_hang_bit_for_bit",
     "run.max_restarts": "cluster/test_jobs.py::test_a_job_outlasts_a_node_stops_cleanly_and_goes_on",

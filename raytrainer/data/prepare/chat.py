@@ -31,11 +31,15 @@ def _line(message: Message) -> str:
 
 class ResponseEncoder:
     def __init__(self, tokenizer: TextTokenizer) -> None:
-        self._tokenizer, self._template = tokenizer, ChatTemplate.of(tokenizer)
+        self._tokenizer = tokenizer
+        self._template = None if tokenizer.has_plain_template else ChatTemplate.of(tokenizer)
+        self.has_chats = False
+        """Whether any document so far was a chat."""
 
     def encode(self, content: PromptCompletion | Chat) -> tuple[np.ndarray, np.ndarray]:
         """A whole document's ids, and for each 1 if it is scored. The end of text is."""
         tokenizer, end = self._tokenizer, self._tokenizer.end_of_text
+        self.has_chats |= isinstance(content, Chat)
         if isinstance(content, Chat) and self._template:
             parts = _in_context(self._template.stretches(content.messages), self._template.encode_rendered)
             if not parts:

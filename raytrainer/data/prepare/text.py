@@ -167,10 +167,9 @@ class TextPreparation(Preparation):
             raise UserError(f"{faults[-1]}: without it, training or validation has no example")
         self._report_bad_records(faults, folder)
         tokens = sum(shard.lengths["tokens"] for side in shards.values() for shard in side)
-        summary, more = (
-            self._summary(tokens, len(faults)),
-            {"refused_by_template": refused} if refused else {},
-        )
+        summary = self._summary(tokens, len(faults))
+        noted = {"refused_by_template": refused, "has_chats": any(each.get("has_chats") for each in written)}
+        more = {name: value for name, value in noted.items() if value}
         return Corpus.commit(folder, self.fingerprint, self.recipe, tokenizer, shards, summary, **more)
 
 
@@ -196,7 +195,9 @@ def _template_of(tokenizer: Tokenizer | None) -> str | None:
     """A tokenizer's fingerprint leaves it out, yet it decides a chat's tokens."""
     from raytrainer.tokenizers.chat import ChatTemplate
 
-    template = ChatTemplate.of(tokenizer) if tokenizer else None
+    if not isinstance(tokenizer, TextTokenizer) or tokenizer.has_plain_template:
+        return None
+    template = ChatTemplate.of(tokenizer)
     return template.source if template else None
 
 

@@ -66,7 +66,10 @@ class TokenizeTask:
                 for split, side in sides.items()
             }
             written = {split: vars(shard) for split, shard in shards.items() if shard}
-            self.markers.write(part.number, {**written, "bad_records": faults})
+            self.markers.write(
+                part.number,
+                {**written, "bad_records": faults, "has_chats": bool(responses and responses.has_chats)},
+            )
 
     def _add(
         self, span: RecordSpan, passages: Iterator[Passage], sides: dict[str, "_ShardBuilder"]
