@@ -32,7 +32,6 @@ import raytrainer
 from raytrainer.config import Config
 from raytrainer.config.defaults import micro_batch_size
 from raytrainer.distributed.world import World
-from raytrainer.extend import Callback
 from raytrainer.generation.engine import Engine
 from raytrainer.generation.model import Model
 from raytrainer.generation.request import GenerationRequest
@@ -42,6 +41,7 @@ from raytrainer.model.io import StoredModel
 from raytrainer.storage import Folder
 from raytrainer.tasks.base import Prompt
 from raytrainer.training import memory
+from raytrainer.training.callbacks.base import Callback
 from raytrainer.training.messages import LocalChannel
 from raytrainer.training.planning import plan_new
 from raytrainer.training.spec import TrainSpec

@@ -9,7 +9,7 @@ import torch
 
 import raytrainer
 from raytrainer.distributed.world import World
-from raytrainer.extend import Callback
+from raytrainer.training.callbacks.base import Callback
 from tests.gpu.support import NEEDS_CUDA, kernels_of, waits_of
 from tests.pairs import tiny_fine, write_folders
 from tests.support import TINY, assert_same_run, json_lines, series
