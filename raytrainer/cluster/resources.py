@@ -15,7 +15,7 @@ _WORKERS_A_CORE = 16
 
 @dataclass(frozen=True)
 class ResourceRequest:
-    """What each of a group of workers reserves."""
+    """The workers of one run, and what each asks Ray for."""
 
     workers: int
     cpus: float
@@ -52,7 +52,9 @@ def require_local_room(config: RunConfig) -> None:
 def size_request(
     config: RunConfig, nodes: Sequence[Mapping[str, float]], fixed: bool, free_cpus: Sequence[float] = ()
 ) -> ResourceRequest:
-    """`nodes` holds each node's resources. A `fixed` cluster cannot grow, so it must fit now.
+    """Work out what a run asks Ray for.
+
+    `nodes` holds each node's resources. A `fixed` cluster cannot grow, so it must fit now.
 
     `free_cpus`, by node, lowers what is reserved but not the threads, on which a run's bits depend.
     """
@@ -107,7 +109,7 @@ def _even_share(cores: Sequence[float], workers: int) -> float:
 
 @dataclass(frozen=True)
 class TrialSlots:
-    """How many trials train at once, and on what."""
+    """How many trials run at once, and what each asks Ray for."""
 
     count: int
     request: ResourceRequest
@@ -120,7 +122,10 @@ class TrialSlots:
 def size_slots(
     run: RunConfig, asked: int | None, useful: int, nodes: Sequence[Mapping[str, float]], fixed: bool
 ) -> TrialSlots:
-    """Small trials scale better side by side than over threads, so by default each worker gets one core."""
+    """Divide the cluster among a sweep's trials.
+
+    Small trials scale better side by side than over threads, so by default each worker gets one core.
+    """
     workers = run.fewest_workers  # the rest of the cluster is better spent on more trials
     run = dataclasses.replace(run, workers=workers)
     one = size_request(run, nodes, fixed)

@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Limits:
+    """The most that one request may ask of the served model."""
+
     context: int
     slots: int
     max_prompt_tokens: int
@@ -41,6 +43,8 @@ class Limits:
 
 
 class ServedModel:
+    """One checkpoint with its engine. A request stays with the one that it started on."""
+
     def __init__(
         self, stored: StoredModel, settings: ServeSettings, thread: Executor, metrics: ServerMetrics
     ) -> None:
@@ -78,7 +82,10 @@ class ServedModel:
 
 
 def _affordable_slots(model: Model) -> int:
-    """A GPU gives a third of its memory, since --follow holds two caches for a moment."""
+    """How many slots the KV cache has room for.
+
+    A GPU gives a third of its memory, since --follow holds two caches for a moment.
+    """
     budget = torch.cuda.mem_get_info(model.device)[1] // 3 if model.device.type == "cuda" else _CACHE_BYTES
     dtype = next(model.transformer.norm.parameters()).dtype
     fitting = budget // KVCache.slot_bytes(model.transformer.arch, model.context, dtype)
@@ -86,6 +93,8 @@ def _affordable_slots(model: Model) -> int:
 
 
 class Service:
+    """Holds the checkpoint that new requests get, and replaces it when it follows a run."""
+
     def __init__(self, settings: ServeSettings, replica: str = "local") -> None:
         self.settings, self.metrics = settings, ServerMetrics(replica)
         threads = settings.threads or torch.get_num_threads()
@@ -116,6 +125,9 @@ class Service:
         return checkpoints[0]
 
     def _serve(self, stored: StoredModel) -> None:
-        """Open requests hold on to the model before, which goes when the last of them ends."""
+        """Give new requests this model.
+
+        Open requests hold on to the model before, which goes when the last of them ends.
+        """
         self.served = ServedModel(stored, self.settings, self._thread, self.metrics)
         self.metrics.model_step.set(stored.step)

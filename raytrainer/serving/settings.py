@@ -18,6 +18,8 @@ API_KEY_VARIABLE = "RAYTRAINER_API_KEY"
 
 @dataclass(frozen=True)
 class ServeSettings:
+    """The flags of `raytrainer serve`, validated."""
+
     model: str
     name: str | None = None
     """The name that requests give as their model. By default the folder's, or the Hugging Face name."""
@@ -104,6 +106,9 @@ def key_digest(key: str) -> bytes:
 
 
 def configured_key_digest() -> bytes | None:
-    """Replicas get only the digest, so the key shows up in none of Ray's logs or dashboards."""
+    """The hash of the API key, if one is set.
+
+    Replicas get only the digest, so the key shows up in none of Ray's logs or dashboards.
+    """
     key = os.environ.get(API_KEY_VARIABLE, "").strip()
     return key_digest(key) if key else None

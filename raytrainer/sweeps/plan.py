@@ -52,6 +52,8 @@ _SWITCHES = {
 
 
 class Change(NamedTuple):
+    """A key that the sweep sets in its trials, so that a searched key can act."""
+
     key: str
     value: object
     why: str
@@ -62,23 +64,27 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True)
 class SweepPlan:
+    """A sweep's search space, method and budget, and the config of each trial."""
+
     config: Config
-    """As given, with absolute paths. It is not settled, so that a searched width still sets the heads."""
-    settled: Config
+    """As given, with absolute paths. It is not resolved, so that a searched width still sets the heads."""
+    resolved: Config
     proposer: Proposer
 
     @classmethod
-    def of(cls, config: Config, settled: Config) -> Self:
+    def of(cls, config: Config, resolved: Config) -> Self:
         tune = config.tune
-        space = default_space(settled) if tune.space is None else parse_space(tune.space)
-        refuse_idle_keys(space, settled)
+        space = default_space(resolved) if tune.space is None else parse_space(tune.space)
+        refuse_idle_keys(space, resolved)
         all_grids = all(isinstance(dimension, Options) and dimension.grid for dimension in space.values())
         search = tune.search or ("grid" if all_grids else "optuna")
         members = (tune.trials or _POPULATION) - tune.baseline
         opening = {"optuna": max(_OPENING, 2 * len(space)), "pbt": members}.get(search, 0)
-        paths = {key: settled.flat()[key] for key in ("run.dir", *SOURCE_KEYS, "data.val_path", "init.model")}
+        paths = {
+            key: resolved.flat()[key] for key in ("run.dir", *SOURCE_KEYS, "data.val_path", "init.model")
+        }
         proposer = Proposer(space, search, config.run.seed, tune.grid_points, opening)
-        sweep_plan = cls(config.with_values(paths), settled, proposer)
+        sweep_plan = cls(config.with_values(paths), resolved, proposer)
         sweep_plan._refuse_impossible()
         return sweep_plan
 
@@ -105,14 +111,20 @@ class SweepPlan:
 
     @property
     def most_runs(self) -> int | None:
-        """Under ASHA, what a number of trials costs is chance, so the default budget is in training."""
+        """The budget in full trials' steps.
+
+        Under ASHA, what a number of trials costs is chance, so the default budget is in training.
+        """
         tune = self.config.tune
         unbounded = self.search in ("optuna", "random") and not (tune.trials or tune.minutes)
         return tune.runs or (_RUNS if unbounded else None)
 
     @property
     def most_at_once(self) -> int:
-        """Trials that start together cannot learn from each other."""
+        """The most trials that are worth running side by side.
+
+        Trials that start together cannot learn from each other.
+        """
         most = min(self.most_trials, self.most_runs or self.most_trials)
         return min(most, max(2, most // 3)) if self.search == "optuna" else most
 
@@ -126,8 +138,8 @@ class SweepPlan:
         return " or ".join(limit for limit in limits if limit)
 
     def baseline_values(self) -> Values:
-        flat = self.settled.flat()
-        return acting({key: flat[key] for key in self.space}, self.settled)
+        flat = self.resolved.flat()
+        return acting({key: flat[key] for key in self.space}, self.resolved)
 
     def changes(self, spec: TrainSpec) -> list[Change]:
         return changes_for(self.space, spec.config, spec.schedule)
@@ -156,7 +168,10 @@ class SweepPlan:
         return math.ceil(steps / self.config.tune.checks)
 
     def as_trial(self, spec: TrainSpec, folder: Folder) -> Config:
-        """A rollback would hide a rate that is too high by lowering it, so a trial just diverges."""
+        """The config that a trial runs with.
+
+        A rollback would hide a rate that is too high by lowering it, so a trial just diverges.
+        """
         wandb, sweep = spec.config.wandb, folder.parent.name
         return _without_sweep(spec.config).with_values(
             {
@@ -175,7 +190,10 @@ class SweepPlan:
         )
 
     def as_winner(self, spec: TrainSpec) -> Config:
-        """Repeats the trial, with the user's own outputs. Grokfast alone depends on when validations fall."""
+        """The config that repeats a trial, with the user's own outputs.
+
+        Grokfast alone depends on when validations fall, so it keeps the trial's.
+        """
         config = with_lasting_data(_without_sweep(spec.config), spec).with_values({"run.dir": None})
         if config.grokfast.enabled:
             return config.with_values({"eval": self.as_trial(spec, spec.folder).nested()["eval"]})
@@ -206,7 +224,7 @@ class SweepPlan:
         # Some combinations may be impossible, and the search learns to avoid them; all may not.
         for attempt in range(100):
             try:
-                start = self.settled if self.config.init.model else self.config
+                start = self.resolved if self.config.init.model else self.config
                 resolve_defaults(start.with_values(self.proposer.draw(attempt)))
                 return
             except UserError as error:
@@ -215,7 +233,10 @@ class SweepPlan:
 
 
 def with_lasting_data(config: Config, spec: TrainSpec) -> Config:
-    """Ray deletes its copy of a job's working directory, so data in there is named by its prepared folder."""
+    """Name the data so that a later command finds it.
+
+    Ray deletes its copy of a job's working directory, so data in there is named by its prepared folder.
+    """
     fleeting = any(output_folder(path) != Folder.at(path) for path in config.data.paths())
     prepared = {"data.path": str(spec.corpus.folder), "data.val_path": None}
     return config.with_values(prepared) if fleeting else config
@@ -225,8 +246,8 @@ def _without_sweep(config: Config) -> Config:
     return dataclasses.replace(config, tune=TuneConfig())
 
 
-def refuse_idle_keys(keys: Collection[str], settled: Config) -> None:
-    flat = settled.flat()
+def refuse_idle_keys(keys: Collection[str], resolved: Config) -> None:
+    flat = resolved.flat()
     for key in keys:
         if is_free(key) or key.startswith(_SET_BY_THE_SWEEP):
             raise UserError(f"tune.space: {key} does not change what a trial learns; take it out")

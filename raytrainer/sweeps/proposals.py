@@ -16,6 +16,8 @@ _DRAWS = 200
 
 @dataclass(frozen=True)
 class Proposer:
+    """Proposes the values of the next trial: on a grid, at random, or with Optuna."""
+
     space: Space
     search: str
     seed: int
@@ -24,7 +26,7 @@ class Proposer:
     """How many trials are spread evenly over the space before anything is learned from it."""
 
     def propose(self, trials: Sequence[Trial]) -> Values | None:
-        """Never values that were tried before, so None once a finite space is used up."""
+        """Values that were not tried before, or None once a finite space is used up."""
         tried = {hashable(trial.values) for trial in trials}
         candidates = self._grid() if self.search == "grid" else self._draws(trials)
         return next((values for values in candidates if hashable(values) not in tried), None)
@@ -56,7 +58,10 @@ class Proposer:
         yield from (self.draw(index, attempt) for attempt in range(_DRAWS, 2 * _DRAWS))
 
     def _turn(self, index: int) -> Values:
-        """In any search, the combinations of the grid keys take turns."""
+        """The values of the grid keys for one trial.
+
+        In any search, the combinations of the grid keys take turns.
+        """
         fixed = {}
         for key, dimension in self.space.items():
             if isinstance(dimension, Options) and dimension.grid:

@@ -15,7 +15,10 @@ _KINDS = ("uniform", "log_uniform", "integer", "choice", "grid")
 
 @dataclass(frozen=True)
 class Interval:
-    """Both ends belong to it. A place runs from 0 at the low end to 1 at the high end."""
+    """A range of numbers to search.
+
+    Both ends belong to it. A place runs from 0 at the low end to 1 at the high end.
+    """
 
     low: float
     high: float
@@ -35,7 +38,7 @@ class Interval:
         return round(value) if self.whole else value
 
     def place(self, value: float | None) -> float:
-        """That of the nearer end for a value outside, and the middle for none."""
+        """Where a value lies, from 0 to 1: the nearer end for one outside, and the middle for None."""
         if value is None:
             return 0.5
         low, high = self._ends()
@@ -56,6 +59,8 @@ class Interval:
 
 @dataclass(frozen=True)
 class Options:
+    """A list of values to search."""
+
     values: tuple[Any, ...]
     grid: bool = False
     """Whether the values take turns, instead of being drawn."""
@@ -93,13 +98,13 @@ def listed(values: Values) -> str:
     return ", ".join(f"{key} {show(value)}" for key, value in values.items())
 
 
-def default_space(settled: Config) -> Space:
+def default_space(resolved: Config) -> Space:
     """A decade to either side of the optimizer's usual rate, or as far as the config's own."""
-    usual, own = resolve_defaults(settled.with_values({"optim.lr": None})).optim.lr, settled.optim.lr
+    usual, own = resolve_defaults(resolved.with_values({"optim.lr": None})).optim.lr, resolved.optim.lr
     assert usual and own
     return {
         "optim.lr": Interval(min(round(usual / 10, 12), own), max(round(usual * 10, 12), own), log=True),
-        "optim.weight_decay": Interval(0.001, max(1.0, settled.optim.weight_decay), log=True),
+        "optim.weight_decay": Interval(0.001, max(1.0, resolved.optim.weight_decay), log=True),
         "clip.percentile": Interval(5.0, 95.0),
     }
 

@@ -53,6 +53,8 @@ class Codebooks(NamedTuple):
 
 @dataclass(frozen=True)
 class CodePair(Tokenizer):
+    """The tokenizer of paired data: the shapes of both streams, their codecs, and their frame ratio."""
+
     kind = registry.PAIRED
     preset = "fine-tiny"
 
@@ -114,7 +116,10 @@ class CodePair(Tokenizer):
 
 
 def choose_stream(stream: str, name: str) -> Codebooks | type[Codec]:
-    """`name` is a shape or a codec. A class stands for a codec that is still to be made for the data."""
+    """Resolve `data.coarse` or `data.fine`.
+
+    `name` is a shape or a codec. A class stands for a codec that is still to be made for the data.
+    """
     if shape := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", name):
         if float(shape[1]) > _MOST_CODEBOOKS or float(shape[2]) > _MOST_CODES:
             raise UserError(
@@ -128,7 +133,7 @@ def choose_stream(stream: str, name: str) -> Codebooks | type[Codec]:
 
 
 def paired(coarse: Codebooks, fine: Codebooks, frame_ratio: int) -> CodePair:
-    """Two known codecs settle the ratio themselves."""
+    """Pair two streams. If both codecs are known, their rates set the frame ratio."""
     if coarse.codec is None or fine.codec is None:
         return CodePair(coarse, fine, frame_ratio)
     slow, fast = coarse.codec.groups_per_second, fine.codec.groups_per_second
