@@ -26,6 +26,7 @@ def prepare(
     encoding: str | None = None,
     chat_template: str | None = None,
     max_bad_records: int = 0,
+    special_tokens: bool = False,
     coarse: str | None = None,
     fine: str | None = None,
     frame_ratio: int | None = None,
@@ -37,6 +38,7 @@ def prepare(
     """
     data = {"tokenizer": tokenizer, "val_fraction": val_fraction, "vocab_size": vocab_size}
     data |= {"column": column, "encoding": encoding, "max_bad_records": max_bad_records, "val_path": val_path}
+    data |= {"special_tokens": special_tokens}
     streams = {"coarse": coarse, "fine": fine, "frame_ratio": frame_ratio}
     if given := {key: value for key, value in streams.items() if value is not None}:
         if tokenizer not in (None, PAIRED):

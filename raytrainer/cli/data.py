@@ -67,6 +67,16 @@ def prepare_arguments(parser: Parser) -> None:
         metavar="N",
         help="how many malformed records may be skipped and listed (default %(default)s)",
     )
+    parser.add_argument(
+        "--special-tokens",
+        "--data.special_tokens",
+        dest="special_tokens",
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="BOOL",
+        help="read the spelling of a special token, such as <|endoftext|>, as that token",
+    )
     for flag, default, metavar, text in (
         ("--coarse", data.coarse, "SHAPE", "the coarse stream's CODEBOOKSxCODES or codec"),
         ("--fine", data.fine, "SHAPE", "the fine stream's CODEBOOKSxCODES or codec"),
@@ -96,6 +106,7 @@ def run_prepare(args: argparse.Namespace) -> None:
         encoding=args.encoding,
         chat_template=args.chat_template,
         max_bad_records=args.max_bad_records,
+        special_tokens=args.special_tokens,
         coarse=args.coarse,
         fine=args.fine,
         frame_ratio=args.frame_ratio,

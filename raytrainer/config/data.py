@@ -12,7 +12,7 @@ from raytrainer.errors import UserError, did_you_mean
 SOURCE_KEYS = ("data.path", "data.mix", "data.random")
 """The ways to say where the data comes from."""
 
-OWN_KEYS = ("path", "val_path", "val_fraction", "column", "encoding", "max_bad_records")
+OWN_KEYS = ("path", "val_path", "val_fraction", "column", "encoding", "max_bad_records", "special_tokens")
 """The data keys that a source may set for itself."""
 
 RELEASE_VALUES = {"data.packing": False, "data.reader_version": 1}
@@ -50,6 +50,8 @@ class DataConfig:
     chat_template: str | None = None
     """The chat template to write chats in, which the trained model then carries: a Jinja file, or a model
     that has one. By default the tokenizer's own, else plain User: and Assistant: lines."""
+    special_tokens: bool = False
+    """Where raw text spells a special token, such as <|endoftext|>, read that token and not its letters."""
     within_documents: bool = False
     """Of text, let a token see only its own document, and not those before it in its window."""
     packing: bool | None = None

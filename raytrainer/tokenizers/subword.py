@@ -119,10 +119,14 @@ class SubwordTokenizer(TextTokenizer):
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         return _encode(self.backend, texts)
 
-    def encode_pieces(self, pieces: Sequence[str], opens: Sequence[bool]) -> list[np.ndarray]:
+    def encode_pieces(
+        self, pieces: Sequence[str], opens: Sequence[bool], special_tokens: bool = False
+    ) -> list[np.ndarray]:
+        opening = self._markup_backend if special_tokens else self.backend
         if not self.adds_prefix_space:
-            return self.encode_batch(pieces)
-        first = iter(_encode(self.backend, itertools.compress(pieces, opens)))
+            return _encode(opening, pieces)
+        self._continuing_backend.encode_special_tokens = not special_tokens
+        first = iter(_encode(opening, itertools.compress(pieces, opens)))
         later = iter(_encode(self._continuing_backend, itertools.compress(pieces, map(not_, opens))))
         return [next(first if is_first else later) for is_first in opens]
 
@@ -130,17 +134,24 @@ class SubwordTokenizer(TextTokenizer):
     def _continuing_backend(self) -> tokenizers.Tokenizer:
         spec = json.loads(self.backend.to_str())
         spec |= {part: _without_prefix(spec[part]) for part in ("normalizer", "pre_tokenizer")}
-        backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
-        backend.encode_special_tokens = True
-        return backend
+        return tokenizers.Tokenizer.from_str(json.dumps(spec))
 
     def encode_markup(self, text: str) -> np.ndarray:
-        """Encode a rendered chat template, in which the spelling of a special token is that token."""
+        return self.encode_with_offsets(text, special_tokens=True)[0]
+
+    def encode_with_offsets(self, text: str, special_tokens: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The ids, and (ids, 2) the stretch of `text` that each stands for."""
+        backend = self._markup_backend if special_tokens else self.backend
         try:
-            encoded = self._markup_backend.encode(text, add_special_tokens=False)
+            encoded = backend.encode(text, add_special_tokens=False)
         except Exception as error:  # the library has no error class
             raise UserError(f"the tokenizer has no id for some character of this chat ({error})") from None
-        return np.array(encoded.ids, dtype=np.int32)
+        return np.array(encoded.ids, dtype=np.int32), np.array(encoded.offsets, dtype=np.int64).reshape(-1, 2)
+
+    @cached_property
+    def special_tokens(self) -> Sequence[str]:
+        added = self.backend.get_added_tokens_decoder().values()
+        return sorted((token.content for token in added if token.special), key=len, reverse=True)
 
     @cached_property
     def _markup_backend(self) -> tokenizers.Tokenizer:

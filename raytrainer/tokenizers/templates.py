@@ -21,9 +21,20 @@ _SETTINGS = "tokenizer_config.json"
 _MOST_BYTES = 2**23  # a tokenizer_config.json may list thousands of special tokens
 _PLAIN = """
 {{- START }}
+{%- if tools %}
+    {{- 'Tools: ' + (tools | tojson) + '\\n' }}
+{%- endif %}
 {%- for message in messages %}
     {%- if message['role'] == 'assistant' %}
-        {{- 'Assistant: ' + message['content'] + END }}
+        {{- 'Assistant: ' }}
+        {%- if message['reasoning_content'] %}
+            {{- '<think>' + message['reasoning_content'] + '</think>' }}
+        {%- endif %}
+        {{- message['content'] or '' }}
+        {%- for call in message['tool_calls'] or [] %}
+            {{- '<tool_call>' + (call['function'] | tojson) + '</tool_call>' }}
+        {%- endfor %}
+        {{- END }}
     {%- else %}
         {{- (message['role'] | capitalize) + ': ' + message['content'] + '\\n' }}
     {%- endif %}

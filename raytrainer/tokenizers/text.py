@@ -44,9 +44,21 @@ class TextTokenizer(Tokenizer):
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [self.encode(text) for text in texts]
 
-    def encode_pieces(self, pieces: Sequence[str], opens: Sequence[bool]) -> list[np.ndarray]:
+    def encode_pieces(
+        self, pieces: Sequence[str], opens: Sequence[bool], special_tokens: bool = False
+    ) -> list[np.ndarray]:
         """Encode pieces of documents. Only one that `opens` its document may gain a prefix space."""
-        return self.encode_batch(pieces)
+        return list(map(self.encode_markup, pieces)) if special_tokens else self.encode_batch(pieces)
+
+    def encode_markup(self, text: str) -> np.ndarray:
+        """Encode a text in which the spelling of a special token is that token."""
+        parts = self.encode_batch(text.split(END_OF_TEXT))
+        return np.concatenate([np.append(part, np.int32(self.end_of_text)) for part in parts])[:-1]
+
+    @property
+    def special_tokens(self) -> Sequence[str]:
+        """The spellings of the special tokens, the longest first."""
+        return (END_OF_TEXT,)
 
     def decode(self, ids: Iterable[int]) -> str:
         pieces = self.token_bytes

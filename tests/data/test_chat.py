@@ -5,7 +5,7 @@ import pytest
 
 from raytrainer import UserError, train
 from raytrainer.data.prepare.chat import ResponseEncoder
-from raytrainer.data.readers.schema import Chat, PromptCompletion
+from raytrainer.data.readers.examples import Chat, PromptCompletion
 from raytrainer.tokenizers.chat import ChatTemplate
 from raytrainer.tokenizers.subword import SubwordTokenizer
 from tests.convert.support import cached_model
@@ -67,7 +67,7 @@ CHAT = "System: Be brief.\nUser: Hi\nAssistant:[ Hello$]User: Why?\nAssistant:[ 
         ({"Question": "Why?", "Answer": "So"}, "User: Why?\nAssistant:[ So$]"),
         ({"messages": [*MESSAGES, {"role": "user", "content": "Unanswered"}]}, CHAT),
         ({"conversations": [{"from": SHARE_GPT[role], "value": text} for role, text in TURNS]}, CHAT),
-        ({"prompt": MESSAGES[:-1], "completion": MESSAGES[-1:]}, CHAT),
+        ({"prompt": MESSAGES[:-1], "completion": MESSAGES[-1:]}, CHAT.replace("[ Hello$]", " Hello$")),
         ({"messages": [m | {"content": [{"type": "text", "text": m["content"]}]} for m in MESSAGES]}, CHAT),
     ],
 )
@@ -85,10 +85,10 @@ def test_two_columns_of_a_table_make_a_pair_and_one_makes_plain_text(prepared):
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        (CLOSED, "system: Be brief.$\nuser: Hi$\nassistant:[ Hello$]\nuser: Why?$\nassistant:[ So$]"),
+        (CLOSED, "system: Be brief.$\nuser: Hi$\nassistant:[ Hello$\n]user: Why?$\nassistant:[ So$\n]"),
         (
             CLOSED.replace("<|endoftext|>", ""),
-            "system: Be brief.\nuser: Hi\nassistant:[ Hello\n]user: Why?\nassistant:[ So\n$]",
+            "system: Be brief.\nuser: Hi\nassistant:[ Hello\n]user: Why?\nassistant:[ So\n]",
         ),
     ],
 )
@@ -106,8 +106,8 @@ def test_a_real_template_gives_the_ids_that_transformers_gives():
     tokenizer = SubwordTokenizer.fetch(folder)
     ids, scored = ResponseEncoder(tokenizer).encode(Chat(MESSAGES))
     theirs = AutoTokenizer.from_pretrained(folder).apply_chat_template(MESSAGES)["input_ids"]
-    assert ids.tolist() == theirs[:-1]  # less the line feed after the end
-    assert marked(tokenizer, ids, scored).endswith("assistant\n[Hello$]\nuser\nWhy?$\nassistant\n[So$]")
+    assert ids.tolist() == theirs
+    assert marked(tokenizer, ids, scored).endswith("assistant\n[Hello$\n]user\nWhy?$\nassistant\n[So$\n]")
 
 
 def test_text_that_spells_a_special_token_stays_text(prepared, tmp_path):
@@ -123,15 +123,16 @@ def test_text_that_spells_a_special_token_stays_text(prepared, tmp_path):
     assert examples(corpus) == [
         f"[{spelled}$]",
         f"{spelled}[{spelled}$]",
-        f"user: {spelled}$\nassistant:[ {spelled}$]",
+        f"user: {spelled}$\nassistant:[ {spelled}$\n]",
     ]
 
 
-def test_no_token_spans_a_prompt_and_its_completion():
+def test_a_token_that_spans_a_prompt_and_its_completion_is_scored():
     tokenizer = templated(CLOSED)
     assert len(tokenizer.encode(" Hello")) == 1
     assert (
-        marked(tokenizer, *ResponseEncoder(tokenizer).encode(PromptCompletion(" Hel", "lo"))) == " Hel[lo$]"
+        marked(tokenizer, *ResponseEncoder(tokenizer).encode(PromptCompletion("So Hel", "lo")))
+        == "So[ Hello$]"
     )
 
 
@@ -178,7 +179,7 @@ def test_a_model_tuned_on_chats_answers_them_when_served(tmp_path, tiny):
     with serving(run.dir) as server:
         for question, answer in chats[:2]:
             reply = server.openai.chat.completions.create(model="tiny", messages=[question], temperature=0)
-            assert reply.choices[0].message.content == f" {answer['content']}"
+            assert reply.choices[0].message.content == answer["content"]
             assert reply.choices[0].finish_reason == "stop"
 
 

@@ -3,12 +3,13 @@
 import hashlib
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from raytrainer.data.readers.examples import SchemaMismatch
 from raytrainer.data.readers.records import Bookmark, Record, RecordReader
-from raytrainer.data.readers.schema import Content, RecordSchema, SchemaMismatch, canonical
+from raytrainer.data.readers.schema import Content, RecordSchema, Skipped
 from raytrainer.data.readers.streams import UNDECODED, BadRecord
 from raytrainer.errors import UserError
 
@@ -22,6 +23,8 @@ class Passage(NamedTuple):
     offset: int
     closes: bool
     number: int
+    used: Collection[str] = ()
+    """The optional fields of the record that went into it."""
 
 
 @dataclass(frozen=True)
@@ -37,18 +40,23 @@ class DocumentFile:
     def records(self, start: Bookmark | None = None) -> Iterator[Record]:
         return self.reader.records(start, self.schema.columns if self.schema else None)
 
-    def passage(self, record: Record) -> Passage | BadRecord | None:
-        """The record's document, or what is wrong with it. None for an empty record."""
+    def passage(self, record: Record) -> Passage | BadRecord | Skipped:
+        """The record's document, or why it has none."""
         if isinstance(record.value, BadRecord):
             return record.value
         try:
             if self.schema is None:
                 text, offset, closes = record.value
                 return Passage(text, text.encode(), offset, closes, record.number)
-            if (content := self.schema.content(record.value)) is None:
-                return None
-            data = content.encode() if isinstance(content, str) else b"\0" + canonical(content).encode()
-            return Passage(content, data, 0, True, record.number)
+            content, used = self.schema.read(record.value)
+            if isinstance(content, Skipped):
+                return content
+            data = (
+                content.encode()
+                if isinstance(content, str)
+                else b"\0" + self.schema.identity(content).encode()
+            )
+            return Passage(content, data, 0, True, record.number, used)
         except SchemaMismatch as misfit:
             why = str(misfit)
         except UnicodeEncodeError as error:

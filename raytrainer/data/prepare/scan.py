@@ -5,6 +5,7 @@ import hashlib
 import logging
 import re
 import zlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,9 +16,18 @@ from raytrainer.data.files import InputFile, Listing
 from raytrainer.data.prepare.base import name_some
 from raytrainer.data.prepare.documents import Document, DocumentFile, DocumentStats, RecordSpan
 from raytrainer.data.readers import streams
+from raytrainer.data.readers.examples import Chat, Preference
 from raytrainer.data.readers.formats import COLUMNAR, format_named, format_of, readers
 from raytrainer.data.readers.records import Bookmark, RecordReader
-from raytrainer.data.readers.schema import find_schema, names_text
+from raytrainer.data.readers.schema import (
+    EMPTY,
+    Content,
+    RecordSchema,
+    Skipped,
+    find_columns,
+    find_schema,
+    names_text,
+)
 from raytrainer.data.readers.streams import (
     BadRecord,
     FileStream,
@@ -39,6 +49,7 @@ log = logging.getLogger(__name__)
 SHARD_BYTES = 2**24
 _BYTES_A_RECORD = 16  # so that a span of tiny records is not a huge number of them
 _SAMPLE_RECORDS, _SAMPLE_CHARACTERS = 100, 2**22
+_MOST_FIELDS = 1000  # records may use their keys as data
 _DOWNLOADS_AT_ONCE = 8
 _ANNOUNCED_BYTES = 2**28
 _CARD = re.compile(r"(readme|license|licence)(\.(md|txt|rst))?", re.IGNORECASE)
@@ -56,7 +67,16 @@ class FileScan:
     text_bytes: int = 0
     responses: int = 0
     """The documents of which only the responses are scored."""
-    empty_records: int = 0
+    chats: int = 0
+    preferences: int = 0
+    skipped_records: Counter[str] = field(default_factory=Counter)
+    """How many had nothing to learn from, by the reason."""
+    unused: dict[str, None] = field(default_factory=dict)
+    """The fields of records of which nothing was read."""
+    for_template: dict[str, None] = field(default_factory=dict)
+    """The variables that chats give the template, and as messages.KEY the keys of their messages."""
+    spelled: tuple[str, str] | None = None
+    """The first special token that a text spells, and where."""
     bad_records: list[str] = field(default_factory=list)
     """Where each skipped record is, and what is wrong with it."""
     skipped: dict[str, list[InputFile | Folder]] = field(default_factory=dict)
@@ -71,16 +91,43 @@ class FileScan:
         self.digests += other.digests
         self.text_bytes += other.text_bytes
         self.responses += other.responses
-        self.empty_records += other.empty_records
+        self.chats += other.chats
+        self.preferences += other.preferences
+        self.skipped_records += other.skipped_records
+        self.unused |= other.unused
+        self.for_template |= other.for_template
+        self.spelled = self.spelled or other.spelled
         self.bad_records += other.bad_records
         self.unparsed += other.unparsed
         self.refusal = self.refusal or other.refusal
         for reason, files in other.skipped.items():
             self.skipped.setdefault(reason, []).extend(files)
 
+    def count(self, content: Content) -> None:
+        """Note what kind of document this is."""
+        self.responses += not isinstance(content, str)
+        self.preferences += isinstance(content, Preference)
+        sides = (content.chosen, content.rejected) if isinstance(content, Preference) else (content,)
+        self.chats += isinstance(sides[0], Chat)
+        for chat in (side for side in sides if isinstance(side, Chat)):
+            keys = (f"messages.{key}" for message in chat.messages for key in message)
+            self.for_template |= dict.fromkeys([*chat.variables, *keys])
+
     def send_to(self, split: str) -> None:
         """Give all of its documents to one side."""
         self.spans = [replace(span, source=replace(span.source, split=split)) for span in self.spans]
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """How one file is to be read."""
+
+    config: DataConfig
+    strict: bool
+    """Whether the file is surely meant as data, and is not just part of a source tree."""
+    allowed: int
+    """How many bad records it may have."""
+    special: re.Pattern[bytes] | None
 
 
 def check_bad_records(faults: Sequence[str], allowed: int) -> None:
@@ -92,12 +139,16 @@ def check_bad_records(faults: Sequence[str], allowed: int) -> None:
     raise BadRecord(f"{faults[allowed]}, or raise data.max_bad_records: {allowed:,} before it were bad too")
 
 
-def scan_files(files: Listing, config: DataConfig) -> FileScan:
-    """Files that are mostly records are a dataset. Elsewhere, as in source code, a stray table is text."""
+def scan_files(files: Listing, config: DataConfig, special_tokens: Sequence[str] = ()) -> FileScan:
+    """Read all files once, and look out for the spellings of `special_tokens`.
+
+    Files that are mostly records are a dataset. Elsewhere, as in source code, a stray table is text.
+    """
+    special = re.compile("|".join(map(re.escape, special_tokens)).encode()) if special_tokens else None
     size = sum(file.size for file in files)
     in_records = sum(file.size for file in files if format_named(file) != "text")
     config = replace(config, encoding=standard_encoding(config.encoding))
-    look = partial(_scan_file, config, 2 * in_records > size)
+    look = partial(_scan_file, config, special, 2 * in_records > size)
     if size > _ANNOUNCED_BYTES:
         log.info(f"checking {size / 1e9:,.1f} GB of data")
     total = FileScan(skipped={reason: list(places) for reason, places in files.skipped.items()})
@@ -116,7 +167,9 @@ def scan_files(files: Listing, config: DataConfig) -> FileScan:
     return total
 
 
-def _scan_file(config: DataConfig, dataset: bool, file: InputFile) -> FileScan:
+def _scan_file(
+    config: DataConfig, special: re.Pattern[bytes] | None, dataset: bool, file: InputFile
+) -> FileScan:
     def skipped(reason: str, refusal: UserError | None = None) -> FileScan:
         return FileScan(skipped={reason: [file]}, refusal=refusal)
 
@@ -129,8 +182,9 @@ def _scan_file(config: DataConfig, dataset: bool, file: InputFile) -> FileScan:
         form = format_of(file, head) if head else "text"
         tried = ["utf-8"] if form in COLUMNAR else encodings(file, head, config.encoding)
         allowed = config.max_bad_records if strict or form != "json" else 0
+        how = _Reading(config, strict, allowed, special)
         try:
-            return _best_reading(stream, form, tried, config.column, strict, allowed)
+            return _best_reading(stream, form, tried, how)
         except NoText as error:
             if file.named or (dataset and form != "json"):
                 raise
@@ -139,7 +193,7 @@ def _scan_file(config: DataConfig, dataset: bool, file: InputFile) -> FileScan:
         except BadRecord:
             if strict or form != "json":  # in source code, JSON has any shape
                 raise
-        return replace(_best_reading(stream, "text", tried, config.column, strict, 0), unparsed=[file])
+        return replace(_best_reading(stream, "text", tried, replace(how, allowed=0)), unparsed=[file])
     except UnreadableFile as error:
         if file.named or (dataset and form != "text" and error.reason != "empty"):
             raise
@@ -152,21 +206,18 @@ def _describes_dataset(file: InputFile) -> bool:
     return bool(_CARD.fullmatch(file.name))
 
 
-def _best_reading(
-    stream: FileStream, form: str, tried: Sequence[str], column: str | None, strict: bool, allowed: int
-) -> FileScan:
+def _best_reading(stream: FileStream, form: str, tried: Sequence[str], how: _Reading) -> FileScan:
     """The first reading with the fewest bad records. Failing any, the fault of the likeliest is raised."""
     faults: list[UserError] = []
     scans: list[FileScan] = []
     for encoding in tried:
         faults.clear()
-        if allowed and form != "text" and encoding == tried[-1]:
+        if how.allowed and form != "text" and encoding == tried[-1]:
             stream = replace(stream, errors="surrogateescape")
         try:
-            for reader in readers(stream, form, encoding, column):
+            for reader in readers(stream, form, encoding, how.config.column):
                 try:
-                    source = _source(reader, form, column, strict, allowed)
-                    scans.append(_read(source, allowed, bounded=form in COLUMNAR))
+                    scans.append(_read(_source(reader, form, how), how, bounded=form in COLUMNAR))
                     if not scans[-1].bad_records:
                         break
                 except BadRecord as error:
@@ -179,13 +230,13 @@ def _best_reading(
     return min(scans, key=lambda scan: len(scan.bad_records))
 
 
-def _source(reader: RecordReader, form: str, column: str | None, strict: bool, allowed: int) -> DocumentFile:
+def _source(reader: RecordReader, form: str, how: _Reading) -> DocumentFile:
     if form == "text":
         return DocumentFile(reader, None)
-    file = reader.stream.file
+    file, column, strict = reader.stream.file, how.config.column, how.strict
     meant = strict or (isinstance(reader, TableReader) and names_text(reader.header, column))
     try:
-        sample = _sample(reader, allowed if meant else 0)
+        sample = _sample(reader, how.allowed if meant else 0)
     except BadRecord as error:
         raise (error if meant else NoText(str(error))) from None
     if not sample:
@@ -194,7 +245,14 @@ def _source(reader: RecordReader, form: str, column: str | None, strict: bool, a
         raise NoText(f"{file} is one object")
     # A lone object, or a list of strings, is more often settings than data.
     doubtful = form == "json" and not file.named and (len(sample) == 1 or isinstance(sample[0], str))
-    return DocumentFile(reader, find_schema(file, sample, column, guess=strict and not doubtful))
+    schema: RecordSchema
+    if how.config.reader_version == 1:
+        from raytrainer.data.prepare.reader_v1 import SchemaV1
+
+        schema = SchemaV1(find_columns(file, sample, column, guess=strict and not doubtful))
+    else:
+        schema = find_schema(file, sample, column, guess=strict and not doubtful)
+    return DocumentFile(reader, replace(schema, fills_nulls=form in COLUMNAR))
 
 
 def _sample(reader: RecordReader, allowed: int) -> list[object]:
@@ -216,22 +274,24 @@ def _sample(reader: RecordReader, allowed: int) -> list[object]:
     return sample
 
 
-def _read(source: DocumentFile, allowed: int, bounded: bool) -> FileScan:
+def _read(source: DocumentFile, how: _Reading, bounded: bool) -> FileScan:
     """`bounded` is for formats whose reader cannot tell how large a record is before it has it."""
     reader, file = source.reader, source.reader.stream.file
     found, documents, document = FileScan(), hashlib.sha256(), hashlib.sha256()
     spans: list[tuple[int, int, Bookmark | None, int, int]] = []
     bookmark = None
     first = count = weight = checksum = size = 0
-    blank = True
+    blank, seen, used = True, dict[str, None](), set[str]()
     for record in source.records():
         count += 1
-        if (passage := source.passage(record)) is None:
-            found.empty_records += 1
+        if isinstance(record.value, dict) and len(seen) < _MOST_FIELDS:
+            seen |= dict.fromkeys(record.value)
+        if isinstance(passage := source.passage(record), Skipped):
+            found.skipped_records[passage.reason] += 1
             continue
         if isinstance(passage, BadRecord):
             found.bad_records.append(str(passage))
-            check_bad_records(found.bad_records, allowed)
+            check_bad_records(found.bad_records, how.allowed)
             continue
         content, data = passage.content, passage.data
         characters = passage.offset + len(content) if isinstance(content, str) else len(data)
@@ -239,6 +299,9 @@ def _read(source: DocumentFile, allowed: int, bounded: bool) -> FileScan:
             if characters > streams.RECORD_CHARACTERS:
                 raise too_long(reader.where(record.number))
             check_expansion(file, file.size, found.stats.size + len(data))
+        if how.special and not found.spelled and (spelled := how.special.search(data)):
+            found.spelled = spelled[0].decode(), reader.where(record.number) if source.schema else str(file)
+        used.update(passage.used)
         document.update(data)
         checksum, size, weight = (
             zlib.crc32(data, checksum),
@@ -249,7 +312,7 @@ def _read(source: DocumentFile, allowed: int, bounded: bool) -> FileScan:
         blank = blank and isinstance(content, str) and not content.strip()
         if passage.closes:
             found.stats.add(Document(size, characters, digest := document.digest()))
-            found.responses += not isinstance(content, str)
+            found.count(content)
             documents.update(digest)
             document, size = hashlib.sha256(), 0
         if weight >= SHARD_BYTES:
@@ -258,6 +321,8 @@ def _read(source: DocumentFile, allowed: int, bounded: bool) -> FileScan:
             first, count, weight, checksum = first + count, 0, 0, 0
     if blank and found.bad_records:
         raise BadRecord(found.bad_records[0])
+    if blank and (reasons := found.skipped_records.keys() - {EMPTY.reason}):
+        raise UnreadableFile(f"{file} holds only {' and '.join(sorted(reasons))}; give other data", "empty")
     if blank:
         where = f" in its column {source.schema}" if source.schema and source.schema.paths else ""
         raise UnreadableFile(f"{file} is empty{where}; give a file that holds some text", "empty")
@@ -265,5 +330,7 @@ def _read(source: DocumentFile, allowed: int, bounded: bool) -> FileScan:
         spans.append((first, count, bookmark, weight, checksum))
     if source.schema is None:
         source = replace(source, digest=digest)
+    else:
+        found.unused = dict.fromkeys(source.schema.unused(seen, used))
     found.spans, found.digests = [RecordSpan(source, *span) for span in spans], [documents.hexdigest()]
     return found

@@ -20,14 +20,16 @@ from raytrainer.data.prepare.base import (
     with_progress,
 )
 from raytrainer.data.prepare.documents import RecordSpan, Split, read_spans
-from raytrainer.data.prepare.tokenizing import Part, TokenizeTask
+from raytrainer.data.prepare.tokenizing import Part, TokenizeTask, encoder_class
+from raytrainer.data.readers.examples import Preference
 from raytrainer.data.readers.records import cut_up
+from raytrainer.data.readers.schema import Content
 from raytrainer.data.shards import Shard
 from raytrainer.data.splits import divide_files
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.tokenizers.base import Tokenizer
-from raytrainer.tokenizers.text import ByteTokenizer, CharTokenizer, TextTokenizer
+from raytrainer.tokenizers.text import END_OF_TEXT, ByteTokenizer, CharTokenizer, TextTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -48,19 +50,24 @@ class TextPreparation(Preparation):
         self._config = config
         self._tokenizer = given or _ready_made(config.tokenizer or "byte")
         files, self._validation = divide_files(files, config)
-        self._scan = found = _scan_text(files, where, config)
+        self._scan = found = self._scan_text(files, where)
         division: object
         if self._validation is None:
             self._split = Split.of(found.stats, config.val_fraction)
             division = self.val_fraction = config.val_fraction
         else:
-            held_out = _scan_text(
-                self._validation, config.val_path or f"the validation split of {where}", config
+            held_out = self._scan_text(
+                self._validation, config.val_path or f"the validation split of {where}"
             )
             self._split, division = Split(0), held_out.digests
             found.send_to("train")
             held_out.send_to("val")
             found.merge(held_out)
+        if found.preferences:
+            raise UserError(
+                f"{where} holds chosen and rejected answers, which are for preference tuning; use the preset "
+                "dpo, or name the columns to tune on the chosen ones alone, as in --data.column prompt,chosen"
+            )
         if found.responses and self._split.cut is not None:
             raise UserError(
                 f"{where} holds one example, and validation needs another; add more, or give data.val_path"
@@ -71,11 +78,44 @@ class TextPreparation(Preparation):
             self.recipe = self._tokenizer.fingerprint()
         else:
             self.recipe = "char" if config.tokenizer == "char" else f"bpe-{config.vocab_size}"
-        template = _template_of(self._tokenizer) if found.responses else None
-        self._prefix_at_cuts = config.reader_version == 1
+        self._unused = list(found.unused)
+        template = self._checked_template(where) if found.responses else None
         prefixes = isinstance(self._tokenizer, TextTokenizer) and self._tokenizer.adds_prefix_space
-        joins = ["no prefix at cuts"] if prefixes and not self._prefix_at_cuts else []
-        self.fingerprint = fingerprint_of("text", found.digests, division, template, *joins)
+        # Each is named only where it applies, so that other data keeps the fingerprint that it had.
+        ways = {
+            "no prefix at cuts": prefixes and config.reader_version != 1,
+            "examples as in TRL": found.responses and config.reader_version != 1,
+            "special tokens": config.special_tokens,
+        }
+        self.fingerprint = fingerprint_of("text", found.digests, division, template, *filter(ways.get, ways))
+        if found.spelled:
+            token, place = found.spelled
+            log.warning(
+                f"{place} spells the special token {token}, which is read as plain text; "
+                "set data.special_tokens to true to make such spellings tokens"
+            )
+
+    def _scan_text(self, files: Listing, where: str) -> scan.FileScan:
+        special = (
+            self._tokenizer.special_tokens if isinstance(self._tokenizer, TextTokenizer) else [END_OF_TEXT]
+        )
+        found = scan.scan_files(files, self._config, () if self._config.special_tokens else special)
+        if not found.spans:
+            reasons = "".join(f"; {name}: {files}" for name, files in describe_skipped(found.skipped).items())
+            raise UserError(f"{where} holds no text{reasons}")
+        return found
+
+    def _checked_template(self, where: str) -> str | None:
+        """The chat template's source. A tokenizer's fingerprint leaves it out, yet it decides the tokens."""
+        from raytrainer.data.prepare.chat import NO_TOOL_CALLS, ignored_fields
+
+        template = encoder_class(self._config).template_of(self._tokenizer)
+        self._unused += ignored_fields(template, self._scan.for_template)
+        if template is None or self._config.reader_version == 1:
+            return template and template.source
+        if "messages.tool_calls" in self._scan.for_template and not template.writes_tool_calls:
+            raise UserError(f"{where} holds tool calls, but {NO_TOOL_CALLS}")
+        return template.source + template.tool_source
 
     def most_training_tokens(self) -> int:
         stats = self._scan.stats
@@ -114,8 +154,9 @@ class TextPreparation(Preparation):
             "columns": "; ".join(name for name, _ in layouts.most_common(5) if name),
             "only responses scored in": f"{found.responses:,} documents" if found.responses else "",
             "validation files": name_some(self._validation or []),
+            "unused fields": ", ".join(name if name.isprintable() else ascii(name) for name in self._unused),
             "read as plain text": name_some(found.unparsed),
-            "skipped empty records": f"{found.empty_records:,}" if found.empty_records else "",
+            **{f"skipped {reason}": f"{count:,}" for reason, count in found.skipped_records.items()},
             "skipped bad records": f"{bad_records:,}, listed in {BAD_RECORDS}" if bad_records else "",
         }
         return {name: said for name, said in summary.items() if said} | describe_skipped(found.skipped)
@@ -124,14 +165,27 @@ class TextPreparation(Preparation):
         return [[span.checksum for span in part.spans] for part in self._parts]
 
     def _texts(self, parts: Sequence[Part], splits: Sequence[str]) -> Iterator[str]:
-        from raytrainer.data.prepare.chat import plain_stretches
-
         spans = [span for part in parts for span in part.spans]
         for span, passages in zip(spans, read_spans(spans), strict=True):
             for passage in passages:
                 for split, content, _, _ in self._split.assign(passage, span.source):
                     if split in splits:
-                        yield from cut_up(content) if isinstance(content, str) else plain_stretches(content)
+                        yield from self._texts_of(content)
+
+    def _texts_of(self, content: Content) -> list[str]:
+        """What a tokenizer is fitted to."""
+        if isinstance(content, Preference):
+            return self._texts_of(content.chosen) + self._texts_of(content.rejected)
+        texts = (
+            cut_up(content)
+            if isinstance(content, str)
+            else encoder_class(self._config).plain_stretches(content)
+        )
+        return (
+            [part for text in texts for part in text.split(END_OF_TEXT)]
+            if self._config.special_tokens
+            else texts
+        )
 
     def _fit_characters(self) -> CharTokenizer:
         characters: set[str] = set()
@@ -154,8 +208,7 @@ class TextPreparation(Preparation):
             raise UserError(f"the data is text, which the model's {tokenizer.kind} tokenizer cannot read")
         markers = CompletionMarkers(folder)
         if tasks := _plan_tasks([self._parts[number] for number in markers.missing(len(self._parts))]):
-            scored, allowed = self._scan.responses > 0, self._config.max_bad_records
-            tokenize = TokenizeTask(tokenizer, self._split, scored, markers, allowed, self._prefix_at_cuts)
+            tokenize = TokenizeTask(tokenizer, self._split, self._scan.responses > 0, markers, self._config)
             done = mapper(tokenize, tasks)
             sizes = [len(task) for task in tasks]
             list(with_progress(done, sizes, "parts tokenized") if sum(sizes) > 1 else done)
@@ -168,17 +221,9 @@ class TextPreparation(Preparation):
         self._report_bad_records(faults, folder)
         tokens = sum(shard.lengths["tokens"] for side in shards.values() for shard in side)
         summary = self._summary(tokens, len(faults))
-        noted = {"refused_by_template": refused, "has_chats": any(each.get("has_chats") for each in written)}
+        noted = {"refused_by_template": refused, "has_chats": self._scan.chats > 0}
         more = {name: value for name, value in noted.items() if value}
         return Corpus.commit(folder, self.fingerprint, self.recipe, tokenizer, shards, summary, **more)
-
-
-def _scan_text(files: Listing, where: str, config: DataConfig) -> scan.FileScan:
-    found = scan.scan_files(files, config)
-    if not found.spans:
-        reasons = "".join(f"; {name}: {files}" for name, files in describe_skipped(found.skipped).items())
-        raise UserError(f"{where} holds no text{reasons}")
-    return found
 
 
 def _ready_made(name: str) -> Tokenizer | None:
@@ -189,16 +234,6 @@ def _ready_made(name: str) -> Tokenizer | None:
     from raytrainer.tokenizers.subword import SubwordTokenizer
 
     return SubwordTokenizer.fetch(name)
-
-
-def _template_of(tokenizer: Tokenizer | None) -> str | None:
-    """A tokenizer's fingerprint leaves it out, yet it decides a chat's tokens."""
-    from raytrainer.tokenizers.chat import ChatTemplate
-
-    if not isinstance(tokenizer, TextTokenizer) or tokenizer.has_plain_template:
-        return None
-    template = ChatTemplate.of(tokenizer)
-    return template.source if template else None
 
 
 def _plan_parts(spans: Sequence[RecordSpan]) -> Iterator[Part]:

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import SPLITS
 from raytrainer.data.prepare.base import CompletionMarkers
-from raytrainer.data.prepare.documents import Assignment, Passage, RecordSpan, Split, read_spans
+from raytrainer.data.prepare.documents import Passage, RecordSpan, Split, read_spans
 from raytrainer.data.prepare.scan import check_bad_records
+from raytrainer.data.readers.examples import Example, Preference
 from raytrainer.data.readers.records import cut_up
 from raytrainer.data.shards import Shard, write_shard
 from raytrainer.errors import UserError
@@ -43,33 +45,26 @@ class TokenizeTask:
     scored: bool
     """Whether the shards have a `scored` stream."""
     markers: CompletionMarkers
-    max_bad_records: int
-    prefix_at_cuts: bool
-    """Whether each piece of a long document is encoded as a text of its own, as release 0.1 did."""
+    config: DataConfig
 
     def __call__(self, parts: Sequence[Part]) -> None:
-        responses = None
-        if self.scored:
-            from raytrainer.data.prepare.chat import ResponseEncoder
-
-            responses = ResponseEncoder(self.tokenizer)
+        responses = (
+            encoder_class(self.config)(self.tokenizer, self.config.special_tokens) if self.scored else None
+        )
         readings = read_spans(span for part in parts for span in part.spans)
         for part in parts:
-            sides = {split: _ShardBuilder(self.tokenizer, responses, self.prefix_at_cuts) for split in SPLITS}
+            sides = {split: _ShardBuilder(self.tokenizer, responses, self.config) for split in SPLITS}
             faults: list[str] = []
             for span in part.spans:
                 for fault in self._add(span, next(readings), sides):
                     faults.append(fault)
-                    check_bad_records(faults, self.max_bad_records)
+                    check_bad_records(faults, self.config.max_bad_records)
             shards = {
                 split: side.write(self.markers.folder, f"{split}-{part.number:05d}")
                 for split, side in sides.items()
             }
             written = {split: vars(shard) for split, shard in shards.items() if shard}
-            self.markers.write(
-                part.number,
-                {**written, "bad_records": faults, "has_chats": bool(responses and responses.has_chats)},
-            )
+            self.markers.write(part.number, {**written, "bad_records": faults})
 
     def _add(
         self, span: RecordSpan, passages: Iterator[Passage], sides: dict[str, "_ShardBuilder"]
@@ -80,19 +75,30 @@ class TokenizeTask:
                 if isinstance(dealt.content, str):
                     sides[dealt.split].add_text(dealt.content, dealt.opens, dealt.closes)
                     continue
+                assert not isinstance(dealt.content, Preference)
                 try:
-                    sides[dealt.split].add_responses(dealt)
+                    sides[dealt.split].add_example(dealt.content)
                 except UserError as error:
                     yield f"{span.source.reader.where(passage.number)}: {error}; mend or remove the record"
+
+
+def encoder_class(config: DataConfig) -> "type[ResponseEncoder]":
+    """Imported only here, so that plain text does not wait for Jinja and the tokenizers library."""
+    from raytrainer.data.prepare.chat import ResponseEncoder
+    from raytrainer.data.prepare.reader_v1 import EncoderV1
+
+    return EncoderV1 if config.reader_version == 1 else ResponseEncoder
 
 
 class _ShardBuilder:
     """Texts wait until there is a batch of them, which the tokenizer shares among its threads."""
 
     def __init__(
-        self, tokenizer: TextTokenizer, responses: "ResponseEncoder | None", prefix_at_cuts: bool
+        self, tokenizer: TextTokenizer, responses: "ResponseEncoder | None", config: DataConfig
     ) -> None:
-        self._tokenizer, self._responses, self._prefix_at_cuts = tokenizer, responses, prefix_at_cuts
+        self._tokenizer, self._responses, self._special_tokens = tokenizer, responses, config.special_tokens
+        # Release 0.1 encoded each piece of a long document as a text of its own.
+        self._prefix_at_cuts = config.reader_version == 1
         self._opening = np.array(tokenizer.start_of_text, np.int32)
         self._closing = np.array([tokenizer.end_of_text], np.int32)
         self._waiting: list[tuple[str, bool, bool]] = []
@@ -109,9 +115,9 @@ class _ShardBuilder:
             if self._characters >= _BATCH_CHARACTERS:
                 self._encode_waiting()
 
-    def add_responses(self, dealt: Assignment) -> None:
-        assert self._responses and not isinstance(dealt.content, str)
-        ids, scored = self._responses.encode(dealt.content)
+    def add_example(self, example: Example) -> None:
+        assert self._responses
+        ids, scored = self._responses.encode(example)
         self._encode_waiting()
         self._starts.append(self._length)
         self._masks.append((self._length, scored))
@@ -136,8 +142,11 @@ class _ShardBuilder:
         arrays = []
         pieces = [text for text, _, _ in self._waiting]
         prefixed = [opens or self._prefix_at_cuts for _, opens, _ in self._waiting]
-        encoded = self._tokenizer.encode_pieces(pieces, prefixed)
+        encoded = self._tokenizer.encode_pieces(pieces, prefixed, self._special_tokens)
         for (_, opens, closes), ids in zip(self._waiting, encoded, strict=True):
+            if self._special_tokens:  # a text that spells its own start or end does not get a second
+                ids = ids[len(self._opening) :] if opens and _begins(ids, self._opening) else ids
+                ids = ids[:-1] if closes and _begins(ids[::-1], self._closing) else ids
             if opens:
                 self._starts.append(self._length)
                 arrays.append(self._opening)
@@ -145,3 +154,7 @@ class _ShardBuilder:
             self._length += opens * len(self._opening) + len(ids) + closes
         self._tokens.append(np.concatenate(arrays))
         self._waiting, self._characters = [], 0
+
+
+def _begins(ids: np.ndarray, start: np.ndarray) -> bool:
+    return np.array_equal(ids[: len(start)], start)

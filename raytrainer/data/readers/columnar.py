@@ -1,6 +1,7 @@
 """Parquet and Arrow files."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -105,7 +106,7 @@ def _wanted(schema: pa.Schema, columns: Sequence[str] | None) -> list[str]:
     """With no `columns` named, those that could hold text: others may be large, or mean nothing to Python."""
     if columns is not None:
         return [name for name in schema.names if name in columns]
-    return [field.name for field in schema if "string" in str(field.type)]
+    return [field.name for field in schema if re.search("string|json", str(field.type))]
 
 
 def _only(batch: pa.RecordBatch, names: list[str], listed: pa.Schema | None) -> pa.RecordBatch:

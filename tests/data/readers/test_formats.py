@@ -181,7 +181,7 @@ def test_a_title_does_not_stand_in_for_texts_that_begin_empty(prepared):
     assert "skipped empty records: 150" in corpus.describe()
 
 
-def test_a_saved_dataset_is_its_arrow_files(prepared, caplog):
+def test_a_saved_dataset_is_its_arrow_files(prepared):
     arrow = columnar(pa.ipc.new_stream)
     corpus = prepared(
         {
@@ -195,7 +195,6 @@ def test_a_saved_dataset_is_its_arrow_files(prepared, caplog):
         }
     )
     assert documents(corpus) == sorted(TEXTS)
-    assert "name its train folder" in caplog.text
 
 
 def test_in_a_source_tree_settings_and_tables_are_text(prepared):
