@@ -97,6 +97,14 @@ class Config:
                 "model.context", (merged | changes)["model.context"], key_types()["model.context"]
             )
             merged |= sized_keys(size, context)
+        if (
+            self.released and "run.workers" in changes
+        ):  # a preset's batch must not refuse workers that it took
+            workers = RunConfig(
+                workers=convert("run.workers", changes["run.workers"], key_types()["run.workers"])
+            )
+            if workers.most_workers > merged["train.batch_size"]:
+                merged["train.batch_size"] = self.released.train.batch_size
         if changes.get("train.sharding", "hybrid") != "hybrid":
             merged["train.shard_group"] = None
         if changes.get("train.activation_checkpointing") is False:

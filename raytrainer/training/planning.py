@@ -162,6 +162,7 @@ def plan_new(config: Config, folder: Folder, source: StoredModel | None = None) 
             f"init.model brings its own tokenizer, not {config.data.tokenizer}; "
             "set data.tokenizer to null, or init.embeddings to false"
         )
+    config = _within_positions(config, source.config) if source else config
     config = resolve_defaults(config, source.architecture.model_keys() if source else None)
     config = _with_own_length(config, source)
     check_optimizer(config)
@@ -182,6 +183,14 @@ def plan_new(config: Config, folder: Folder, source: StoredModel | None = None) 
             fitting_weights(config.init, source.weights, task.build_model().weights())
     step = source.step if source and config.init.step else 0
     return RunPlan(config, folder, data, tokenizer, step=step, task=task)
+
+
+def _within_positions(config: Config, other: Config) -> Config:
+    """A context that a preset has raised since the release gives way to a shorter table of positions."""
+    is_presets = config.released and config.released.model.context < config.model.context
+    if is_presets and other.model.positions == "learned" and other.model.context < config.model.context:
+        return config.with_values({"model.context": other.model.context})
+    return config
 
 
 def _with_own_length(config: Config, source: StoredModel | None) -> Config:
@@ -209,7 +218,7 @@ def plan_resumed(
     tokenizer = read_tokenizer(checkpoint, manifest)
     if stored.data.tokenizer is None and config.data.tokenizer == tokenizer.kind:
         config = config.with_values({"data.tokenizer": None})  # it only spells out the default
-    config = inherit(_located(config, folder), stored)
+    config = inherit(_within_positions(_located(config, folder), stored), stored)
     if config.init.model and not Folder.at(config.init.model).exists():
         config = _with_vanished_source(config, stored)
     config = task_class(stored.task.name).complete(config, tokenizer)

@@ -54,6 +54,19 @@ def test_a_context_beyond_the_learned_positions_is_refused(pretrained, finetune)
         finetune(pretrained, {"model.context": 64})
 
 
+def test_the_presets_own_context_gives_way_to_fewer_learned_positions(pretrained, text_file, tmp_path):
+    values = {"init.model": pretrained, "data.path": text_file, "run.dir": tmp_path / "run"}
+    config = raytrainer.load_config("finetune", values | {"run.workers": 0, "train.steps": 1})
+    assert raytrainer.load(raytrainer.train(config).dir).context == 48
+    assert raytrainer.train(config).state == "finished"
+
+
+def test_the_preset_takes_as_many_workers_as_it_took():
+    assert raytrainer.load_config("finetune", {"run.workers": "8"}).train.batch_size == 8
+    with pytest.raises(UserError, match="cannot share"):
+        raytrainer.load_config("finetune", {"train.batch_size": 2}).with_values({"run.workers": 4})
+
+
 def test_an_export_is_scored_only_on_data_that_is_named(pretrained):
     with pytest.raises(UserError, match="name some with --data"):
         raytrainer.evaluate(pretrained)
