@@ -85,7 +85,7 @@ def s3_relay(tmp_path_factory):
 def s3(s3_relay):
     """The URI of an empty folder."""
     yield f"s3://bucket/{uuid.uuid4().hex[:8]}"
-    s3_relay.is_cut, s3_relay.cut_on = False, None
+    s3_relay.is_cut, s3_relay.cut_on, s3_relay.refusal = False, None, None
 
 
 @pytest.fixture(scope="module")
@@ -111,9 +111,9 @@ def page(browser):
 def gcs_emulator(tmp_path_factory):
     from tests.storage.gcs_server import emulator
 
-    with emulator(tmp_path_factory.mktemp("gcs")) as url, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("STORAGE_EMULATOR_HOST", url)
-        yield
+    with emulator(tmp_path_factory.mktemp("gcs")) as server, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STORAGE_EMULATOR_HOST", server.url)
+        yield server
 
 
 @pytest.fixture

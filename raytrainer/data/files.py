@@ -14,7 +14,7 @@ from raytrainer.storage import Folder
 from raytrainer.storage.formats import DATA, MODEL, RUN, SWEEP
 
 UNFINISHED = ".unfinished"
-"""The subfolder that marks a preparation as begun and not ended, and holds its receipts."""
+"""The subfolder that marks a preparation as begun and not ended, and holds its completion markers."""
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
 _WILDCARD = re.compile(r"[*?[]")
 
@@ -29,6 +29,8 @@ Parts = tuple[str, ...]
 
 @dataclass(frozen=True)
 class InputFile:
+    """A file of a user's data, on a disk or in an object store."""
+
     folder: Folder
     name: str
     size: int
@@ -76,8 +78,8 @@ def find_files(inputs: Sequence[str | os.PathLike[str]]) -> Listing:
 def standard_library() -> Listing:
     """Text that every machine with Python has."""
     listing = Listing()
-    files = _walk(Folder.at(sysconfig.get_path("stdlib")), ("**", "*.py"), Listing(), _NOT_THE_LIBRARY)
-    listing += files
+    files = _walk(Folder.at(sysconfig.get_path("stdlib")), (), Listing(), {*_NOT_THE_LIBRARY, "__pycache__"})
+    listing += (file for file in files if file.name.endswith(".py"))
     return listing
 
 
@@ -103,13 +105,14 @@ def _walk(
 ) -> Iterator[InputFile]:
     """A folder's files, then its folders, each by name."""
     entries = _local_entries(root, listing) if root.is_local else _remote_entries(root)
+    matches = _matcher(pattern)
 
     def visit(folder: Folder, parts: Parts) -> Iterator[InputFile]:
         sizes = entries(parts)
         if parts and _is_own_output(folder, sizes):
             return
         for name, size in sorted(sizes.items(), key=lambda entry: (entry[1] is None, entry[0])):
-            if name in leave_out or not _matches((*parts, name), pattern, on_the_way=size is None):
+            if name in leave_out or not matches((*parts, name), size is None):
                 continue
             if name.startswith(".") and not any(p.startswith(".") and fnmatchcase(name, p) for p in pattern):
                 listing.skip(folder / name, "hidden")
@@ -158,10 +161,15 @@ def _is_own_output(folder: Folder, names: dict[str, int | None]) -> bool:
     return UNFINISHED in names or any(kind.file in names and kind.is_in(folder) for kind in _OWN_FORMATS)
 
 
-def _matches(parts: Parts, pattern: Parts, on_the_way: bool) -> bool:
-    """All that lies in a matching folder matches. With `on_the_way`, so do the folders above it."""
-    if not pattern or not parts:
-        return not pattern or on_the_way
-    if pattern[0] == "**":
-        return _matches(parts, pattern[1:], on_the_way) or _matches(parts[1:], pattern, on_the_way)
-    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:], on_the_way)
+def _matcher(pattern: Parts) -> Callable[[Parts, bool], bool]:
+    """A test of a path, and whether it is a folder: does it match, lie in a match, or lead to one?"""
+    if not pattern:
+        return lambda parts, is_folder: True
+    from wcmatch import glob  # a GPU host need not have it
+
+    literal = [part.replace("\\", "\\\\") for part in pattern]
+    ways = ["/".join(literal[:depth]) for depth in range(1, len(literal) + 1)]
+    flags = glob.GLOBSTAR | glob.DOTGLOB | glob.FORCEUNIX
+    files = glob.compile([ways[-1], f"{ways[-1]}/**"], flags=flags)
+    folders = glob.compile([*ways, f"{ways[-1]}/**"], flags=flags)
+    return lambda parts, is_folder: (folders if is_folder else files).match("/".join(parts))

@@ -14,10 +14,14 @@ CARD = "README.md"
 _SCHEME = "hf://"
 _NAME = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?", re.ASCII)
 _FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".json", ".yaml", ".safetensors")
+_OUT_OF_STORAGE = re.compile(r"\bquota\b|\bstorage (limit|space|patterns)", re.IGNORECASE)
+_RATE_LIMITED = "the Hub has had too many requests from this account or address; try again in some minutes"
 
 
 @dataclass(frozen=True)
 class HubRepo:
+    """A repository to download from."""
+
     name: str
     revision: str | None = None
 
@@ -68,6 +72,7 @@ class HubRepo:
             )
         except Exception as error:  # the Hub client has no common base for network and access errors
             reason = f"there is no such path, and Hugging Face did not deliver it ({type(error).__name__})"
+            reason = _RATE_LIMITED if _status_and_text(error)[0] == 429 else reason
         raise UserError(reason)
 
 
@@ -111,15 +116,29 @@ class HubWriter:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # only its kind and status are shown, as its text may quote a header
-            status = getattr(getattr(error, "response", None), "status_code", None)
+        except Exception as error:  # its text is searched but never shown, as it may quote a header
+            status, said = _status_and_text(error)
             reasons = {
                 401: "the Hub does not accept the token; check HF_TOKEN",
                 403: "the token may not write there; use one with write access",
+                413: "a file is larger than the Hub takes",
+                429: _RATE_LIMITED,
             }
             failure = f"HTTP {status}" if status else type(error).__name__
             reason = reasons.get(status or 0, f"the request failed ({failure}); try again later")
+            if status != 429 and _OUT_OF_STORAGE.search(said):
+                reason = "the account's storage quota on the Hub is used up; free some of it, or raise it"
             raise UserError(f"cannot push to {self.name}: {reason}") from None
+
+
+def _status_and_text(error: BaseException | None) -> tuple[int | None, str]:
+    """The Hub's answer behind an error of its client, which wraps some and takes others from a 200."""
+    said = ""
+    while error is not None:
+        if status := getattr(getattr(error, "response", None), "status_code", None):
+            return status, getattr(error, "server_message", None) or ""
+        said, error = f"{said} {error}", error.__cause__
+    return None, said
 
 
 def hub_token() -> str | None:

@@ -16,15 +16,18 @@ import pyarrow as pa
 
 from raytrainer.errors import UserError
 from raytrainer.storage.append_log import PARTS, SUFFIXES, AppendLog, append_log
-from raytrainer.storage.bucket import Bucket, Entry, open_bucket
+from raytrainer.storage.bucket import Bucket, Entry, Transcoded, open_bucket
 from raytrainer.storage.folder import PARTIAL, Folder, local_cache_folder
 from raytrainer.storage.lease import check_leases, is_leased, lease
 
 _MOST_AHEAD = 2**23
+_EXPANSION, _FREE_EXPANSION = 200, 2**26  # as for compressed files of text
 
 
 @dataclass(frozen=True)
 class RemoteFolder(Folder):
+    """The objects of a bucket whose keys begin with `key`."""
+
     bucket: Bucket
     key: str
     is_local = False
@@ -80,7 +83,10 @@ class RemoteFolder(Folder):
     def open(self, name: str) -> BinaryIO:
         if grown := self._grown(name):
             return io.BytesIO(grown.read())
-        return cast(BinaryIO, io.BufferedReader(_Ranges(*self.bucket.ranges(self._key(name))), 4096))
+        try:
+            return cast(BinaryIO, io.BufferedReader(_Ranges(*self.bucket.ranges(self._key(name))), 4096))
+        except Transcoded:
+            return self._open_unpacked(name)
 
     def read(self, name: str) -> bytes:
         return grown.read() if (grown := self._grown(name)) else self.bucket.get(self._key(name))
@@ -93,8 +99,7 @@ class RemoteFolder(Folder):
         top = self._entry(name)
         below = self.bucket.list(self._key(name), recursive=True) if top.size is None else [top]
         files = [entry for entry in below if entry.size is not None]
-        version = hashlib.sha256(repr([str(self / name), files]).encode()).hexdigest()[:24]
-        home = local_cache_folder() / "copies" / version
+        home = self._home_of_copy(name, files)
         source, copy = (self / name, home / top.name) if top.size is None else ((self / name).parent, home)
         for file in files:
             if not copy.has(file.name):
@@ -155,6 +160,24 @@ class RemoteFolder(Folder):
         if entry := self.bucket.entry(self._key(name)):
             return entry
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+
+    def _home_of_copy(self, name: str, files: Sequence[Entry]) -> Folder:
+        version = hashlib.sha256(repr([str(self / name), files]).encode()).hexdigest()[:24]
+        return local_cache_folder() / "copies" / version
+
+    def _open_unpacked(self, name: str) -> BinaryIO:
+        """Open a local copy of a transcoded object, which is downloaded once for each version."""
+        entry = self._entry(name)
+        home = self._home_of_copy(name, [entry])
+        if not home.has(entry.name):
+            with home.writer(entry.name) as copy:
+                limit = _FREE_EXPANSION + _EXPANSION * (entry.size or 0)
+                if not self.bucket.download(self._key(name), copy, limit):
+                    raise UserError(
+                        f"{self / name} expands to more than {_EXPANSION} times its size; "
+                        "if you trust it, upload it again uncompressed"
+                    )
+        return home.open(entry.name)
 
     def _grown(self, name: str) -> AppendLog | None:
         """The file, if lines have been appended that its plain object lacks."""

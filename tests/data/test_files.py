@@ -40,6 +40,13 @@ def test_folders_and_globs(root):
             found(pattern)
 
 
+def test_a_glob_takes_all_in_a_matching_folder_and_only_three_characters_are_special(tmp_path):
+    write(tmp_path, dict.fromkeys(["a/x/1", "a/2", "b/3", "{a,b}4", "c\\d5", "!6"], "text"))
+    expected = {"?": "213", "[!a]": "3", "**/x": "1", "a/**": "21", "{a,b}*": "4", "c\\d*": "5", "!*": "6"}
+    for pattern, names in expected.items():
+        assert "".join(file.name[-1] for file in find_files([tmp_path / pattern])) == names
+
+
 def test_links_are_followed_once_and_a_pipe_is_refused(tmp_path):
     write(tmp_path, {"in/a": "one", "elsewhere/b": "two"})
     for name, target in {"more": "../elsewhere", "circle": ".", "twin": "a", "broken": "gone"}.items():

@@ -37,6 +37,8 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.large_files, self.requests = {}, {}, []
         self.failing_commits = 0
+        self.refusals = {}
+        """By action, such as commit, the status and the message that answer it."""
         self.open_for_commits = threading.Event()
         self.open_for_commits.set()
 
@@ -62,6 +64,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"error": "Repository not found"}, 404, {"X-Error-Code": "RepoNotFound"})
         if match[2] in ("auth-check", "preupload", "info", "commit") and self.token != WRITER:
             return self.reply({"error": f"{self.token} may not write"}, 403)
+        if refusal := hub.refusals.get(match[2]):
+            return self.reply({"error": f"{refusal[1]} ({self.token})"}, refusal[0])
         action = getattr(self, (match[2] or "revision").replace("-", "_"))
         return action(repo, match[3] or "main", match[4])
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import socket
 import subprocess
 import threading
@@ -9,7 +10,7 @@ import time
 
 import pyarrow.fs
 
-KEY, SECRET, BUCKET = "test-key", "test-secret", "bucket"
+KEY, SECOND_KEY, SECRET, BUCKET = "test-key", "second-key", "test-secret", "bucket"
 _PORTS = ["master.port", "volume.port", "filer.port", "s3.port"]
 _PORTS += [f"{name}.grpc" for name in _PORTS]
 
@@ -33,7 +34,8 @@ def seaweed(folder):
             name: held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
             for name in _PORTS
         }
-    user = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
+    keys = [{"accessKey": key, "secretKey": SECRET} for key in (KEY, SECOND_KEY)]
+    user = {"name": "test", "credentials": keys, "actions": ["Admin"]}
     (folder / "users.json").write_text(json.dumps({"identities": [user]}))
     options = ports | {
         "dir": folder,
@@ -79,6 +81,11 @@ def _make_bucket(port):
             time.sleep(0.2)
 
 
+def _error(status, code, has_body):
+    body = f"<Error><Code>{code}</Code><Message>No.</Message></Error>" * has_body
+    return f"HTTP/1.1 {status} No\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+
+
 class Relay:
     """Passes connections on to a port. While `is_cut`, it drops them, in the middle of a request too."""
 
@@ -90,6 +97,8 @@ class Relay:
         """The size of each piece that the server has sent, headers and all."""
         self.cut_on = None
         """Bytes that start an outage when a client sends them."""
+        self.refusal = None
+        """A function of a request's first bytes. It may give a status and a code to answer in S3's place."""
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self):
@@ -113,6 +122,12 @@ class Relay:
                     self.cut_on, self.is_cut = None, True
                 if self.is_cut:
                     self.dropped += 1
+                    break
+                is_request = re.match(rb"(GET|HEAD|PUT|POST|DELETE) /", data)
+                if is_request and self.refusal and (refused := self.refusal(data)):
+                    source.sendall(_error(*refused, has_body=is_request[1] != b"HEAD"))
+                    while source.recv(2**16):  # the rest of the request
+                        pass
                     break
                 sizes.append(len(data))
                 sink.sendall(data)

@@ -4,8 +4,8 @@ import pytest
 
 from raytrainer.convert.loading import read_model
 from raytrainer.errors import UserError
-from raytrainer.storage.hub import HubRepo
-from tests.storage.hub_server import Repo, stand_in_hub
+from raytrainer.storage.hub import HubRepo, HubWriter
+from tests.storage.hub_server import WRITER, Repo, stand_in_hub
 
 
 @pytest.fixture
@@ -40,4 +40,25 @@ def test_a_refused_model_costs_no_large_download(hub):
     hub.repos["ada/bert"] = Repo(commits=[("Start", files)])
     with pytest.raises(UserError, match="model_type is bert"):
         read_model("ada/bert")
+    assert [path.rpartition("/")[2] for path in hub.requests if "/resolve/" in path][-1:] == ["config.json"]
     assert not any(path.endswith(".safetensors") for path in hub.requests)
+    HubRepo("ada/bert").fetch(["*.safetensors"])  # and such a download would have shown
+    assert any(path.endswith(".safetensors") for path in hub.requests)
+
+
+@pytest.mark.parametrize(
+    ("action", "status", "message", "said"),
+    [
+        ("info", 403, "Private repository storage limit reached", "storage quota"),
+        ("commit", 403, "This account is over its quota", "storage quota"),
+        ("commit", 403, "Forbidden", "token may not write"),
+        ("commit", 429, "You hit the quota of requests", "too many requests"),
+    ],
+)
+def test_a_refused_push_names_its_cause_and_never_the_token(hub, monkeypatch, action, status, message, said):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    writer = HubWriter.open("ada/model", private=True)
+    hub.refusals[action] = status, message
+    with pytest.raises(UserError, match=said) as refusal:
+        writer.commit({"model.safetensors": b"large"}, [], "Push")
+    assert WRITER not in str(refusal.value)

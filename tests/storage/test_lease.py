@@ -4,7 +4,7 @@ import time
 import pytest
 
 from raytrainer.storage import Folder, lease
-from raytrainer.storage.bucket import Bucket
+from raytrainer.storage.bucket import S3Bucket
 from raytrainer.storage.remote import RemoteFolder
 from tests.support import wait_for
 
@@ -14,7 +14,7 @@ def two(s3, monkeypatch):
     """One folder, as two machines see it."""
     monkeypatch.setattr(lease, "LIFE_S", 2.0)  # a store's timestamps are whole seconds
     folder = Folder.at(s3)
-    return folder, RemoteFolder(Bucket("s3", folder.bucket.name), folder.key)
+    return folder, RemoteFolder(S3Bucket(folder.bucket.name), folder.key)
 
 
 def test_a_living_holder_keeps_others_out_for_longer_than_a_lease_lasts(two):
