@@ -8,6 +8,7 @@ from raytrainer.data.corpus import Corpus
 from raytrainer.data.sources import plan_preparation
 from raytrainer.errors import UserError
 from raytrainer.storage import output_folder
+from raytrainer.storage.formats import DATA
 from raytrainer.tokenizers.registry import PAIRED
 from raytrainer.tokenizers.templates import with_named_template
 
@@ -44,6 +45,11 @@ def prepare(
         if tokenizer not in (None, PAIRED):
             raise UserError(f"{next(iter(given))} describes paired streams; drop it, or the tokenizer")
         data |= given | {"tokenizer": PAIRED}
+    folder = output_folder(out)
+    if DATA.is_in(folder) and "files" not in DATA.read(
+        folder
+    ):  # the first release, with no checksums, made it
+        data["reader_version"] = 1
     config = Config().with_values({"data": data, "run.workers": min(workers or 0, 1)})
     inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     plan = plan_preparation(inputs, config.data)
@@ -51,7 +57,6 @@ def prepare(
         plan = plan_preparation(
             inputs, config.data, with_named_template(plan.tokenizer(), str(chat_template))
         )
-    folder = output_folder(out)
     if corpus := plan.existing(folder):
         return corpus
     folder.require_writable("--out")

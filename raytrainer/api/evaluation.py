@@ -11,13 +11,14 @@ from raytrainer.config.data import SOURCE_KEYS
 from raytrainer.convert.loading import read_model
 from raytrainer.data.corpus import SPLITS, Corpus
 from raytrainer.data.mixture import open_data
+from raytrainer.data.sources import is_prepared
 from raytrainer.distributed.world import World
 from raytrainer.errors import UserError
 from raytrainer.evaluation.loss import Evaluator, evaluate_corpus
 from raytrainer.model import devices
 from raytrainer.model.devices import choose_device
 from raytrainer.storage import Folder
-from raytrainer.storage.formats import DATA
+from raytrainer.storage.hub import absolute_location
 from raytrainer.tasks import make_task
 from raytrainer.training.run_dir import RunState
 
@@ -46,8 +47,8 @@ def evaluate(
         raise UserError(f"{model} has no data of its own; name some with --data")
     own = _own_corpus(model, stored.config)
     wanted = config.data
-    if data is not None and str(Folder.at(data)) != wanted.path:
-        wanted = config.with_values({"data.path": str(Folder.at(data)), "data.val_path": None}).data
+    if data is not None and absolute_location(data) != wanted.path:
+        wanted = config.with_values({"data.path": absolute_location(data), "data.val_path": None}).data
     if own and own.manifest["tokenizer"]["fingerprint"] != stored.tokenizer.fingerprint():
         own = None  # another run has taken that folder since
     if data is None and own:
@@ -56,7 +57,7 @@ def evaluate(
         source = open_data(wanted, stored.tokenizer)
         corpus = source if isinstance(source, Corpus) else source.build(source.cache)
     is_own = corpus.fingerprint == own.fingerprint if own else wanted == config.data
-    is_split = is_own or corpus.is_in_place or DATA.is_in(Folder.at(wanted.path or ""))
+    is_split = is_own or corpus.is_in_place or is_prepared(wanted.path)
     if is_own and windows is None:
         config = dataclasses.replace(config, eval=stored.config.eval)
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from raytrainer import stdio
 from raytrainer.api.runs import cache_for, local_device
 from raytrainer.config import Config
+from raytrainer.config.data import RELEASE_VALUES
 from raytrainer.config.loading import ConfigLike, as_begun, as_config
 from raytrainer.errors import RunFailed
 from raytrainer.storage.formats import SWEEP
@@ -30,6 +31,11 @@ def tune(config: ConfigLike = None, *, fresh: bool = False) -> SweepResult:
     config = as_config(config) if fresh else as_begun(as_config(config), _stored_config)
     stop, folder = StopSignal(config.tune.minutes or config.train.max_minutes), sweep_folder(config, fresh)
     with sweep_lock(folder), cache_for(config, folder), contextlib.closing(SweepDisplay()) as display:
+        if SWEEP.is_in(folder):  # one that the first release began goes on with that release's data
+            stored = Config().with_values(SweepState.read(folder).config).flat()
+            config = config.with_values(
+                {key: stored[key] for key in RELEASE_VALUES if config.flat()[key] is None}
+            )
         plan = plan_new(config, folder)
         sweep_plan = SweepPlan.of(config, plan.config)
         sweep_state = earlier_state(folder, sweep_plan.config, plan.data.fingerprint)

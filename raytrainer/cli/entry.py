@@ -34,6 +34,7 @@ COMMANDS = {
     "roundtrip": Command(
         "data", "take an audio file through a codec and back, to hear the best a model can do"
     ),
+    "preview": Command("preview", "show the first training sequences as the model gets them"),
     "train": Command("runs", "train a model, or go on with the run that the same command began"),
     "resume": Command("runs", "go on with a run, extend it, or change it"),
     "tune": Command("sweeps", "search for the best learning rate, weight decay or any other keys"),

@@ -8,6 +8,7 @@ from raytrainer.data.corpus import Corpus
 from raytrainer.data.prepare.base import Mapper, Preparation, fingerprint_of
 from raytrainer.data.sources import (
     holds_token_files,
+    is_prepared,
     open_source,
     use_cache,
 )
@@ -74,7 +75,7 @@ class Mixture(Preparation):
     def _agree(self, configs: Mapping[str, DataConfig]) -> Tokenizer:
         """That of the prepared sources, else of token files, else of the heaviest source."""
         by_weight = sorted(configs, key=lambda name: -self._weights[name])
-        deciding = [name for name in by_weight if DATA.is_in(Folder.at(configs[name].path or ""))]
+        deciding = [name for name in by_weight if is_prepared(configs[name].path)]
         deciding = deciding or [name for name in by_weight if holds_token_files(configs[name])][:1]
         if not deciding and configs[by_weight[0]].tokenizer == "char":
             fitted = [self._open(name, configs[name]).tokenizer() for name in by_weight]

@@ -8,7 +8,8 @@ from typing import Any
 
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.files import AUDIO_SUFFIXES, UNFINISHED, InputFile, find_files, standard_library
+from raytrainer.data.files import AUDIO_SUFFIXES, UNFINISHED, InputFile, standard_library
+from raytrainer.data.hub import find_inputs
 from raytrainer.data.prepare.base import Preparation
 from raytrainer.data.prepare.random_tokens import RandomTokens
 from raytrainer.data.prepare.text import TextPreparation
@@ -18,6 +19,7 @@ from raytrainer.data.readers.formats import seems_text
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.storage.formats import DATA
+from raytrainer.storage.hub import is_dataset
 from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.tokenizers.registry import PAIRED, codec_named
 from raytrainer.tokenizers.text import TextTokenizer
@@ -39,9 +41,9 @@ def plan_preparation(
     in_place: bool = False,
 ) -> Preparation:
     """With `in_place`, files that hold tokens already are listed and not copied."""
-    files, where = find_files(inputs), ", ".join(map(str, inputs))
+    files, where = find_inputs(inputs), ", ".join(map(str, inputs))
     paired = (tokenizer.kind if tokenizer else config.tokenizer) == PAIRED
-    tracks = resolve_name(_AUDIO["find pairs"])(inputs, expected=paired)
+    tracks = not any(map(is_dataset, inputs)) and resolve_name(_AUDIO["find pairs"])(inputs, expected=paired)
     content = "paired streams" if tracks or paired else _content(files, config.tokenizer, tokenizer)
     if config.val_path and content != "text":
         raise UserError(f"data.val_path is for text, and {where} holds {content}; set it to null")
@@ -66,6 +68,8 @@ def open_source(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
         if config.tokenizer == PAIRED:
             raise UserError("there is no built-in paired data; give audio or .npy streams as --data.path")
         plan = TextPreparation(standard_library(), "Python's standard library", config, tokenizer)
+    elif is_dataset(config.path):
+        plan = plan_preparation([config.path], config, tokenizer, in_place=True)
     elif DATA.is_in(folder := Folder.at(config.path)):
         if config.val_path:
             raise UserError(
@@ -91,16 +95,26 @@ def use_cache(plan: Preparation) -> Corpus | Preparation:
     return plan
 
 
+def is_prepared(path: str | None) -> bool:
+    return path is not None and not is_dataset(path) and DATA.is_in(Folder.at(path))
+
+
 def holds_token_files(config: DataConfig) -> bool:
-    return config.path is not None and _content(find_files([config.path]), config.tokenizer, None) == "tokens"
+    return (
+        config.path is not None and _content(find_inputs([config.path]), config.tokenizer, None) == "tokens"
+    )
 
 
 def is_gone(path: str) -> bool:
     """Whether nothing is there, and no file matches it as a glob."""
+
+    def exists() -> bool:
+        return not is_dataset(path) and Folder.at(path).exists()
+
     try:
-        return not (Folder.at(path).exists() or find_files([path]))
+        return not (exists() or find_inputs([path]))
     except UserError:
-        return not Folder.at(path).exists()  # which raises again if the store is what failed
+        return not exists()  # which raises again if the store is what failed
 
 
 def _content(files: Sequence[InputFile], named: str | None, given: Tokenizer | None) -> str:

@@ -9,13 +9,28 @@ from pathlib import Path
 from typing import Any, Self
 
 from raytrainer.errors import UserError
+from raytrainer.storage.folder import Folder
 
 CARD = "README.md"
 _SCHEME = "hf://"
 _NAME = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?", re.ASCII)
+_DATASETS = "hf://datasets/"
+_DATASET = re.compile(
+    r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>refs/\w+/[\w.-]+|[\w.-]+))?(?:/(?P<path>.*))?", re.ASCII
+)
 _FILE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".json", ".yaml", ".safetensors")
 _OUT_OF_STORAGE = re.compile(r"\bquota\b|\bstorage (limit|space|patterns)", re.IGNORECASE)
 _RATE_LIMITED = "the Hub has had too many requests from this account or address; try again in some minutes"
+
+
+def is_dataset(location: object) -> bool:
+    """Whether a location is that of a data set on the Hub."""
+    return isinstance(location, str) and location.startswith(_DATASETS)
+
+
+def absolute_location(data: str | os.PathLike[str]) -> str:
+    """The location of some data, in a form that means the same everywhere."""
+    return str(data).rstrip("/") if is_dataset(data) else str(Folder.at(data))
 
 
 @dataclass(frozen=True)
@@ -24,6 +39,7 @@ class HubRepo:
 
     name: str
     revision: str | None = None
+    kind: str = "model"
 
     @classmethod
     def named_by(cls, location: str | os.PathLike[str]) -> Self | None:
@@ -36,6 +52,13 @@ class HubRepo:
         if is_path and not location.startswith(_SCHEME):
             return None
         return cls(match["repo"], match["revision"])
+
+    @classmethod
+    def dataset_at(cls, location: str) -> tuple[Self, str]:
+        """The repository of `hf://datasets/OWNER/NAME[@REVISION][/PATH]`, and the path."""
+        if not (match := _DATASET.fullmatch(location.removeprefix(_DATASETS))):
+            raise UserError(f"a data set on the Hub is written {_DATASETS}OWNER/NAME")
+        return cls(match["repo"], match["revision"], "dataset"), (match["path"] or "").strip("/")
 
     def __str__(self) -> str:
         return self.name + (f"@{self.revision}" if self.revision else "")
@@ -51,11 +74,12 @@ class HubRepo:
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(*args, **{**options, "delay": 2})
 
-        token = hub_token()
+        token, no_path = hub_token(), "there is no such path, and " if self.kind == "model" else ""
         try:
             return Path(
                 snapshot_download(
                     self.name,
+                    repo_type=self.kind,
                     revision=self.revision,
                     allow_patterns=list(files),
                     tqdm_class=SlowOnly,
@@ -67,11 +91,9 @@ class HubRepo:
         except errors.RevisionNotFoundError:
             reason = "the Hugging Face repository has no such revision"
         except errors.RepositoryNotFoundError:
-            reason = (
-                "there is no such path, and no such Hugging Face repository (a private one needs HF_TOKEN)"
-            )
+            reason = f"{no_path or 'there is '}no such Hugging Face repository (a private one needs HF_TOKEN)"
         except Exception as error:  # the Hub client has no common base for network and access errors
-            reason = f"there is no such path, and Hugging Face did not deliver it ({type(error).__name__})"
+            reason = f"{no_path}Hugging Face did not deliver it ({type(error).__name__})"
             reason = _RATE_LIMITED if _status_and_text(error)[0] == 429 else reason
         raise UserError(reason)
 

@@ -14,6 +14,7 @@ from raytrainer.config.tune import MOST_TRIALS, TuneConfig
 from raytrainer.errors import UserError
 from raytrainer.optim.schedule import Schedule
 from raytrainer.storage import Folder, output_folder
+from raytrainer.storage.hub import is_dataset
 from raytrainer.sweeps.proposals import Proposer
 from raytrainer.sweeps.space import Options, Space, Values, default_space, parse_space, show
 from raytrainer.sweeps.trials import Trial
@@ -237,7 +238,8 @@ def with_lasting_data(config: Config, spec: TrainSpec) -> Config:
 
     Ray deletes its copy of a job's working directory, so data in there is named by its prepared folder.
     """
-    fleeting = any(output_folder(path) != Folder.at(path) for path in config.data.paths())
+    paths = [path for path in config.data.paths() if not is_dataset(path)]
+    fleeting = any(output_folder(path) != Folder.at(path) for path in paths)
     prepared = {"data.path": str(spec.corpus.folder), "data.val_path": None}
     return config.with_values(prepared) if fleeting else config
 

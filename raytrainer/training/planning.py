@@ -24,6 +24,7 @@ from raytrainer.optim.torch_optim import check_optimizer
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import checkpoint_name, writing_checkpoint
 from raytrainer.storage.formats import DATA, MODEL
+from raytrainer.storage.hub import absolute_location
 from raytrainer.tasks import Task, task_class
 from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.tokenizers.templates import with_named_template, with_template_of
@@ -266,7 +267,7 @@ def _located(config: Config, folder: Folder) -> Config:
     paths: dict[str, object] = {"run.dir": str(folder)}
 
     def absolute(source: Mapping[str, Any]) -> dict[str, str]:
-        return {key: str(Folder.at(source[key])) for key in ("path", "val_path") if source.get(key)}
+        return {key: absolute_location(source[key]) for key in ("path", "val_path") if source.get(key)}
 
     paths["data"] = absolute(vars(config.data))
     if config.data.mix:

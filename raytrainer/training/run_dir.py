@@ -24,6 +24,7 @@ from raytrainer.errors import RunFailed, UserError
 from raytrainer.storage import Damaged, Folder, output_folder
 from raytrainer.storage.checkpoints import committed, is_run
 from raytrainer.storage.formats import RUN, SWEEP
+from raytrainer.storage.hub import absolute_location
 from raytrainer.storage.locks import lock_folder, locked
 from raytrainer.training.run_logger import APPEND_LOGS, METRICS, RunLogger, last_step, lines_backwards
 
@@ -231,7 +232,7 @@ def default_name(config: Config) -> str:
         key: value for key, value in config.flat().items() if value != defaults[key] and not is_free(key)
     }
     path = config.data.path
-    label = re.sub(r"[^\w-]+", "-", PurePath(Folder.at(path).name).stem) if path else _label(config.data)
+    label = re.sub(r"[^\w-]+", "-", PurePath(absolute_location(path)).stem) if path else _label(config.data)
     if path:
         chosen["data.path"] = str(PurePath(path))
     return f"{label}-{hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]}"

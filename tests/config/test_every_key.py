@@ -196,6 +196,9 @@ CASES = {
         280, planned, lambda it: it.tokenizer.vocab_size, {"data": {"tokenizer": "bpe", "vocab_size": 260}}
     ),
     "data.val_path": rises(LINES, planned, lambda it: it.tokens["train"]),
+    "data.special_tokens": falls(
+        True, planned, lambda it: it.tokens["train"], {"data.path": str(HOME / "spelled.txt")}
+    ),
     "data.packing": falls(False, planned, lambda it: "documents" in it.batch, SPLIT_PAIRS),
     "data.reader_version": falls(1, planned, lambda it: it.tokens["val"], SPLIT_PAIRS),
     "data.val_fraction": rises(0.2, planned, lambda it: it.tokens["val"]),

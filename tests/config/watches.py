@@ -47,6 +47,7 @@ def inputs():
     Path(LINES).write_text("".join(json.dumps({"text": line}) + "\n" for line in text.splitlines()))
     records = ({"text": line, "loud": line.upper()} for line in text.splitlines())
     Path(RECORDS).write_text("".join(json.dumps(record) + "\n" for record in records))
+    (HOME / "spelled.txt").write_text(text.replace("\n", "<|endoftext|>"))
     (HOME / "splits").mkdir()
     for name, count in {"train": 200, "validation": 100}.items():
         pairs = ({"prompt": f"{name[0]}{number}=", "completion": str(number)} for number in range(count))

@@ -58,7 +58,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"name": "ada"})
         if path == "/api/repos/create":
             return self.create(json.loads(self.body))
-        match = re.fullmatch(r"(?:/api/models)?/([\w-]+/[\w-]+)(?:\.git)?/?([^/]*)/?([^/]*)/?(.*)", path)
+        match = re.fullmatch(
+            r"(?:/api/models|/api)?/((?:datasets/)?[\w-]+/[\w-]+)(?:\.git)?/?([^/]*)/?([^/]*)/?(.*)", path
+        )
         repo = hub.repos.get(match[1]) if match else None
         if repo is None or (repo.private and not self.token):
             return self.reply({"error": "Repository not found"}, 404, {"X-Error-Code": "RepoNotFound"})
