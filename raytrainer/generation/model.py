@@ -296,7 +296,9 @@ class Model:
     ) -> TextRequest:
         """Check the arguments of `chat`, and make its request."""
         sample = self._sample_keys(seed, keys)
-        ids = self.chat_template.encode(_checked_messages(messages), **({"tools": tools} if tools else {}))
+        if tools and not self.chat_template.reads("tools"):
+            raise UserError("this model's chat template has no place for tools; leave them out")
+        ids = self.chat_template.encode(_checked_messages(messages), tools=tools)
         room = self.context - len(ids)
         if room < 0:
             log.warning(

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,6 +74,10 @@ class HubRepo:
 
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(*args, **{**options, "delay": 2})
+
+            def display(self, *args: Any, **options: Any) -> bool:
+                """A new description would draw the bar in spite of the delay."""
+                return time.time() >= self.start_t + self.delay and super().display(*args, **options)
 
         token, no_path = hub_token(), "there is no such path, and " if self.kind == "model" else ""
         try:

@@ -59,8 +59,11 @@ def answer_end(template: ChatTemplate, tokenizer: TextTokenizer) -> AnswerEnd:
     """Find what follows the assistant's words, by rendering a short conversation."""
     turns = [("user", "QUESTION"), ("assistant", "ANSWER"), ("user", "FOLLOW-UP")]
     messages = [{"role": role, "content": content} for role, content in turns]
-    before, _, after = template.render(messages).partition("ANSWER")
-    after_space = before == template.render(messages[:1], add_generation_prompt=True) + " "
+    try:
+        before, _, after = template.render(messages).partition("ANSWER")
+        after_space = before == template.render(messages[:1], add_generation_prompt=True) + " "
+    except UserError:  # as by a template that demands a system turn; the stop ids still end an answer
+        return AnswerEnd(None, None, False)
     between = after.partition("FOLLOW-UP")[0].strip()
     for token, added in as_subword(tokenizer).backend.get_added_tokens_decoder().items():
         if added.special and between.startswith(added.content):
@@ -83,7 +86,7 @@ def with_template_of(own: Tokenizer, used: Tokenizer, data: str, may_differ: boo
 
 def _plain_template(tokenizer: TextTokenizer) -> str:
     """The template that writes a chat as data is written for a tokenizer without one."""
-    spell = as_subword(tokenizer).backend.id_to_token
+    spell = tokenizer.spell
     start, end = "".join(map(spell, tokenizer.start_of_text)), spell(tokenizer.end_of_text)
     source = _PLAIN.replace("END", json.dumps(end)).replace("START", json.dumps(start))
     return PLAIN_TEMPLATE_HEADER + source
@@ -99,7 +102,7 @@ def with_named_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
         source = _read_template(name)
         template = ChatTemplate(source, as_subword(tokenizer))
         end = answer_end(template, tokenizer)
-        if "QUESTION" not in template.render([{"role": "user", "content": "QUESTION"}]):
+        if not template.reads("messages"):
             raise UserError("it does not write the messages; name a Jinja chat template, or a model")
     except UserError as error:
         raise UserError(f"cannot use data.chat_template {name}: {error}") from None
@@ -109,7 +112,7 @@ def with_named_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
             "tokenizer. raytrainer stops there; give it to other programs as a stop string"
         )
     tokenizer = tokenizer.with_chat_template(source)
-    return tokenizer if end.token in (None, *tokenizer.stop_ids) else tokenizer.with_stop_ids([end.token])
+    return tokenizer if end.token is None else tokenizer.with_stop_ids([end.token])
 
 
 def _read_template(name: str) -> str:

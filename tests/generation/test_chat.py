@@ -127,6 +127,15 @@ def test_bad_input_is_explained(model, method, argument, message):
         getattr(model, method)(argument)
 
 
+def test_tools_reach_the_template_or_are_refused(model, tmp_path):
+    tools = [{"type": "function", "function": {"name": "times"}}]
+    with pytest.raises(UserError, match="no place for tools"):
+        model.chat(CHAT, tools=tools)
+    tokenizer = chat_tokenizer().with_chat_template("{{ tools[0].function.name }}" + TEMPLATE)
+    request = raytrainer.load(write_chat_model(tmp_path, tokenizer)).chat_request(CHAT, tools)
+    assert tokenizer.decode(request.tokens).startswith("timessystem")
+
+
 def test_the_command_prints_one_answer(model, folder, capsys):
     flags = ["--system", CHAT[0]["content"], "--prompt", CHAT[1]["content"], *GREEDY_FLAGS]
     assert raytrainer.main(["chat", folder, *flags]) == 0
