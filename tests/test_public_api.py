@@ -23,7 +23,7 @@ FUNCTIONS = {
     "report": "runs * out",
     "evaluate": "model data * windows device precision",
     "load": "model device quantize context",
-    "export": "model out format * dtype push private values",
+    "export": "model out format * dtype quantize push private values",
     "serve": "model * ray_logs",
     "round_trip": "file codec device",
     "register_task": "name task",

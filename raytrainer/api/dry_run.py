@@ -6,6 +6,7 @@ import torch
 
 from raytrainer.config import Config
 from raytrainer.config.defaults import micro_batch_size
+from raytrainer.convert.export import where_it_runs
 from raytrainer.convert.loading import read_shapes
 from raytrainer.model import devices
 from raytrainer.model.lora import apply_lora
@@ -28,6 +29,8 @@ class DryRun:
     micro_batch_size: int
     memory: dict[str, int]
     """The estimated bytes of a worker, by what they hold."""
+    runs_in: str
+    """The programs that will run the model's exports."""
     frozen: int = 0
     """Parameters that do not train, and are not among `parameters`."""
 
@@ -49,6 +52,7 @@ class DryRun:
             "micro-batch": f"{self.micro_batch_size:,} windows",
             "memory a worker": f"about {_amount(sum(self.memory.values()))}",
             **{f"  {part}": _amount(size) for part, size in self.memory.items()},
+            "will run in": self.runs_in,
         }
         return "\n".join(f"{name:<{max(map(len, rows))}}  {value}" for name, value in rows.items())
 
@@ -79,6 +83,7 @@ def dry_run(config: Config) -> DryRun:
         placement=placement,
         micro_batch_size=micro_batch_size(config, placement.workers),
         memory=memory.estimate(config, model, placement),
+        runs_in=where_it_runs(config, plan.task.tokenizer),
         frozen=sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad),
     )
 

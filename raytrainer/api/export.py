@@ -9,7 +9,7 @@ from typing import Any, get_args
 from raytrainer.config import Config
 from raytrainer.config.model import WeightType
 from raytrainer.config.values import convert
-from raytrainer.convert.export import ExportFormat, open_repository, push_export, write_export
+from raytrainer.convert.export import ExportFormat, Quantization, open_repository, push_export, write_export
 from raytrainer.convert.hf import require_text_task
 from raytrainer.convert.loading import is_torch_file, read_model
 from raytrainer.errors import UserError
@@ -22,19 +22,26 @@ def export(
     format: ExportFormat = "raytrainer",
     *,
     dtype: WeightType | None = None,
+    quantize: Quantization | None = None,
     push: str | None = None,
     private: bool = True,
     values: Mapping[str, Any] | None = None,
 ) -> str:
     """Write `model` for inference only, and return where it loads from: its Hub name if pushed, else `out`.
 
-    `dtype` is the weights' type, by default the one that the model came in.
+    `dtype` is the weights' type, by default the one that the model came in. `quantize` takes its place
+    for the gguf format.
     `push` is a Hub repository, OWNER/NAME; `private` applies if it has to be created. `values`, such as
     {"model.heads": 6}, say what a nanoGPT-style file does not say about itself.
     """
     if format not in get_args(ExportFormat):
-        raise UserError(f"the format is raytrainer, hf or peft, not {format!r}")
+        raise UserError(f"the format is raytrainer, hf, gguf or peft, not {format!r}")
     convert("--dtype", dtype, WeightType | None)
+    convert("--quantize", quantize, Quantization | None)
+    if quantize and format != "gguf":
+        raise UserError("--quantize is for --format gguf; add that, or choose the weights' type with --dtype")
+    if quantize and dtype:
+        raise UserError("--quantize and --dtype both choose the weights' type; leave one out")
     if dtype and format == "peft":
         raise UserError("an adapter is small, and always written in float32; leave out --dtype")
     if out is None and push is None:
@@ -53,7 +60,7 @@ def export(
         folder = Folder.at(scratch) if out is None else output_folder(out)
         folder.require_writable("--out")
         try:
-            write_export(stored, folder, format)
+            write_export(stored, folder, format, quantize)
         except OSError as error:
             raise UserError(f"cannot write to {folder} ({error.strerror}); choose another --out") from None
         return push_export(stored, folder, writer) if writer else str(folder)

@@ -13,6 +13,7 @@ from raytrainer import stdio
 from raytrainer.api.datasets import with_dataset
 from raytrainer.config import Config
 from raytrainer.config.loading import ConfigLike, as_begun, as_config
+from raytrainer.convert.export import where_it_runs
 from raytrainer.data.prepare.torch_dataset import MapStyleDataset
 from raytrainer.distributed.world import World
 from raytrainer.errors import UserError
@@ -131,6 +132,10 @@ def _command(
         else:
             plan = plan_new(config, folder)
         repository = checked_repository(plan.config)
+        if plan.task:
+            display(
+                Event("exports", f"the model will run in {where_it_runs(plan.config, plan.task.tokenizer)}")
+            )
         with runner_for(plan.config, display) as runner:
             spec = dataclasses.replace(plan.spec(runner.map), callbacks=callbacks)
             state = _state_of(plan, spec)

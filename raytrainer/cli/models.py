@@ -45,15 +45,19 @@ def export_arguments(parser: Parser) -> None:
     parser.add_argument("--out", metavar="DIR", help="a new or empty folder")
     parser.add_argument(
         "--format",
-        choices=("raytrainer", "hf", "peft"),
+        choices=("raytrainer", "hf", "gguf", "peft"),
         default="raytrainer",
-        help="raytrainer (the default) holds any model; hf holds a text model that transformers loads; "
+        help="raytrainer (the default) holds any model; hf is for transformers and vLLM; "
+        "gguf is for llama.cpp and Ollama; "
         "peft holds only the adapter of a LoRA run, which the others merge",
     )
     parser.add_argument(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),
         help="the weights' type; by default the one that the model came in",
+    )
+    parser.add_argument(
+        "--quantize", choices=("q8_0", "q4_0", "f16"), help="for gguf, the matrices' type in place of --dtype"
     )
     parser.add_argument("--push", metavar="OWNER/NAME", help="upload to this Hub repository, with HF_TOKEN")
     parser.add_argument("--public", action="store_true", help="make a new repository public")
@@ -76,6 +80,7 @@ def run_export(args: argparse.Namespace) -> None:
             args.out,
             args.format,
             dtype=args.dtype,
+            quantize=args.quantize,
             push=args.push,
             private=not args.public,
             values=args.keys,

@@ -1,27 +1,37 @@
 """An export: a model for inference, without its training state or anything about where it was trained."""
 
 import dataclasses
+import math
 import re
+from collections.abc import Collection
 from itertools import product
 from typing import Literal
 
 from raytrainer.config import Config
 from raytrainer.config.data import SOURCE_KEYS
-from raytrainer.convert import hf, peft
+from raytrainer.convert import hf, llama_cpp, peft
 from raytrainer.convert.families import REMOTE_CODE, family_for
 from raytrainer.convert.loading import unmerge
 from raytrainer.convert.weights import as_dtype
 from raytrainer.errors import UserError
+from raytrainer.model.architecture import Architecture
 from raytrainer.model.io import WEIGHTS, StoredModel
 from raytrainer.model.tensors import LazyTensors
 from raytrainer.storage import MANIFEST, Folder
 from raytrainer.storage.formats import HF_EXPORT
 from raytrainer.storage.hub import CARD, HubWriter
+from raytrainer.tokenizers.base import Tokenizer
+from raytrainer.tokenizers.portable import as_subword
+from raytrainer.tokenizers.text import TextTokenizer
 
 _PRIVATE_SECTIONS = ("run", "init", "lora", "wandb", "hub")
 
 
-ExportFormat = Literal["raytrainer", "hf", "peft"]
+ExportFormat = Literal["raytrainer", "hf", "gguf", "peft"]
+Quantization = Literal["q8_0", "q4_0", "f16"]
+
+GGUF, MODELFILE = "model.gguf", "Modelfile"
+_MODERN_TO_PORTABLE = {"mlp": "swiglu", "token_shift": False}
 _MORE_WEIGHTS = re.compile(rf"({WEIGHTS}|model)-\d+\.safetensors")
 _EXPORT_FILES = {
     MANIFEST,
@@ -32,13 +42,18 @@ _EXPORT_FILES = {
     REMOTE_CODE.code,
     hf.GENERATION_CONFIG,
     hf.WEIGHTS,
+    GGUF,
+    MODELFILE,
     peft.CONFIG,
     peft.WEIGHTS,
     *hf.SMALL_FILES,
 }
 
 
-def write_export(stored: StoredModel, folder: Folder, format: ExportFormat) -> None:
+def write_export(
+    stored: StoredModel, folder: Folder, format: ExportFormat, quantize: Quantization | None = None
+) -> None:
+    """Write `stored` in a format. `quantize` is for gguf."""
     blank = Config()
     config = dataclasses.replace(stored.config, **{name: getattr(blank, name) for name in _PRIVATE_SECTIONS})
     config = config.with_values(
@@ -47,6 +62,8 @@ def write_export(stored: StoredModel, folder: Folder, format: ExportFormat) -> N
     stored = dataclasses.replace(stored, config=config, optimizer={})
     if format == "hf":
         hf.write_hf(stored, folder)
+    elif format == "gguf":
+        _write_for_llama_cpp(stored, folder, quantize)
     elif format == "peft":
         peft.write_peft(*unmerge(stored), folder)
     else:
@@ -55,8 +72,48 @@ def write_export(stored: StoredModel, folder: Folder, format: ExportFormat) -> N
         dataclasses.replace(stored, weights=cast).write(folder)
 
 
+def _write_for_llama_cpp(stored: StoredModel, folder: Folder, quantize: Quantization | None) -> None:
+    from raytrainer.convert.gguf import write_gguf
+    from raytrainer.convert.ollama import modelfile
+
+    assert isinstance(stored.tokenizer, TextTokenizer)
+    write_gguf(stored, folder, GGUF, quantize)
+    folder.write(MODELFILE, modelfile(GGUF, stored.tokenizer, stored.config.sample).encode())
+    HF_EXPORT.write(folder, {"step": stored.step, "config": stored.config.nested()})  # marks it as ours
+
+
+def where_it_runs(config: Config, tokenizer: Tokenizer) -> str:
+    """Say in one line which programs will run the exports of a model, and what keeps it from the others."""
+    arch = Architecture.from_config(config, tokenizer.vocab_size)
+    arch = dataclasses.replace(arch, context=config.model.longest_context)
+    is_stock = family_for(arch) is not REMOTE_CODE
+    try:
+        hf.require_text_task(config.task.name)
+        as_subword(tokenizer)  # type: ignore[arg-type]
+    except UserError:
+        return "raytrainer only"
+    assert isinstance(tokenizer, TextTokenizer)
+    family, obstacles = llama_cpp.closest_family(arch)
+    needed = llama_cpp.keys_in_the_way(obstacles)
+    if not is_stock:
+        needed = "--model.style portable" if obstacles == _MODERN_TO_PORTABLE else needed
+        return (
+            "raytrainer, and transformers with trust_remote_code; "
+            f"not in llama.cpp, Ollama or vLLM, which need {needed}"
+        )
+    try:
+        llama_cpp.pre_tokenizer_of(tokenizer)
+    except UserError as error:
+        return f"raytrainer, transformers and vLLM; not in llama.cpp or Ollama: {error}"
+    if obstacles:
+        return f"raytrainer, transformers and vLLM; not in llama.cpp or Ollama, which need {needed}"
+    context = llama_cpp.exact_context(arch, family)
+    limit = f" (the last two up to {context:,} tokens)" if context < arch.context else ""
+    return f"raytrainer, transformers, vLLM, llama.cpp and Ollama{limit}"
+
+
 def open_repository(name: str, private: bool) -> HubWriter:
-    """Checks the token, and that an export would replace no model but an earlier export."""
+    """Check the token, and that an export would replace no model but an earlier export."""
     writer = HubWriter.open(name, private)
     present = writer.files()
     weights = [file for file in present if file.endswith((".safetensors", ".bin", ".pt", ".gguf"))]
@@ -67,25 +124,26 @@ def open_repository(name: str, private: bool) -> HubWriter:
 
 
 def push_export(stored: StoredModel, folder: Folder, writer: HubWriter) -> str:
-    """One commit that replaces the export before it. Returns the name under which it always loads."""
+    """Replace the export before it in one commit, and return the name under which it always loads."""
     present = set(writer.files())
     files = {name: folder.read(name) for name in folder.names()}
     if CARD not in present:  # once there, the card is its owner's to edit
-        files[CARD] = _card(stored, writer.name, for_transformers=HF_EXPORT.is_in(folder)).encode()
+        files[CARD] = _card(stored, writer.name, files.keys()).encode()
     ours = {file for file in present if file in _EXPORT_FILES or _MORE_WEIGHTS.fullmatch(file)}
     stale = sorted(ours - files.keys())
     return f"{writer.name}@{writer.commit(files, stale, f'Step {stored.step}')}"
 
 
-def _card(stored: StoredModel, name: str, for_transformers: bool) -> str:
-    arch = stored.architecture
-    parameters = sum(tensor.numel() for tensor in stored.weights.values())
+def _card(stored: StoredModel, name: str, files: Collection[str]) -> str:
+    arch, for_transformers = stored.architecture, hf.CONFIG in files
+    parameters = sum(map(math.prod, LazyTensors.of(stored.weights).shapes.values()))
     library = "transformers\npipeline_tag: text-generation" if for_transformers else "raytrainer"
+    command = f"llama-cli -hf {name}" if GGUF in files else f"raytrainer sample {name}"
     card = (
         f"---\nlibrary_name: {library}\ntags: [raytrainer]\n---\n\n# {name}\n\n"
         f"A {stored.config.task.name} model of {parameters:,} parameters, exported by raytrainer: "
         f"{arch.layers} layers, width {arch.width}, context {arch.context}.\n\n"
-        f"```sh\nraytrainer sample {name}\n```\n"
+        f"```sh\n{command}\n```\n"
     )
     if for_transformers:
         trust = ", trust_remote_code=True" if family_for(arch, stored.weights) is REMOTE_CODE else ""

@@ -168,11 +168,12 @@ class SubwordTokenizer(TextTokenizer):
     def token_bytes(self) -> Sequence[bytes]:
         decoder = json.dumps(json.loads(self.backend.to_str())["decoder"])
         added = self.backend.get_added_tokens_decoder()
-        alphabet = byte_level_alphabet()
+        alphabet, marks_spaces = byte_level_alphabet(), json.dumps("▁") in decoder
         pieces = [b""] * self.vocab_size
         for spelling, token in self.backend.get_vocab().items():
             if token in added:
-                pieces[token] = b"" if added[token].special else spelling.encode()
+                text = spelling.replace("▁", " ") if marks_spaces else spelling  # Gemma adds runs of spaces
+                pieces[token] = b"" if added[token].special else text.encode()
             elif '"ByteLevel"' in decoder:
                 pieces[token] = b"".join(alphabet.get(letter) or letter.encode() for letter in spelling)
             elif '"ByteFallback"' in decoder and re.fullmatch(r"<0x[0-9A-F]{2}>", spelling):
