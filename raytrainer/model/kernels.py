@@ -155,10 +155,10 @@ class CPURMSNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, scale = ctx.saved_tensors
-        upstream = upstream.contiguous()
+        upstream, wanted = upstream.contiguous(), (True, ctx.needs_input_grad[1], False)
         # LayerNorm has a fused kernel. Told that the mean is 0, it differs only in centring the gradient.
         centred, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(
-            upstream, x, weight.shape, torch.zeros_like(scale), scale, weight, None, (True, True, False)
+            upstream, x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
         )
         return centred.add_((upstream @ weight)[..., None].mul_(scale).div_(len(weight))), weight_grad, None
 

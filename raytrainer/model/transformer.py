@@ -116,7 +116,8 @@ class Rotary(nn.Module):
 
     def __init__(self, rope: RoPE, context: int) -> None:
         super().__init__()
-        angles = torch.outer(torch.arange(context).float(), rope.frequencies())  # (context, R/2)
+        with torch.device("cpu"):  # arithmetic on the meta device would import torch's compiler
+            angles = torch.outer(torch.arange(context).float(), rope.frequencies())  # (context, R/2)
         cos, sin = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
         self.register_buffer("cos", torch.cat([cos, cos], dim=-1), persistent=False)
         self.register_buffer("sin", torch.cat([-sin, sin], dim=-1), persistent=False)
