@@ -3,17 +3,25 @@
 import difflib
 from collections.abc import Iterable
 
+from raytrainer.stdio import one_line, printable
+
 
 class UserError(Exception):
     """A mistake that the user can mend. The message names the key or file, and the remedy."""
 
     exit_status = 2
 
+    def __str__(self) -> str:
+        return one_line(super().__str__())  # it may quote a file's name or content
+
 
 class RunFailed(Exception):
     """A run that started and could not go on. Its checkpoints are whole."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class Diverged(RunFailed):

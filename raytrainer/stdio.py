@@ -1,10 +1,35 @@
-"""Standard streams that are closed, broken or of a narrow encoding. None of that may end a run."""
+"""Writes to the standard streams. Text never acts on a terminal, and a broken stream never ends a run."""
 
 import contextlib
 import io
 import os
+import re
 import sys
 from typing import TextIO
+
+# Control characters but tab and line feed, those that reorder a line, and stray bytes in a file's name.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell as an escape each character that a terminal would obey instead of showing."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    """Like `printable`, with line feeds spelled out too."""
+    return printable(text).replace("\n", r"\n")
+
+
+def echo(text: str = "", end: str = "\n") -> None:
+    """Write a command's result to standard output. It may quote files, their names, or a model."""
+    sys.stdout.write(printable(text) + end)
+
+
+def echo_generated(text: str) -> None:
+    """Write a piece of a model's text at once: escaped on a terminal, and exactly as it is to a pipe."""
+    sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
+    sys.stdout.flush()
 
 
 def open_closed_streams() -> None:
@@ -27,7 +52,8 @@ def say(text: str, stream: TextIO) -> bool:
     """Write a line and flush it. Returns whether the stream took it."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        stream.write(printable(text).encode(encoding, "backslashreplace").decode(encoding) + "\n")
+        stream.flush()
     except (OSError, ValueError):
         return False
     return True

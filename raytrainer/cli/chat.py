@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from raytrainer.cli.arguments import MODEL_HELP, Parser
 from raytrainer.cli.generate import add_generation_arguments, sampler_options
 from raytrainer.errors import UserError
+from raytrainer.stdio import echo, echo_generated, say
 
 if TYPE_CHECKING:
     from raytrainer.generation.model import Model
@@ -54,15 +55,13 @@ class Conversation:
 
     def answer(self, text: str) -> None:
         """Print the answer to `text`. What was written before a Ctrl-C stays in the conversation."""
-        from raytrainer.training.trackers.console import printable
-
         turns = self._fitting([*self.turns, {"role": "user", "content": text}])
         request = self._model.chat_request([*self._system, *turns], **self._options)
         try:
             for piece in self._model.stream_request(request):
-                print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+                echo_generated(piece)
         finally:
-            print(flush=True)
+            echo_generated("\n")
             self.turns = [*turns, {"role": "assistant", "content": request.text}]
         if request.finish == "length" and self._options["max_tokens"] is None:
             log.warning(f"the answer was cut at {request.generated_count:,} tokens; --max-tokens allows more")
@@ -84,7 +83,7 @@ class Conversation:
 def _converse(conversation: Conversation) -> None:
     import readline  # noqa: F401  (gives `input` editing and a history)
 
-    print(_HELP)
+    echo(_HELP)
     for text in _typed_messages():
         if text == "/clear":
             conversation.turns.clear()
@@ -93,18 +92,18 @@ def _converse(conversation: Conversation) -> None:
             with contextlib.suppress(KeyboardInterrupt):
                 conversation.answer(text)
         except UserError as error:
-            print(f"error: {error}", file=sys.stderr)
+            say(f"error: {error}", sys.stderr)
 
 
 def _typed_messages() -> Iterator[str]:
     while True:
-        print()
+        echo()
         try:
             text = input("> ")
             while text.endswith("\\"):
                 text = f"{text[:-1]}\n{input('  ')}"
         except (EOFError, KeyboardInterrupt):
-            print()
+            echo()
             return
         if text.strip() in ("/exit", "/quit"):
             return

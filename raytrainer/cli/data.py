@@ -4,6 +4,7 @@ import argparse
 
 from raytrainer.cli.arguments import Parser
 from raytrainer.config import Config
+from raytrainer.stdio import echo
 
 
 def prepare_arguments(parser: Parser) -> None:
@@ -113,7 +114,7 @@ def run_prepare(args: argparse.Namespace) -> None:
         workers=args.workers,
     )
     preset = corpus.tokenizer_class().preset
-    print(f"{corpus.describe()}\nNext:\n  raytrainer train {preset} --data.path {corpus.folder}")
+    echo(f"{corpus.describe()}\nNext:\n  raytrainer train {preset} --data.path {corpus.folder}")
 
 
 def roundtrip_arguments(parser: Parser) -> None:
@@ -138,8 +139,8 @@ def run_roundtrip(args: argparse.Namespace) -> None:
     out = output_location(args.out, source=args.file)
     trip = round_trip(args.file, args.codec, args.device)
     trip.sound.save(out)
-    print(f"codec: {trip.codec.describe()}")
+    echo(f"codec: {trip.codec.describe()}")
     if trip.fitted_here:
-        print("fitted on: this file alone, which flatters it; give a prepared folder as --codec")
-    print(f"mean log-mel error: {trip.error_db:.2f} dB")
-    print(f"wrote: {out}")
+        echo("fitted on: this file alone, which flatters it; give a prepared folder as --codec")
+    echo(f"mean log-mel error: {trip.error_db:.2f} dB")
+    echo(f"wrote: {out}")

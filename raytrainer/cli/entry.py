@@ -101,7 +101,7 @@ def _say_error(text: str, has_stderr: bool) -> None:
 
 class _LogFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return ("warning: " if record.levelno >= logging.WARNING else "") + super().format(record)
+        return "warning: " * (record.levelno >= logging.WARNING) + stdio.printable(super().format(record))
 
 
 def _dispatch(words: list[str], callbacks: Sequence[Callback], trackers: Sequence[Tracker]) -> int:
@@ -155,4 +155,4 @@ def completion_arguments(parser: Parser) -> None:
 
 
 def run_completion(args: argparse.Namespace) -> None:
-    print(argcomplete.shellcode(["raytrainer"], shell=args.shell))
+    stdio.echo(argcomplete.shellcode(["raytrainer"], shell=args.shell))

@@ -12,6 +12,7 @@ from raytrainer.cli.arguments import MODEL_HELP, Parser, offer
 from raytrainer.config.schema import field_help
 from raytrainer.errors import UserError
 from raytrainer.serving.settings import ServeSettings
+from raytrainer.stdio import echo, echo_generated, say
 from raytrainer.storage import output_folder
 from raytrainer.storage.folder import write_file
 
@@ -90,7 +91,7 @@ def _write_sound(model: "Model", args: argparse.Namespace, options: dict[str, An
 
         sound = model.generate_sound(args.prompt_audio, seconds=args.seconds, on_progress=show, **options)
     sound.save(out)
-    print(out)
+    echo(str(out))
 
 
 def _write_text(model: "Model", args: argparse.Namespace, options: dict[str, Any]) -> None:
@@ -98,10 +99,8 @@ def _write_text(model: "Model", args: argparse.Namespace, options: dict[str, Any
         raise UserError("this model writes text, so use --prompt and --max-tokens, not the audio options")
     pieces = model.stream(args.prompt, **options)
     if args.out is None:
-        print(args.prompt, end="", flush=True)
-        for piece in pieces:
-            print(piece, end="", flush=True)
-        print()
+        for piece in itertools.chain([args.prompt], pieces, ["\n"]):
+            echo_generated(piece)
         return
     out = output_folder(args.out)
     if not out.is_local:
@@ -141,8 +140,8 @@ def run_serve(args: argparse.Namespace) -> None:
     with serve(ray_logs=args.ray_logs, **settings) as url:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
-            print(f"serving {name} at {url}/v1, with a playground at {url}; Ctrl-C stops it", flush=True)
+            say(f"serving {name} at {url}/v1, with a playground at {url}; Ctrl-C stops it", sys.stdout)
             while True:
                 time.sleep(3600)
         except KeyboardInterrupt:
-            print("stopping", file=sys.stderr)
+            say("stopping", sys.stderr)

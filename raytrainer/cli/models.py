@@ -5,6 +5,7 @@ import json
 import math
 
 from raytrainer.cli.arguments import MODEL_HELP, Parser
+from raytrainer.stdio import echo
 
 
 def eval_arguments(parser: Parser) -> None:
@@ -34,10 +35,10 @@ def run_eval(args: argparse.Namespace) -> None:
         args.model, args.data, windows=args.windows, device=args.device, precision=args.precision
     )
     if args.json:
-        print(json.dumps({key: value if math.isfinite(value) else None for key, value in scores.items()}))
+        echo(json.dumps({key: value if math.isfinite(value) else None for key, value in scores.items()}))
         return
     for key, value in scores.items():
-        print(f"{key:<24}{value}" if key == "step" else f"{key:<23} {value:.4f}")
+        echo(f"{key:<24}{value}" if key == "step" else f"{key:<23} {value:.4f}")
 
 
 def export_arguments(parser: Parser) -> None:
@@ -74,7 +75,7 @@ def export_arguments(parser: Parser) -> None:
 def run_export(args: argparse.Namespace) -> None:
     from raytrainer.api.export import export
 
-    print(
+    echo(
         export(
             args.model,
             args.out,

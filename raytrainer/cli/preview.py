@@ -12,7 +12,7 @@ from raytrainer.cli.arguments import Parser
 from raytrainer.cli.runs import train_arguments
 from raytrainer.config import load_config
 from raytrainer.config.values import Natural, convert
-from raytrainer.training.trackers.console import printable
+from raytrainer.stdio import echo, printable, say
 
 _SCORED = "black on green"
 
@@ -28,11 +28,11 @@ def run_preview(args: argparse.Namespace) -> None:
 
     count = min(convert("--count", args.count, Natural), sys.maxsize)
     preview = Preview(load_config(args.config, args.keys))
-    sequences, counts = itertools.islice(preview.sequences(), count), printable("\n".join(preview.describe()))
+    sequences, counts = itertools.islice(preview.sequences(), count), "\n".join(preview.describe())
     if args.json:
-        print(counts, file=sys.stderr)
+        say(counts, sys.stderr)
         for examples in sequences:
-            print(json.dumps({"examples": [[part._asdict() for part in example] for example in examples]}))
+            echo(json.dumps({"examples": [[part._asdict() for part in example] for example in examples]}))
         return
     console = Console(soft_wrap=True)
     marks = ("", "") if console.color_system and not console.no_color else ("[[", "]]")
@@ -47,4 +47,4 @@ def run_preview(args: argparse.Namespace) -> None:
         for index, example in enumerate(examples, 1):
             console.print(Text(f"\n--- sequence {number}, example {index} of {len(examples)} ---", "bold"))
             console.print(Text.assemble(*itertools.starmap(shown, example)))
-    print(f"\n{counts}")
+    echo(f"\n{counts}")

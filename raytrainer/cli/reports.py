@@ -6,6 +6,7 @@ import json
 from datetime import timedelta
 
 from raytrainer.cli.arguments import Parser
+from raytrainer.stdio import echo
 from raytrainer.training.run_dir import status
 
 
@@ -17,7 +18,7 @@ def status_arguments(parser: Parser) -> None:
 def run_status(args: argparse.Namespace) -> None:
     found = status(args.run)
     if args.json:
-        print(json.dumps(dataclasses.asdict(found)))
+        echo(json.dumps(dataclasses.asdict(found)))
         return
     saved = "nothing saved" if found.saved_step is None else f"saved at {found.saved_step:,}"
     total, training = (timedelta(seconds=round(seconds)) for seconds in (found.total_s, found.train_s))
@@ -35,7 +36,7 @@ def run_status(args: argparse.Namespace) -> None:
         "rollbacks": found.rollbacks,
     }
     for name, value in rows.items():
-        print(f"{name:<11}{value}")
+        echo(f"{name:<11}{value}")
 
 
 def report_arguments(parser: Parser) -> None:
@@ -48,4 +49,4 @@ def report_arguments(parser: Parser) -> None:
 def run_report(args: argparse.Namespace) -> None:
     from raytrainer.api.report import report
 
-    print(report(*args.runs, out=args.out))
+    echo(str(report(*args.runs, out=args.out)))

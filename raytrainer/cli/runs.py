@@ -7,6 +7,7 @@ import signal
 
 from raytrainer.cli.arguments import Parser
 from raytrainer.config import Config, load_config
+from raytrainer.stdio import echo
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import committed, untrained_warning
 from raytrainer.training.run_dir import RunStatus, read_config
@@ -28,7 +29,7 @@ def run_train(args: argparse.Namespace) -> int:
     if args.dry_run:
         from raytrainer.api.dry_run import dry_run
 
-        print(dry_run(config))
+        echo(str(dry_run(config)))
         return 0
     from raytrainer.api.runs import train
 
@@ -84,8 +85,8 @@ def suggest_uses(folder: str, config: Config, chats: bool = False) -> None:
     from raytrainer.tasks import task_class
 
     sample = f"sample {folder} {task_class(config.task.name).sample_flags}".rstrip()
-    print(f"  raytrainer {f'chat {folder}' if chats else sample}")
-    print(f"  raytrainer report {folder}")
+    echo(f"  raytrainer {f'chat {folder}' if chats else sample}")
+    echo(f"  raytrainer report {folder}")
 
 
 def _chats(run: Folder, config: Config) -> bool:
@@ -101,12 +102,10 @@ def _chats(run: Folder, config: Config) -> bool:
 
 def _conclude_untrained(run: Folder, config: Config) -> None:
     last = shlex.quote(next(committed(run))[0].as_typed())
-    print(
-        "\nWARNING: TRAINING DID NOT HELP. Every command takes this run for the model from before training."
-    )
-    print("Try a lower optim.lr or more data. To use the last checkpoint all the same:")
-    print(f"  raytrainer {'chat' if _chats(run, config) else 'sample'} {last}")
-    print(f"  raytrainer export {last} --out DIR")
+    echo("\nWARNING: TRAINING DID NOT HELP. Every command takes this run for the model from before training.")
+    echo("Try a lower optim.lr or more data. To use the last checkpoint all the same:")
+    echo(f"  raytrainer {'chat' if _chats(run, config) else 'sample'} {last}")
+    echo(f"  raytrainer export {last} --out DIR")
 
 
 def conclude(status: RunStatus) -> int:
@@ -114,23 +113,17 @@ def conclude(status: RunStatus) -> int:
     folder = Folder.at(status.dir)
     run = shlex.quote(folder.as_typed())
     if status.state == "stopped":
-        print(
+        echo(
             f"Stopped by {status.reason}, saved at step {status.saved_step or 0} of {status.steps}. To go on:"
         )
-        print(f"  raytrainer resume {run}")
+        echo(f"  raytrainer resume {run}")
         number = getattr(signal, status.reason or "", None)
         return 128 + number if number else 0
-
-    from raytrainer.training.trackers.console import printable
 
     samples = folder / "samples"
     for name in fnmatch.filter(samples.names(), f"step-{status.step:08d}-*"):
         is_text = name.endswith(".txt")
-        print(
-            f"\n{printable(samples.read(name).decode(errors='replace'))}\n"
-            if is_text
-            else f"sample: {samples / name}"
-        )
+        echo(f"\n{samples.read(name).decode(errors='replace')}\n" if is_text else f"sample: {samples / name}")
     best = (
         ""
         if status.best_loss is None
@@ -138,23 +131,23 @@ def conclude(status: RunStatus) -> int:
     )
     early = status.step < status.steps
     if early and status.reason:
-        print(f"Ended by {status.reason}.")
-    print(f"Finished {f'{status.step} of ' if early else ''}{status.steps} steps in {run}.{best}", end=" ")
+        echo(f"Ended by {status.reason}.")
+    echo(f"Finished {f'{status.step} of ' if early else ''}{status.steps} steps in {run}.{best}", end=" ")
     config = read_config(folder)
     if untrained_warning(folder):
         _conclude_untrained(folder, config)
         return 0
     is_past_best = status.best_step is not None and status.best_step < status.step
     if is_past_best:
-        print(
+        echo(
             "\nIt has not improved since, so more steps are unlikely to help. If training loss kept falling,"
         )
-        print("the model is overfitting: try more data, model.dropout or a smaller model.", end=" ")
-    print("Next:")
+        echo("the model is overfitting: try more data, model.dropout or a smaller model.", end=" ")
+    echo("Next:")
     suggest_uses(run, config, _chats(folder, config))
-    print(f"  raytrainer eval {run}")
+    echo(f"  raytrainer eval {run}")
     if not (is_past_best or early):
-        print(f"  raytrainer resume {run} --train.steps {2 * status.steps}")
+        echo(f"  raytrainer resume {run} --train.steps {2 * status.steps}")
     if not config.data.paths():
-        print("  raytrainer train --data.path YOUR_FILES")
+        echo("  raytrainer train --data.path YOUR_FILES")
     return 0

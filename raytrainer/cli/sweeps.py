@@ -9,6 +9,7 @@ from raytrainer.cli.arguments import Parser
 from raytrainer.cli.runs import suggest_uses
 from raytrainer.config import load_config
 from raytrainer.config.schema import section_types
+from raytrainer.stdio import echo
 from raytrainer.storage import Folder
 
 if TYPE_CHECKING:
@@ -34,8 +35,8 @@ def run_tune(args: argparse.Namespace) -> int:
         _print_winner(result, folder)
     if not result.stopped_by:
         return 0
-    print(f"\nStopped by {result.stopped_by}, with every trial saved. To go on, repeat the command or run:")
-    print(f"  raytrainer tune {shlex.quote(folder + '/config.yaml')}")
+    echo(f"\nStopped by {result.stopped_by}, with every trial saved. To go on, repeat the command or run:")
+    echo(f"  raytrainer tune {shlex.quote(folder + '/config.yaml')}")
     number = getattr(signal, result.stopped_by, None)
     return 128 + number if number else 0
 
@@ -45,13 +46,13 @@ def _print_ranking(result: "SweepResult", folder: str) -> None:
 
     trials = result.trials
     shown = [trial for rank, trial in enumerate(trials) if rank < _ROWS or trial.baseline]
-    print("", *table_lines(shown, result.keys), sep="\n")
+    echo("\n".join(["", *table_lines(shown, result.keys)]))
     steps = sum(trial.step for trial in trials)
-    print(f"{len(trials)} trials ({tally(trials)}) and {steps:,} steps; see {folder}/trials.csv")
+    echo(f"{len(trials)} trials ({tally(trials)}) and {steps:,} steps; see {folder}/trials.csv")
     if result.importance:
-        print("\nImportance: " + ", ".join(f"{key} {share:.0%}" for key, share in result.importance.items()))
+        echo("\nImportance: " + ", ".join(f"{key} {share:.0%}" for key, share in result.importance.items()))
     for warning in result.warnings:
-        print(f"Warning: {warning}")
+        echo(f"Warning: {warning}")
 
 
 def _print_winner(result: "SweepResult", folder: str) -> None:
@@ -64,11 +65,11 @@ def _print_winner(result: "SweepResult", folder: str) -> None:
         against = "; nothing beat your config"
     elif yours and yours.state == "finished" and yours.loss:
         against = f", {1 - best.loss / yours.loss:.1%} below your config's"
-    print(f"\nThe best is {best.name}, with a loss of {best.loss:.4f}{against}.")
+    echo(f"\nThe best is {best.name}, with a loss of {best.loss:.4f}{against}.")
     if len(result.schedule) > 1:
-        print("Its weights were trained on changing values, of which best.yaml holds the last:")
+        echo("Its weights were trained on changing values, of which best.yaml holds the last:")
         for step, values in result.schedule:
-            print(f"  from step {step}: {listed(values)}")
-    print("To train its config, or to use it as it is:")
-    print(f"  raytrainer train {shlex.quote(folder + '/best.yaml')}")
+            echo(f"  from step {step}: {listed(values)}")
+    echo("To train its config, or to use it as it is:")
+    echo(f"  raytrainer train {shlex.quote(folder + '/best.yaml')}")
     suggest_uses(shlex.quote(folder), result.best_config)

@@ -14,6 +14,7 @@ from raytrainer.config.changes import is_free
 from raytrainer.config.schema import key_types
 from raytrainer.config.values import convert
 from raytrainer.errors import UserError
+from raytrainer.stdio import one_line
 from raytrainer.storage import Damaged, Folder, output_folder
 from raytrainer.storage.formats import SWEEP
 from raytrainer.storage.locks import lock_folder
@@ -59,7 +60,7 @@ class SweepState:
         table.writerow(["rank", "trial", "state", "loss", "step", *self.keys, "baseline", "reason"])
         for rank, trial in enumerate(ranked(self.trials), 1):
             values = [_cell(trial.values, key) for key in self.keys]
-            about = [show(trial.baseline), trial.reason]
+            about = [show(trial.baseline), _as_text(trial.reason or "")]
             table.writerow([rank, trial.name, trial.state, trial.loss, trial.step, *values, *about])
         folder.write(TABLE, text.getvalue().encode())
 
@@ -121,4 +122,9 @@ def _typed(values: Values) -> Values:
 def _cell(values: Values, key: str) -> object:
     if key not in values:
         return ""
-    return values[key] if isinstance(values[key], float) else show(values[key])
+    return values[key] if isinstance(values[key], float) else _as_text(show(values[key]))
+
+
+def _as_text(cell: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from taking the cell for a formula."""
+    return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + one_line(cell)

@@ -22,7 +22,7 @@ def table_lines(trials: Sequence[Trial], keys: Sequence[str]) -> list[str]:
     rows = [["trial", "state", "step", "loss", *keys, ""]]
     for trial in trials:
         loss = "-" if trial.loss is None else f"{trial.loss:.4f}"
-        values = [show(trial.values[key]) if key in trial.values else "-" for key in keys]
+        values = [stdio.one_line(show(trial.values[key])) if key in trial.values else "-" for key in keys]
         step = f"{trial.step}/{trial.steps}" if trial.steps else "-"
         rows.append([str(trial.number), trial.state, step, loss, *values, "yours" if trial.baseline else ""])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from raytrainer.stdio import printable
 from raytrainer.storage import Folder
 from raytrainer.training.messages import Event, Listener, Measured
 
@@ -67,8 +68,7 @@ class RunLogger:
                 self.folder.append(name, "")
 
     def _log(self, text: str) -> None:
-        text = text.encode(errors="backslashreplace").decode()  # a file's name may not be UTF-8
-        self.folder.append(LOG, f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}Z {text}")
+        self.folder.append(LOG, f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}Z {printable(text)}")
 
 
 def describe_event(event: Event) -> str:

@@ -27,6 +27,7 @@ from raytrainer.data.readers.schema import Content
 from raytrainer.data.shards import Shard
 from raytrainer.data.splits import divide_files
 from raytrainer.errors import UserError
+from raytrainer.stdio import one_line
 from raytrainer.storage import Folder
 from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.tokenizers.text import END_OF_TEXT, ByteTokenizer, CharTokenizer, TextTokenizer
@@ -138,9 +139,9 @@ class TextPreparation(Preparation):
     def _report_bad_records(self, faults: Sequence[str], folder: Folder) -> None:
         scan.check_bad_records(faults, self._config.max_bad_records)
         for fault in faults[:_BAD_RECORDS_SHOWN]:
-            log.warning("skipped %s", fault)
+            log.warning("skipped %s", one_line(fault))
         if faults:
-            listed = "".join(f"{fault}\n" for fault in faults).encode(errors="backslashreplace")
+            listed = "".join(f"{one_line(fault)}\n" for fault in faults).encode()
             if not folder.has(BAD_RECORDS) or folder.read(BAD_RECORDS) != listed:
                 folder.write(BAD_RECORDS, listed)
             log.warning(f"bad records skipped: {len(faults):,}, all listed in {folder}/{BAD_RECORDS}")

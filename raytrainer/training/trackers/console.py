@@ -45,9 +45,8 @@ class ConsoleTracker(Tracker):
             case Event(kind) if kind != STOP:  # the command itself says why the run ended
                 self._print(describe_event(message))
             case Sampled(step, _, text) if step < self._steps:  # the command itself shows the last ones
-                self._print(
-                    f"step {step}: sample\n{textwrap.indent(printable(text), '  | ', lambda line: True)}"
-                )
+                quoted = textwrap.indent(stdio.printable(text), "  | ", lambda line: True)
+                self._print(f"step {step}: sample\n{quoted}")
 
     def close(self) -> None:
         if self._bar is not None:
@@ -73,8 +72,3 @@ class ConsoleTracker(Tracker):
         self._printed_at = time.monotonic()
         with tqdm.external_write_mode(sys.stderr):
             stdio.say(text, sys.stderr)
-
-
-def printable(text: str) -> str:
-    """A young model writes control characters, which a terminal would obey."""
-    return "".join(letter if letter.isprintable() or letter in "\n\t" else "\ufffd" for letter in text)
