@@ -1,12 +1,16 @@
-"""What saving costs a quickstart run, and how long a resume takes at step 10 and at step 1,000,000."""
+"""What saving costs a quickstart run, and how resuming, manifests and `status` grow with a run.
 
+python benchmarks/checkpoints.py [--growth]
+"""
+
+import argparse
 import json
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
-from commands import metrics
+from commands import SMALL_MODEL, metrics
 
 import raytrainer
 from raytrainer.model.io import StoredModel
@@ -44,8 +48,36 @@ def stopped_at(run: Path, step: int) -> None:
     )
 
 
+def growth(run: Path, kept: int = 1332) -> None:
+    """Keep a checkpoint at every step, and then add the zeros that a power cut can leave to the metrics."""
+    keys = {
+        "train.steps": kept,
+        "checkpoint.milestone": 1,
+        "eval.every": 0,
+        "eval.windows": 12,
+        "sample.count": 0,
+    }
+    raytrainer.train({"run.dir": run, "run.workers": 0, "run.threads": 1, **SMALL_MODEL, **keys})
+    sizes = [file.stat().st_size for file in sorted(run.glob("checkpoints/*/manifest.json"))]
+    print(f"{len(sizes):,} manifests take {sum(sizes) / 1e6:.1f} MB, and the last {sizes[-1] / 1e3:.0f} kB")
+    for megabytes in (40, 80):
+        with (run / "metrics.jsonl").open("ab") as file:
+            file.write(bytes(40_000_000))
+        began = time.process_time()
+        assert raytrainer.status(run).step == kept
+        print(f"status with {megabytes} MB of zeros: {time.process_time() - began:.2f} s of CPU")
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--growth", action="store_true", help="measure manifests and status instead")
+    measures_growth = parser.parse_args().growth
     with tempfile.TemporaryDirectory() as scratch:
+        if measures_growth:
+            growth(Path(scratch, "kept"))
+            return
         saving_cost(Path(scratch, "whole"))
         seconds: dict[int, list[float]] = {10: [], 1_000_000: []}
         for step in seconds:

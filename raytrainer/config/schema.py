@@ -224,11 +224,11 @@ class KeyHelp(NamedTuple):
     text: str
 
 
-def section_help(name: str) -> Iterator[KeyHelp]:
+@functools.cache  # it parses source code, and a program may run many commands
+def section_help(name: str) -> tuple[KeyHelp, ...]:
     defaults = Config().flat()
-    for attribute, text in field_help(section_types()[name]):
-        key = f"{name}.{attribute}"
-        yield KeyHelp(key, describe(key_types()[key]), defaults[key], text)
+    texts = {f"{name}.{attribute}": text for attribute, text in field_help(section_types()[name])}
+    return tuple(KeyHelp(key, describe(key_types()[key]), defaults[key], text) for key, text in texts.items())
 
 
 def field_help(section: type) -> Iterator[tuple[str, str]]:

@@ -86,9 +86,9 @@ def find_resume_point(
         return point
     if weights_only:
         raise UserError(
-            f"{point.damaged[weights_only[0]]}; put it back, or go on from the weights of step "
-            f"{moment_of(weights_only[0].name)[1]} with a fresh optimizer: "
-            f"raytrainer resume {shlex.quote(run.as_typed())} --reset optimizer"
+            f"{point.damaged[weights_only[0]]}; put it back, or add --reset optimizer to raytrainer resume "
+            f"{shlex.quote(run.as_typed())}, which goes on from the weights of step "
+            f"{moment_of(weights_only[0].name)[1]} with a fresh optimizer"
         )
     _refuse_starting_over(run, point)
     return point

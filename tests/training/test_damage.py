@@ -156,8 +156,8 @@ def test_with_any_file_of_a_sweep_harmed_each_command_is_right_or_refuses(comman
     unbroken = Path("sweep/trials.csv").read_text(), outcome("sweep/trial-001")
     for name, harm in harmed(stored, "sweep", seed):
         restore(harm)
-        said = [command(*words, damaged=name) for words in (["report", "sweep"], ["eval", "sweep"])]
-        said.append(command("tune", *SWEEP, damaged=name))
+        commands = (["report", "sweep"], ["eval", "sweep"], ["tune", *SWEEP])
+        said = [command(*words, damaged=name) for words in commands]
         assert [text is None for text in said] == [name == "sweep/sweep.json"] * 3, name
         if said[-1]:
             assert (Path("sweep/trials.csv").read_text(), outcome("sweep/trial-001")) == unbroken, name
@@ -180,7 +180,7 @@ def test_without_its_optimizer_files_a_run_is_refused_and_then_goes_on_from_its_
     for file in run.glob("checkpoints/*/optimizer.safetensors"):
         file.unlink()
     for values in ({}, {"train.steps": 13}):
-        said = r"optimizer\.safetensors .* weights of step 10 .* --reset optimizer"
+        said = r"optimizer\.safetensors .* --reset optimizer .* weights of step 10"
         assert_refused(run, said, lambda values=values: raytrainer.resume(run, values))
     assert raytrainer.evaluate(run)["step"] == 10
     for folder in (run, twin):
