@@ -132,11 +132,10 @@ def _command(
         else:
             plan = plan_new(config, folder)
         repository = checked_repository(plan.config)
-        if plan.task:
-            display(
-                Event("exports", f"the model will run in {where_it_runs(plan.config, plan.task.tokenizer)}")
-            )
         with runner_for(plan.config, display) as runner:
+            if plan.task:
+                places = where_it_runs(plan.config, plan.task.tokenizer)
+                display(Event("exports", f"the model will run in {places}"))
             spec = dataclasses.replace(plan.spec(runner.map), callbacks=callbacks)
             state = _state_of(plan, spec)
             # Nothing can refuse the command now, so files may change.

@@ -25,6 +25,8 @@ _WHOLE = "whole"
 
 
 class AppendLog:
+    """One such file, with the lines that this process has yet to upload."""
+
     def __init__(self, bucket: Bucket, key: str) -> None:
         self._bucket, self._key, self._parts = bucket, key, key + PARTS
         self._appending, self._uploading = threading.Lock(), threading.RLock()

@@ -64,6 +64,8 @@ def _claims(bucket: Bucket, key: str) -> tuple[dict[str, float], set[str]]:
 
 
 class _Lease:
+    """One process's claim on a key."""
+
     def __init__(self, bucket: Bucket, key: str) -> None:
         self.bucket, self._key, self._name = bucket, key, uuid.uuid4().hex
         self.guarded = key[: key.rfind("/") + 1]

@@ -17,6 +17,8 @@ from raytrainer.storage.folder import PARTIAL, Folder
 
 @dataclass(frozen=True)
 class LocalFolder(Folder):
+    """A folder whose files are replaced by renaming, and locked by the operating system."""
+
     _path: Path
     is_local = True
 

@@ -39,6 +39,8 @@ class Placeholder(dict[Any, Any]):
 
 
 class SafeUnpickler(pickle.Unpickler):
+    """Reads a pickle without running the code that it names."""
+
     def find_class(self, module: str, name: str) -> Any:
         # Each is made afresh, since a pickle may set attributes on whatever it is given.
         match module.replace("numpy._core", "numpy.core"), name:
