@@ -39,7 +39,7 @@ def prepare(
     """
     data = {"tokenizer": tokenizer, "val_fraction": val_fraction, "vocab_size": vocab_size}
     data |= {"column": column, "encoding": encoding, "max_bad_records": max_bad_records, "val_path": val_path}
-    data |= {"special_tokens": special_tokens}
+    data |= {"special_tokens": special_tokens, "chat_template": chat_template}
     streams = {"coarse": coarse, "fine": fine, "frame_ratio": frame_ratio}
     if given := {key: value for key, value in streams.items() if value is not None}:
         if tokenizer not in (None, PAIRED):

@@ -124,7 +124,9 @@ class Corpus:
         sources = [
             f"source {name}: {weight:.1%} of the windows, from {corpus.token_count('train'):,} tokens"
             + "".join(
-                f", {key}: {value}" for key, value in corpus.manifest["summary"].items() if "skip" in key
+                f", {key}: {value}"
+                for key, value in corpus.manifest["summary"].items()
+                if key.startswith(("skipped", "unused"))
             )
             for name, (corpus, weight) in self.sources.items()
         ]

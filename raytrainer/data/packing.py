@@ -1,6 +1,7 @@
 """Packs whole examples into windows, so that none is cut at a window's border."""
 
 import bisect
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +16,11 @@ _SLACK = 1000
 """A window with at most one place in this many left counts as full, which ends the search early."""
 _CANDIDATES = 256
 """The most lengths that are tried for one window, so that a long context costs no more for each token."""
+_FULL_ENOUGH = 0.99
 _TOKENS_A_READ = 2**22
+
+_Pattern = tuple[list[int], int]
+"""The lengths of the stretches in a window, and how many windows are like it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +37,7 @@ class Packing:
     @classmethod
     def of(cls, starts: np.ndarray, lengths: np.ndarray, capacity: int, seed: int) -> Self:
         """Each length is from 1 to `capacity`. The seed decides which stretches of one length go where."""
-        patterns = list(_patterns(Counter(lengths.tolist()), capacity))
+        patterns = _best_patterns(Counter(lengths.tolist()), capacity)
         wanted = np.array([length for held, times in patterns for length in held * times], dtype=np.int64)
         order = np.empty(len(lengths), dtype=np.int64)
         order[np.argsort(wanted, kind="stable")] = np.lexsort(
@@ -78,18 +83,33 @@ class Packing:
         return held, np.arange(self.capacity) < used[:, None]
 
 
-def _patterns(left: Counter[int], capacity: int) -> Iterator[tuple[list[int], int]]:
-    """The lengths in a window, and how many windows are like it. `left` counts the stretches by length.
+def _best_patterns(counts: Counter[int], capacity: int) -> list[_Pattern]:
+    """Where only a few stretches fit a window, no one way to search is best for all data."""
+    total, tried = sum(length * count for length, count in counts.items()), []
+    for commonest_first, long_first in itertools.product((False, True), (True, False)):
+        patterns = list(_patterns(counts.copy(), capacity, commonest_first, long_first))
+        tried.append((sum(times for _, times in patterns), patterns))
+        if total >= _FULL_ENOUGH * capacity * (tried[-1][0] - 1):
+            break
+    return min(tried, key=lambda each: each[0])[1]
 
-    A window takes the longest stretch that is left, and those that fill the rest best (minimum bin slack).
-    Working on the histogram keeps the search independent of the number of stretches.
+
+def _patterns(
+    left: Counter[int], capacity: int, commonest_first: bool, long_first: bool
+) -> Iterator[_Pattern]:
+    """A window takes one stretch, and those that fill the rest best (minimum bin slack).
+
+    The first is of the longest or of the commonest length. `left` counts the stretches by length: working
+    on that histogram keeps the search independent of their number.
     """
     lengths = sorted(left)
     while lengths:
-        longest = lengths[-1]
-        left[longest] -= 1
-        held = [longest, *_best_subset(lengths, left, capacity - longest, capacity // _SLACK)]
-        left[longest] += 1
+        first = max(lengths, key=left.__getitem__) if commonest_first else lengths[-1]
+        fitting = bisect.bisect_right(lengths, capacity - first)
+        candidates = lengths[: fitting : 1 + fitting // _CANDIDATES][:: -1 if long_first else 1]
+        left[first] -= 1
+        held = [first, *_best_subset(candidates, left, capacity - first, capacity // _SLACK)]
+        left[first] += 1
         times = min(left[length] // count for length, count in Counter(held).items())
         for length in held:
             left[length] -= times
@@ -99,12 +119,10 @@ def _patterns(left: Counter[int], capacity: int) -> Iterator[tuple[list[int], in
 
 
 def _best_subset(lengths: list[int], left: Counter[int], room: int, slack: int) -> list[int]:
-    """The lengths whose sum comes closest to `room`. Long ones go first, to save the short for gaps."""
+    """The lengths whose sum comes closest to `room`, drawn from as early in `lengths` as can be."""
     reachable, possible = 1, (2 << room) - 1  # bit n says that some subset sums to n
     steps = []
-    fitting = bisect.bisect_right(lengths, room)
-    for index in range(fitting - 1, -1, -1 - fitting // _CANDIDATES):
-        length = lengths[index]
+    for length in lengths:
         for _ in range(left[length]):
             if (more := reachable | (reachable << length) & possible) == reachable:
                 break

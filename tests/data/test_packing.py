@@ -59,6 +59,11 @@ def test_windows_are_nearly_full(typical, capacity):
     assert Packing.of(lengths.cumsum() - lengths, lengths, capacity, 0).fill > 0.99
 
 
+def test_windows_are_full_also_when_only_four_or_five_examples_fit():
+    lengths = 44 + np.random.default_rng(0).gamma(3, 4.5, 1000).astype(int)
+    assert Packing.of(lengths.cumsum() - lengths, lengths, 257, 0).fill > 0.96
+
+
 def test_every_example_is_trained_on_whole_and_the_seed_decides_where(tiny, sums):
     pairs, values = sums
 

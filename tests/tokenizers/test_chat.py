@@ -1,30 +1,17 @@
 """Our text and loss mask beside transformers', over the real templates that TRL ships."""
 
-import importlib.util
+import contextlib
+import json
 import re
-from pathlib import Path
 
-import numpy as np
-import tokenizers
-from transformers import PreTrainedTokenizerFast
+import jinja2
+import pytest
 
-from raytrainer.tokenizers.portable import as_subword
+from raytrainer.data.prepare.chat import ResponseEncoder
+from raytrainer.data.readers.examples import Chat
+from raytrainer.tokenizers.chat import ChatTemplate
 from raytrainer.tokenizers.subword import SubwordTokenizer
-from raytrainer.tokenizers.text import ByteTokenizer
-
-TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-SPECIAL = r"<\|\w+\|>|<\|\w+>|<\w+\|>|<\uff5c[^\uff5c]+\uff5c>"
-SPECIAL += r"|<\w+_of_\w+>|</?think>|\[/?(?:INST|TOOL_\w+|AVAILABLE_TOOLS)\]|</?s>"
-PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name."}}}
-TOOLS = [
-    {"type": "function", "function": {"name": "rain", "description": "Tells.", "parameters": PARAMETERS}}
-]
-CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "rain", "arguments": {"city": "Köln"}}}
-
-
-def turns(*contents):
-    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(contents)]
-
+from tests.chats import CALL, TEMPLATES, TOOLS, both_tokenizers, marked, turns
 
 CHATS = {
     "one turn": (turns("Hi", "Hello"), None),
@@ -52,16 +39,69 @@ CHATS = {
 }
 
 
-def both_tokenizers(source):
-    backend = tokenizers.Tokenizer.from_str(as_subword(ByteTokenizer()).backend.to_str())
-    backend.add_special_tokens(["<s>", *sorted(set(re.findall(SPECIAL, source)))])
-    settings = b'{"bos_token": "<s>", "eos_token": "<|endoftext|>"}'
-    ours = SubwordTokenizer({"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": settings})
-    theirs = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="<|endoftext|>")
-    theirs.chat_template = source
-    return ours.with_chat_template(source), theirs
+FAMILIES = ["cohere2", "deepseekv3", "gemma3", "glm4moe", "gptoss", "llama3_1", "mistral_v3", "olmo3_think"]
+FAMILIES += ["phi3", "qwen2_5", "qwen3", "smollm2"]
 
 
-def bracketed(tokenizer, ids, scored):
-    parts = np.split(np.array(ids), np.flatnonzero(np.diff(scored)) + 1)
-    return "⟦⟧".join(tokenizer.decode(part) for part in parts)
+def rendered_by(theirs, **options):
+    """The chats that the template takes, with what transformers makes of each."""
+    for messages, tools in CHATS.values():
+        with contextlib.suppress(jinja2.TemplateError, TypeError):
+            encoded = theirs.apply_chat_template(messages, tools=tools, **options)
+            if not tools or "Köln" in theirs.decode(encoded["input_ids"]):
+                yield Chat(messages, {"tools": tools} if tools else {}), encoded
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_template_gives_the_ids_of_transformers_and_only_answers_are_scored(family):
+    ours, theirs = both_tokenizers((TEMPLATES / f"{family}.jinja").read_text())
+    encoder, template, cases = ResponseEncoder(ours), ChatTemplate.of(ours), list(rendered_by(theirs))
+    assert len(cases) >= 3
+    for chat, encoded in cases:
+        ids, scored = encoder.encode(chat)
+        assert ids.tolist() == encoded["input_ids"]
+        prompt = theirs.apply_chat_template(chat.messages[:-1], add_generation_prompt=True, **chat.variables)
+        assert template.encode(chat.messages[:-1], **chat.variables) == prompt["input_ids"]
+        learned = marked(theirs, ids, scored).split("¦")[1::2]
+        answers = [each["content"] or "Köln" for each in chat.messages if each["role"] == "assistant"]
+        assert all(answer.strip() in text for answer, text in zip(answers, learned, strict=True))
+        assert not re.search("Hi|Why|brief|Rain|3 mm|Thanks", "".join(learned))
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ("glm4moe", "qwen3")])
+def test_the_mask_is_that_of_the_generation_tags_also_without_them(family):
+    tagged = (TEMPLATES / f"{family}_training.jinja").read_text()
+    ours, theirs = both_tokenizers(tagged)
+    untagged = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", tagged)
+    encoders = [ResponseEncoder(ours), ResponseEncoder(ours.with_chat_template(untagged))]
+    assert [encoder.template.marks_generation for encoder in encoders] == [True, False]
+    for chat, encoded in rendered_by(theirs, return_assistant_tokens_mask=True):
+        expected = marked(theirs, encoded["input_ids"], encoded["assistant_masks"])
+        assert [marked(theirs, *encoder.encode(chat)) for encoder in encoders] == [expected] * 2
+
+
+def test_a_long_conversation_is_rendered_in_linear_time(monkeypatch):
+    ours, _ = both_tokenizers((TEMPLATES / "smollm2.jinja").read_text())
+    render, counts = ChatTemplate.render, []
+
+    def counted(self, messages, *arguments, **variables):
+        counts.append(len(messages))
+        return render(self, messages, *arguments, **variables)
+
+    monkeypatch.setattr(ChatTemplate, "render", counted)
+    ResponseEncoder(ours).encode(Chat(turns(*["Hello"] * 1000)))
+    assert sum(counts) < 4000
+
+
+def test_a_model_with_a_template_for_tools_uses_it_for_them():
+    ours, theirs = both_tokenizers("")
+    theirs.chat_template = {
+        "default": "{{ bos_token }}plain",
+        "tool_use": "{{ tools[0] | tojson(indent=1) }}",
+    }
+    listed = [{"name": name, "template": source} for name, source in theirs.chat_template.items()]
+    settings = json.dumps(ours.settings | {"chat_template": listed}).encode()
+    files = {"tokenizer.json": ours.files()["tokenizer.json"], "tokenizer_config.json": settings}
+    for tools in (None, TOOLS):
+        text = ChatTemplate.of(SubwordTokenizer(files)).render(turns("Hi"), tools=tools)
+        assert text == theirs.apply_chat_template(turns("Hi"), tools=tools, tokenize=False)

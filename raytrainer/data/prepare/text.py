@@ -114,7 +114,9 @@ class TextPreparation(Preparation):
         self._unused += ignored_fields(template, self._scan.for_template)
         if template is None or self._config.reader_version == 1:
             return template and template.source
-        if "messages.tool_calls" in self._scan.for_template and not template.writes_tool_calls:
+        # With data.chat_template, this plan may be made only to find the tokenizer; the encoder checks again.
+        has_calls = "messages.tool_calls" in self._scan.for_template
+        if has_calls and not self._config.chat_template and not template.writes_tool_calls:
             raise UserError(f"{where} holds tool calls, but {NO_TOOL_CALLS}")
         return template.source + template.tool_source
 
