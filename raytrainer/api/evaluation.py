@@ -9,17 +9,20 @@ import torch
 from raytrainer.config import Config
 from raytrainer.config.data import SOURCE_KEYS
 from raytrainer.convert.loading import read_model
-from raytrainer.data.corpus import SPLITS, Corpus
+from raytrainer.data.corpus import BRANCH, SPLITS, Corpus
 from raytrainer.data.mixture import open_data
 from raytrainer.data.sources import is_prepared
 from raytrainer.distributed.world import World
 from raytrainer.errors import UserError
 from raytrainer.evaluation.loss import Evaluator, evaluate_corpus
+from raytrainer.evaluation.reference import add_scored
 from raytrainer.model import devices
 from raytrainer.model.devices import choose_device
 from raytrainer.storage import Folder
 from raytrainer.storage.hub import absolute_location
 from raytrainer.tasks import make_task
+from raytrainer.tasks.preference import PreferenceTask
+from raytrainer.training.reference import reference_weights
 from raytrainer.training.run_dir import RunState
 
 
@@ -61,6 +64,8 @@ def evaluate(
     if is_own and windows is None:
         config = dataclasses.replace(config, eval=stored.config.eval)
 
+    if config.task.name == "dpo" and not corpus.heaviest.has_stream(BRANCH):
+        config = config.with_values({"task.name": "text"})
     task = make_task(config, stored.tokenizer)
     splits = ["val"] if is_split else SPLITS
     for name, part in corpus.parts().items():
@@ -72,6 +77,10 @@ def evaluate(
     if precision == "bfloat16":
         network, dtype = network.bfloat16(), torch.float32  # the weights set the arithmetic, so no autocast
     evaluator = Evaluator(task, network.to(world.device), world, dtype)
+    if isinstance(task, PreferenceTask):
+        network.load_weights(reference_weights(stored, model))
+        add_scored(evaluator, corpus, dict.fromkeys(splits, config.eval.windows))
+        network.load_weights(stored.weights)
     return {"step": stored.step, **evaluate_corpus(evaluator, "val", corpus, splits, config.eval.windows)}
 
 

@@ -16,7 +16,7 @@ import yaml
 from raytrainer.config import guards, outputs
 from raytrainer.config.data import SOURCE_KEYS, DataConfig, with_release_values
 from raytrainer.config.model import InitConfig, ModelConfig, sized_keys
-from raytrainer.config.tasks import FineConfig, MusicConfig, TaskConfig, WaveConfig
+from raytrainer.config.tasks import DPOConfig, FineConfig, MusicConfig, TaskConfig, WaveConfig
 from raytrainer.config.train import LoraConfig, OptimConfig, RunConfig, ScheduleConfig, TrainConfig
 from raytrainer.config.tune import TuneConfig
 from raytrainer.config.values import convert, describe
@@ -31,6 +31,7 @@ class Config:
     run: RunConfig = field(default_factory=RunConfig)
     data: DataConfig = field(default_factory=DataConfig)
     task: TaskConfig = field(default_factory=TaskConfig)
+    dpo: DPOConfig = field(default_factory=DPOConfig)
     music: MusicConfig = field(default_factory=MusicConfig)
     fine: FineConfig = field(default_factory=FineConfig)
     wave: WaveConfig = field(default_factory=WaveConfig)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from raytrainer.config.values import Count, Fraction, Natural, Range, UpToOne
+from raytrainer.config.values import Count, Fraction, Natural, Positive, Range, UpToOne
 
 
 @dataclass(frozen=True)
@@ -11,9 +11,24 @@ class TaskConfig:
     """What the model learns to do."""
 
     name: str = "text"
-    """text, wave (text that also sees the block before), music, or fine (coarse codes to fine ones)."""
+    """text, dpo (preference pairs), wave (text that also sees the block before), music, or fine (coarse
+    codes to fine ones)."""
     options: dict[str, Any] | None = None
     """Settings for a task from outside the package, such as {distance: 3}."""
+
+
+@dataclass(frozen=True)
+class DPOConfig:
+    """With task.name dpo: direct preference optimization on pairs of a chosen and a rejected answer."""
+
+    beta: Annotated[float, Range(0, 100, open_low=True)] = 0.1
+    """The scale of the rewards. A higher one keeps the model nearer to init.model."""
+    label_smoothing: Annotated[float, Range(0, 0.5, open_high=True)] = 0.0
+    """The share of pairs that are taken to be labelled the wrong way round. It bounds the margin."""
+    sft_weight: Annotated[float, Range(0, 100)] = 0.0
+    """The weight of the chosen answers' own loss per token, which keeps them likely."""
+    max_nll_rise: Positive | None = 2.0
+    """A validation where that loss lies this far above init.model's counts as divergence. null allows any."""
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,8 @@ def write_export(
     config = config.with_values(
         dict.fromkeys([*SOURCE_KEYS, "data.chat_template", "data.val_path", "data.tokenizer"])
     )
+    if config.task.name == "dpo":  # without its reference it is a text model like any other
+        config = dataclasses.replace(config, task=blank.task, dpo=blank.dpo)
     stored = dataclasses.replace(stored, config=config, optimizer={})
     if format == "hf":
         hf.write_hf(stored, folder)

@@ -172,7 +172,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def require_text_task(task: str, format: str = "hf") -> None:
-    if task != "text":
+    if task not in ("text", "dpo"):
         raise UserError(f"the {format} format holds text models, not {task} ones; use the raytrainer format")
 
 

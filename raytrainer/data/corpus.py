@@ -16,6 +16,8 @@ from raytrainer.tokenizers.base import Tokenizer
 SPLITS = ("train", "val")
 SCORED = "scored"
 """The stream that marks with 1 each token that counts as a target. Without it, all do."""
+BRANCH = "branch"
+"""Of preference pairs, the stream that says which of the two sequences each token belongs to."""
 
 
 class MixtureSource(NamedTuple):
@@ -137,7 +139,7 @@ class Corpus:
 
     def token_count(self, split: str) -> int:
         lengths = (item for shard in self.shards(split) for item in shard.lengths.items())
-        own = sum(length for stream, length in lengths if stream != SCORED)
+        own = sum(length for stream, length in lengths if stream not in (SCORED, BRANCH))
         return own + sum(source.corpus.token_count(split) for source in self.sources.values())
 
     def _require_shards(self) -> None:

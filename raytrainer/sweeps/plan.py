@@ -25,13 +25,23 @@ _RUNS, _POPULATION, _OPEN_ENDED = 8, 8, 1000
 _OPENING = 6
 # Keys that neither the data nor another key's default depends on.
 _LEAVES = ("optim.", "schedule.", "clip.", "panic.", "grokfast.", "skip.", "train.", "run.")
-_RESCORING = ("data.", "task.", "model.context", "init.model", "fine.frames", "fine.coarse_as_fine")
+_RESCORING = (
+    "data.",
+    "task.",
+    "model.context",
+    "init.model",
+    "fine.frames",
+    "fine.coarse_as_fine",
+    "dpo.label_smoothing",
+    "dpo.sft_weight",
+)
 
 _ADAPTIVE = ("clip.percentile", "clip.window", "clip.min", "clip.max", "clip.after_warmup_share")
 # Likewise, but too much of the recipe to be changed unasked.
 _PRECONDITIONS = {
     "optim.momentum": ("optim.name", "muon"),
     "model.rope_base": ("model.positions", "rotary"),
+    "dpo.": ("task.name", "dpo"),
     "music.": ("task.name", "music"),
     "wave.": ("task.name", "wave"),
     "fine.": ("task.name", "fine"),

@@ -12,6 +12,7 @@ __all__ = ["Task", "make_task", "register_task", "registered_tasks", "task_class
 
 _BUILT_IN = {
     "text": "raytrainer.tasks.text:TextTask",
+    "dpo": "raytrainer.tasks.preference:PreferenceTask",
     "music": "raytrainer.audio.music:MusicTask",
     "fine": "raytrainer.audio.coarse_to_fine.task:FineTask",
     "wave": "raytrainer.tasks.wave:WaveTask",

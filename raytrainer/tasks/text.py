@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrainer.data.corpus import SCORED, Corpus
+from raytrainer.data.corpus import BRANCH, SCORED, Corpus
 from raytrainer.data.dataset import Dataset, Examples, TokenDataset
 from raytrainer.data.packing import PackedDataset
 from raytrainer.data.rng import KeyedRNG
@@ -26,6 +26,11 @@ class TextTask(Task):
     dataset_class: ClassVar[type[TokenDataset]] = TokenDataset
 
     def windows(self, corpus: Corpus, split: str, training: bool) -> Dataset:
+        if corpus.has_stream(BRANCH):
+            raise UserError(
+                "the data holds chosen and rejected answers, which are for preference tuning; use the preset "
+                "dpo, or name the columns of the chosen ones alone, as in --data.column prompt,chosen"
+            )
         if self._packs(corpus):
             return self._packed(corpus, split, training)
         # The end of a text opens the next, as it does when the model writes from nothing.

@@ -38,7 +38,15 @@ from raytrainer.training.state import TrainerState
 from raytrainer.training.warm_start import fitting_weights, read_source
 
 _SPLITTING = ("data.val_path", "data.val_fraction", "data.reader_version")
-_RESCORING = ("eval.windows", "eval.weighted", "data.within_documents", "data.packing")
+_RESCORING = (
+    "eval.windows",
+    "eval.weighted",
+    "data.within_documents",
+    "data.packing",
+    "dpo.beta",
+    "dpo.label_smoothing",
+    "dpo.sft_weight",
+)
 
 _DONE = {
     "divergence": "went back to the last healthy checkpoint, since the run had diverged",

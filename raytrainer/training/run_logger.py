@@ -79,6 +79,8 @@ def describe_metrics(line: Mapping[str, float | None]) -> str:
     shown = {
         "train/loss": "loss {:.4f}",
         "val/loss": "validation loss {:.4f}",
+        "val/reward_accuracy": "reward accuracy {:.1%}",
+        "val/reward_margin": "margin {:.3f}",
         "val/bits_per_byte": "{:.3f} bits/byte",
         "speed/tokens_per_s": "{:,.0f} tokens/s",
         "speed/mfu": "MFU {:.0%}",

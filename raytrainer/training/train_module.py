@@ -198,6 +198,7 @@ class TrainModule:
         self._grokfast_averages = {name: torch.empty_like(weights[name]) for name in averaged}
         self.optimizer.clear()
         self.optimizer.allocate(list(state[OPTIMIZER]))
+        self._copy_of = None if state[WEIGHTS] else self._copy_of
         self.parallel.group.load(state[WEIGHTS], weights, self.heartbeat)
         self.parallel.group.load(state[OPTIMIZER], self.state_dict()[OPTIMIZER], self.heartbeat)
 

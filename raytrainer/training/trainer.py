@@ -15,6 +15,7 @@ from raytrainer.errors import Diverged, RunFailed, UserError
 from raytrainer.model.transformer import Batch, Transformer
 from raytrainer.storage.checkpoints import checkpoint_name
 from raytrainer.storage.folder import explaining_full_disk
+from raytrainer.tasks.preference import PreferenceTask
 from raytrainer.training import checkpoint_policy, memory
 from raytrainer.training.batches import MicroBatches
 from raytrainer.training.callbacks.base import CallbackList
@@ -26,6 +27,7 @@ from raytrainer.training.checkpoint import Checkpointer
 from raytrainer.training.guards import Guards, GuardState, StepDecision
 from raytrainer.training.messages import STOP, Ending, Started, WorkerChannel
 from raytrainer.training.recovery import find_anchor, find_resume_point
+from raytrainer.training.reference import Reference
 from raytrainer.training.run_dir import writer_lock
 from raytrainer.training.run_logger import RunLogger
 from raytrainer.training.spec import TrainSpec
@@ -81,6 +83,7 @@ class Trainer:
         task, float16 = spec.task, self.module.dtype == torch.float16
         self.guards = Guards(config, spec.schedule.warmup, task.uniform_loss, float16, task.loss_is_noisy)
         self.checkpointer = Checkpointer(spec, self.module, channel)
+        self.reference = Reference(self, task) if isinstance(task, PreferenceTask) else None
         self.logger = RunLogger(spec.folder, channel.send) if world.is_main else None
         monitors = [Profiler(), SpeedMonitor(), EnergyMonitor(), GradientMonitor()]
         self.callbacks = CallbackList([*monitors, *spec.callbacks, EarlyStopping(), Validation(), Samples()])
@@ -224,6 +227,11 @@ class Trainer:
             self.checkpointer.save(name, self.step, self.state_dict(), milestone)
             self.state.forget_kept(name)
 
+    def reload(self) -> None:
+        """Load the weights and the optimizer from this step's checkpoint again. A collective."""
+        self.checkpointer.wait()
+        self.checkpointer.load(self._checkpoint_name)
+
     @property
     def _checkpoint_name(self) -> str:
         return checkpoint_name(self.step, self.state.timeline)
@@ -257,11 +265,19 @@ class Trainer:
             self.channel.send(Started(self.step, self.spec.schedule.steps))
         if self.is_new:
             self.state.anchor = self._checkpoint_name
+        if self.reference:
+            self.reference.cover_validation(resumed=bool(newest))
         self.callbacks.on_start(self)
         if self.is_new:
             self._log_line(full=True)
             self._save_if_due()
             self.save()
+        self._precompute_reference()
+
+    def _precompute_reference(self) -> None:
+        """For DPO, before the steps that follow a start or a rollback. A stop request cuts it short."""
+        if self.reference and self.reference.cover_training():
+            self._flags = ControlFlags(stop=True)
 
     def _finish_step(self, report: StepReport) -> str | None:
         """Call the callbacks, then log and save if due. Returns why the run ended badly, if it did."""
@@ -352,6 +368,7 @@ class Trainer:
             self.checkpointer.wait()  # the metrics may be cut only once no resume can land beyond the cut
         if self.logger:
             self.logger.cut_back(state.step)
+        self._precompute_reference()
 
     def _describe(self, resumed: bool) -> str:
         parameters = sum(parameter.numel() for parameter in self.module.optimizer.parameters.values())

@@ -26,6 +26,7 @@ from raytrainer.storage import Folder
 from raytrainer.training.guards import Guards
 from tests.music import tiny_music
 from tests.pairs import made_up_tracks, tiny_fine, write_folders
+from tests.preferences import furnish, tiny_dpo
 from tests.support import TINY, json_lines, made_up_text
 from tests.training.support import new_trainer, spec_of
 
@@ -54,6 +55,7 @@ def inputs():
         (HOME / "splits" / f"{name}.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     (HOME / "spoiled.jsonl").write_text(Path(LINES).read_text() + "{")
     write_folders(Path(PAIRS))
+    furnish(HOME)
     write_folders(HOME / "short", made_up_tracks([2, 2, 2]))  # so short that two ratios fit
     with (
         mock.patch("raytrainer.training.callbacks.monitors.peak_flops", return_value=1e9),
@@ -98,6 +100,17 @@ def run(values, make=text_config):
 
 def music_run(values):
     return run(values, music_config)
+
+
+def dpo(values):
+    return run(values, lambda folder, values: tiny_dpo(HOME, folder, {"train.steps": 2} | values))
+
+
+def dpo_diverges(values):
+    try:
+        return not dpo({"rollback.limit": 0, "dpo.sft_weight": 0, "optim.lr": 0.1} | values)
+    except raytrainer.RunFailed:
+        return True
 
 
 def fails(values):

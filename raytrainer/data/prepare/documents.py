@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from raytrainer.data.readers.examples import SchemaMismatch
+from raytrainer.data.readers.examples import Preference, SchemaMismatch
 from raytrainer.data.readers.records import Bookmark, Record, RecordReader
 from raytrainer.data.readers.schema import Content, RecordSchema, Skipped
 from raytrainer.data.readers.streams import UNDECODED, BadRecord
@@ -171,7 +171,10 @@ class Split:
             return
         if self.cut is None or not isinstance(content, str):
             digest = source.digest_of(passage)
-            by_chance = int.from_bytes(digest[:8]) < self.fraction * 2**64
+            draw = digest
+            if isinstance(content, Preference) and content.prompt:  # a prompt's pairs often share answers
+                draw = hashlib.sha256(ascii(content.prompt).encode()).digest()
+            by_chance = int.from_bytes(draw[:8]) < self.fraction * 2**64
             validates = digest == self.validates or (by_chance and digest != self.trains)
             yield Assignment("val" if validates else "train", content, opens, passage.closes)
             return

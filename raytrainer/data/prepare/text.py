@@ -64,10 +64,10 @@ class TextPreparation(Preparation):
             found.send_to("train")
             held_out.send_to("val")
             found.merge(held_out)
-        if found.preferences:
+        if 0 < found.preferences < found.stats.documents:
             raise UserError(
-                f"{where} holds chosen and rejected answers, which are for preference tuning; use the preset "
-                "dpo, or name the columns to tune on the chosen ones alone, as in --data.column prompt,chosen"
+                f"{where} holds {found.preferences:,} preference pairs among other documents; "
+                "name only the files of pairs for the preset dpo, or only the others"
             )
         if found.responses and self._split.cut is not None:
             raise UserError(

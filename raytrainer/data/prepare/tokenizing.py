@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from raytrainer.config.data import DataConfig
-from raytrainer.data.corpus import SPLITS
+from raytrainer.data.corpus import BRANCH, SPLITS
+from raytrainer.data.preferences import Pair
 from raytrainer.data.prepare.base import CompletionMarkers
 from raytrainer.data.prepare.documents import Passage, RecordSpan, Split, read_spans
 from raytrainer.data.prepare.scan import check_bad_records
@@ -75,7 +76,6 @@ class TokenizeTask:
                 if isinstance(dealt.content, str):
                     sides[dealt.split].add_text(dealt.content, dealt.opens, dealt.closes)
                     continue
-                assert not isinstance(dealt.content, Preference)
                 try:
                     sides[dealt.split].add_example(dealt.content)
                 except UserError as error:
@@ -104,6 +104,7 @@ class _ShardBuilder:
         self._waiting: list[tuple[str, bool, bool]] = []
         self._tokens: list[np.ndarray] = []
         self._masks: list[tuple[int, np.ndarray]] = []
+        self._branches: list[np.ndarray] = []
         self._starts: list[int] = []
         self._length = self._characters = 0
 
@@ -115,9 +116,13 @@ class _ShardBuilder:
             if self._characters >= _BATCH_CHARACTERS:
                 self._encode_waiting()
 
-    def add_example(self, example: Example) -> None:
+    def add_example(self, example: Example | Preference) -> None:
         assert self._responses
-        ids, scored = self._responses.encode(example)
+        if isinstance(example, Preference):
+            ids, scored, branch = Pair.of(*map(self._responses.encode, (example.chosen, example.rejected)))
+            self._branches.append(branch.astype(np.int8))
+        else:
+            ids, scored = self._responses.encode(example)
         self._encode_waiting()
         self._starts.append(self._length)
         self._masks.append((self._length, scored))
@@ -134,6 +139,8 @@ class _ShardBuilder:
             streams["scored"] = np.ones(self._length, np.int8)
             for at, mask in self._masks:
                 streams["scored"][at : at + len(mask)] = mask
+        if self._branches:
+            streams[BRANCH] = np.concatenate(self._branches)
         return write_shard(folder, name, streams, dict.fromkeys(streams, self._starts))
 
     def _encode_waiting(self) -> None:

@@ -81,6 +81,11 @@ class Preference:
     def size(self) -> int:
         return self.chosen.size + self.rejected.size
 
+    @property
+    def prompt(self) -> str | list[Message]:
+        chosen = self.chosen
+        return chosen.messages[: chosen.prompt_length] if isinstance(chosen, Chat) else chosen.prompt
+
     def as_json(self) -> Any:
         return {"chosen": self.chosen.as_json(), "rejected": self.rejected.as_json()}
 

@@ -71,6 +71,7 @@ class Skipped(NamedTuple):
 EMPTY = Skipped("empty records")
 UNANSWERED = Skipped("chats with no answer to learn from")
 UNDESIRABLE = Skipped("records with the label false (bad answers, meant for KTO)")
+TIED = Skipped("pairs whose two answers are the same")
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class RecordSchema:
         chosen, rejected = (self._example(asking, each, beside) for each in (answer, worse))
         if isinstance(chosen, Skipped) or isinstance(rejected, Skipped):
             return (chosen if isinstance(chosen, Skipped) else rejected), used
-        return Preference(chosen, rejected), used
+        return (TIED if chosen == rejected else Preference(chosen, rejected)), used
 
     def unused(self, seen: Iterable[str], used: Iterable[str]) -> list[str]:
         """The fields of which nothing was read, given all that the records had."""
