@@ -9,8 +9,6 @@ from importlib.metadata import version
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-import argcomplete
-
 from raytrainer import stdio
 from raytrainer.cli.arguments import Parser
 from raytrainer.errors import RunFailed, UserError, did_you_mean
@@ -155,4 +153,6 @@ def completion_arguments(parser: Parser) -> None:
 
 
 def run_completion(args: argparse.Namespace) -> None:
+    import argcomplete
+
     stdio.echo(argcomplete.shellcode(["raytrainer"], shell=args.shell))
