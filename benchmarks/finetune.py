@@ -111,6 +111,17 @@ def ours(job: Job, turns: Turns, values: Mapping[str, Any]) -> list[Scores]:
     return found
 
 
+def loss_per_token(trainer: Any) -> float:
+    """TRL's held-out loss as a mean over tokens, like ours. Its own `eval_loss` is a mean over batches."""
+    trainer.model.eval()
+    total = tokens = 0.0
+    for batch in trainer.get_eval_dataloader():
+        scored = (batch["labels"][:, 1:] != -100).sum().item()
+        total += scored * trainer.prediction_step(trainer.model, batch, True)[0].item()
+        tokens += scored
+    return total / tokens
+
+
 def theirs(job: Job, turns: Turns, values: Mapping[str, Any]) -> list[Scores]:
     import datasets
     import peft
@@ -129,7 +140,7 @@ def theirs(job: Job, turns: Turns, values: Mapping[str, Any]) -> list[Scores]:
         return datasets.Dataset.from_list(list(map(job.mode.trl_example, records)))
 
     def scores() -> Scores:
-        metrics = trainer.evaluate()
+        metrics = {"eval_loss": loss_per_token(trainer)} if mode.trl_trainer == "SFT" else trainer.evaluate()
         return {name: metrics[key] for name, (_, key) in job.mode.scores.items()}
 
     mode, rank = job.mode, job.mode.lora_rank
