@@ -17,6 +17,7 @@ from raytrainer.tokenizers.text import CharTokenizer
 
 LLAMA_8B = {
     "model_type": "llama",
+    "hidden_act": "silu",
     "hidden_size": 4096,
     "intermediate_size": 14336,
     "num_hidden_layers": 32,

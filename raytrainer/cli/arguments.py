@@ -12,7 +12,8 @@ from raytrainer.config.values import named_values
 from raytrainer.errors import UserError, did_you_mean
 
 MODEL_HELP = (
-    "a run or sweep (its best checkpoint), a checkpoint, an export, a Hugging Face name or a .pt file"
+    "a run or sweep (its best checkpoint), a checkpoint, an export, a Hugging Face model, a peft adapter "
+    "or a .pt file"
 )
 
 

@@ -1,6 +1,7 @@
 """Adapters go to peft and come from it with the same logits."""
 
 import json
+import shutil
 
 import peft
 import pytest
@@ -8,9 +9,11 @@ import torch
 import transformers
 
 import raytrainer
+from raytrainer.api.dry_run import dry_run
 from raytrainer.convert.loading import read_model
 from raytrainer.tokenizers.portable import portable_files
 from tests.convert.support import TEXT, assert_close, scramble, tiny_bpe
+from tests.storage.hub_server import stand_in_hub
 
 IDS = torch.arange(3, 27)[None]
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
@@ -81,6 +84,27 @@ def test_an_adapter_on_an_adapter_becomes_one_for_the_first_base(home, tmp_path)
     first = tune(home, home / "llama", tmp_path / "first", {"lora.targets": "q,up"})
     second = tune(home, first, tmp_path / "second", {"lora.rank": 3, "lora.alpha": 1})
     assert_close(theirs(raytrainer.export(second, tmp_path / "adapter", "peft")), ours(second))
+
+
+@pytest.mark.slow
+def test_an_adapter_keeps_to_its_commit_of_a_base_on_the_hub_and_can_be_pushed(home, tmp_path):
+    with stand_in_hub(tmp_path):
+        pinned = raytrainer.export(home / "llama", format="hf", push="ada/base")
+        tuned = tune(home, "ada/base", tmp_path / "run")
+        expected = ours(tuned)
+        raytrainer.export(home / "gpt2", format="hf", push="ada/base")
+        assert read_model(tuned).unmerged.base.model == f"hf://{pinned}"
+        raytrainer.export(tuned, format="peft", push="ada/adapter")
+        assert_close(ours("ada/adapter"), expected)
+
+
+def test_a_dry_run_needs_no_weights(home, tmp_path):
+    shutil.copytree(home / "llama", tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors"))
+    keys = {"init.model": tmp_path / "base", "data.path": home / "text.txt", "train.steps": 2}
+    planned = dry_run(raytrainer.load_config("lora", keys))
+    model = transformers.AutoModelForCausalLM.from_pretrained(home / "llama")
+    model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+    assert (planned.parameters, planned.parameters + planned.frozen) == model.get_nb_trainable_parameters()
 
 
 @pytest.mark.parametrize("format", ["hf", "raytrainer"])
