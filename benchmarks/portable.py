@@ -18,6 +18,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "modern": {"style": "modern"},
     "portable": {"style": "portable"},
     "portable, mlp_ratio 8/3": {"style": "portable", "mlp_ratio": 8 / 3},
+    "portable, no qk_norm": {"style": "portable", "qk_norm": False},
 }
 KEYS = {"run": {"workers": 0, "threads": 1}, "sample.count": 0, "eval": {"every": 600, "windows": 1024}}
 
@@ -35,7 +36,7 @@ def train(data: str, model: dict[str, Any], seed: int) -> tuple[float, float, in
 
 
 if __name__ == "__main__":
-    seeds = range(int(sys.argv[2]) if sys.argv[2:] else 2)
+    seeds = range(int(sys.argv[2]) if sys.argv[2:] else 1)
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         runs = {
             (name, seed): pool.submit(train, sys.argv[1], model, seed)

@@ -1,6 +1,7 @@
 """An export: a model for inference, without its training state or anything about where it was trained."""
 
 import dataclasses
+import logging
 import math
 import re
 from collections.abc import Collection
@@ -9,7 +10,7 @@ from typing import Literal
 
 from raytrainer.config import Config
 from raytrainer.config.data import SOURCE_KEYS
-from raytrainer.convert import hf, llama_cpp, peft
+from raytrainer.convert import hf, llama_cpp, ollama, peft
 from raytrainer.convert.families import REMOTE_CODE, family_for
 from raytrainer.convert.loading import unmerge
 from raytrainer.convert.weights import as_dtype
@@ -23,6 +24,8 @@ from raytrainer.storage.hub import CARD, HubWriter
 from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.tokenizers.portable import as_subword
 from raytrainer.tokenizers.text import TextTokenizer
+
+log = logging.getLogger(__name__)
 
 _PRIVATE_SECTIONS = ("run", "init", "lora", "wandb", "hub")
 
@@ -76,12 +79,13 @@ def write_export(
 
 def _write_for_llama_cpp(stored: StoredModel, folder: Folder, quantize: Quantization | None) -> None:
     from raytrainer.convert.gguf import write_gguf
-    from raytrainer.convert.ollama import modelfile
 
     assert isinstance(stored.tokenizer, TextTokenizer)
     write_gguf(stored, folder, GGUF, quantize)
-    folder.write(MODELFILE, modelfile(GGUF, stored.tokenizer, stored.config.sample).encode())
+    folder.write(MODELFILE, ollama.modelfile(GGUF, stored.tokenizer, stored.config.sample).encode())
     HF_EXPORT.write(folder, {"step": stored.step, "config": stored.config.nested()})  # marks it as ours
+    if ollama.splits_otherwise(llama_cpp.closest_family(stored.architecture)[0], stored.tokenizer):
+        log.warning(ollama.OTHER_SPLITS)
 
 
 def where_it_runs(config: Config, tokenizer: Tokenizer) -> str:
@@ -111,7 +115,8 @@ def where_it_runs(config: Config, tokenizer: Tokenizer) -> str:
         return f"raytrainer, transformers and vLLM; not in llama.cpp or Ollama, which need {needed}"
     context = llama_cpp.exact_context(arch, family)
     limit = f" (the last two up to {context:,} tokens)" if context < arch.context else ""
-    return f"raytrainer, transformers, vLLM, llama.cpp and Ollama{limit}"
+    caveat = f"; {ollama.OTHER_SPLITS}" if ollama.splits_otherwise(family, tokenizer) else ""
+    return f"raytrainer, transformers, vLLM, llama.cpp and Ollama{limit}{caveat}"
 
 
 def open_repository(name: str, private: bool) -> HubWriter:

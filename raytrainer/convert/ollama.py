@@ -5,12 +5,16 @@ import logging
 import re
 
 from raytrainer.config.outputs import SampleConfig
+from raytrainer.convert.families import Family
+from raytrainer.convert.llama_cpp import pre_tokenizer_of
 from raytrainer.errors import UserError
 from raytrainer.tokenizers.chat import ChatTemplate
 from raytrainer.tokenizers.portable import as_subword
-from raytrainer.tokenizers.text import TextTokenizer
+from raytrainer.tokenizers.text import ByteTokenizer, TextTokenizer
 
 log = logging.getLogger(__name__)
+
+OTHER_SPLITS = "Ollama splits numbers digit by digit, unless the model has --model.qk_norm false"
 
 _CONTENT = "\ue000"  # of private use, so no template spells it
 
@@ -18,7 +22,7 @@ _CONTENT = "\ue000"  # of private use, so no template spells it
 def modelfile(gguf_file: str, tokenizer: TextTokenizer, sample: SampleConfig) -> str:
     spell = as_subword(tokenizer).backend.id_to_token
     template = ChatTemplate.of(tokenizer)
-    start = "".join(map(spell, tokenizer.start_of_text))
+    start = "".join(spell(token) or "" for token in tokenizer.start_of_text)
     source = go_template(template, start) if template else "{{ .Prompt }}"
     parameters = {
         "temperature": sample.temperature,
@@ -38,6 +42,12 @@ def modelfile(gguf_file: str, tokenizer: TextTokenizer, sample: SampleConfig) ->
         ),
     ]
     return "".join(f"{line}\n" for line in lines)
+
+
+def splits_otherwise(family: Family, tokenizer: TextTokenizer) -> bool:
+    """Whether Ollama gives other ids: it splits the text of every Qwen3 as Qwen's own tokenizer does."""
+    has_merges = tokenizer.vocab_size > ByteTokenizer.vocab_size
+    return family.gguf == "qwen3" and has_merges and pre_tokenizer_of(tokenizer) != "qwen2"
 
 
 def go_template(template: ChatTemplate, start: str) -> str | None:

@@ -71,7 +71,7 @@ class Architecture:
     @classmethod
     def from_keys(cls, keys: Mapping[str, Any], vocab_size: int) -> Self:
         """From resolved `model` keys, unchecked. An option that is null or absent is off."""
-        given = {
+        given: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value
             for key, value in keys.items()
             if value is not None and key not in ("style", "size", "max_context")

@@ -15,9 +15,10 @@ from raytrainer.convert.llama_cpp import PRE_TOKENIZERS
 from raytrainer.convert.loading import read_model
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
+from raytrainer.tokenizers.chat import ChatTemplate
 from raytrainer.tokenizers.subword import SubwordTokenizer
 from raytrainer.tokenizers.text import ByteTokenizer, CharTokenizer
-from tests.convert.llama_server import greedy, our_perplexity, perplexity, serving
+from tests.convert.llama_server import greedy, ollama_serving, our_perplexity, perplexity, serving
 from tests.convert.pretrained import YARN, save_named
 from tests.convert.support import TEXT, build, cached_model, tiny_bpe, tiny_stored
 from tests.support import made_up_text
@@ -184,6 +185,36 @@ def test_smollm2_has_the_same_ids_and_the_same_chat_in_llama_server(tmp_path):
         (choice,) = post("/v1/chat/completions", messages=messages, temperature=0, max_tokens=30)["choices"]
     assert choice["finish_reason"] == "stop"
     assert choice["message"]["content"] == model.chat(messages, temperature=0, max_tokens=30)
+
+
+QUOTING = (
+    "{% if messages[0].role != 'system' %}Be {brief}.\n{% endif %}"
+    '{% for m in messages %}{{ m.role }} {{ "{{" }}"""{{ m.content }}"""\n{% endfor %}'
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+@pytest.mark.slow
+def test_ollama_writes_chats_as_the_template_does_and_counts_the_same_tokens(tmp_path):
+    tokenizer = SubwordTokenizer.train(AWKWARD, 400).with_chat_template(QUOTING)
+    template, said = ChatTemplate.of(tokenizer), "12345678 and 3.14159"
+    turns = [{"role": role, "content": said} for role in ("system", "user", "assistant", "user")]
+    stored = portable(tokenizer, qk_norm=False, context=512)
+    with ollama_serving(exported(stored, tmp_path)) as post:
+        for messages in (turns, turns[1:], turns[3:]):
+            shown = post("/api/chat", messages=messages, _debug_render_only=True)["_debug_info"]
+            assert shown["rendered_template"] == template.render(messages, add_generation_prompt=True)
+        assert post("/api/chat", messages=turns)["prompt_eval_count"] == len(template.encode(turns))
+    assert "digit by digit" not in where_it_runs(stored.config, tokenizer)
+    assert "digit by digit" in where_it_runs(portable(tokenizer).config, tokenizer)
+
+
+def test_a_template_that_ollama_cannot_follow_is_left_out_and_that_is_said(tmp_path, caplog):
+    numbering = "{% for m in messages %}{{ loop.index }}. {{ m.content }}{% endfor %}"
+    folder = exported(portable(ByteTokenizer().with_chat_template(numbering)), tmp_path)
+    assert "TEMPLATE" not in (folder / "Modelfile").read_text()
+    assert "no form for Ollama" in caplog.text
+    assert field(folder, "tokenizer.chat_template") == numbering
 
 
 def test_generation_ends_at_every_end_token(tmp_path):
