@@ -16,7 +16,7 @@ from tests.support import TINY, flags, free_port, series, wait_for
 WALKS = [
     "Your text, trained and served",
     "Songs in, sound out",
-    "Fine-tune GPT-2",
+    "Fine-tune, and chat",
     "Sweep, and train the winner",
 ]
 TEXT, MUSIC, FINE_TUNING, SWEEP = WALKS
@@ -66,8 +66,12 @@ def test_songs_become_sound(home, monkeypatch):
 
 def test_a_model_is_fine_tuned(home):
     keys = {key: value for key, value in TINY.items() if not key.startswith("model.")}
-    follow(SECTIONS[FINE_TUNING], keys | {"init.model": write_tiny(home / "gpt2"), "model.context": 16})
-    assert (home / "my-gpt2" / "model.safetensors").exists()
+    turns = (
+        [{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": "No."}] for n in range(40)
+    )
+    (home / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in turns))
+    follow(SECTIONS[FINE_TUNING], keys | {"init.model": write_tiny(home / "base"), "model.context": 64})
+    assert (home / "my-model" / "model.safetensors").exists()
 
 
 def test_a_sweeps_winner_is_trained(home):
