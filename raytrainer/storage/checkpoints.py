@@ -37,9 +37,8 @@ def checkpoint_names(run: Folder) -> list[str]:
 
 def is_run(folder: Folder) -> bool:
     """Whether the folder is a run, by its state.json or, if that is lost, by its checkpoints."""
-    return RUN.is_in(folder) or any(
-        MODEL.is_in(folder / CHECKPOINTS / name) for name in checkpoint_names(folder)
-    )
+    names = checkpoint_names(folder) if folder.has(CHECKPOINTS) else []
+    return RUN.is_in(folder) or any(MODEL.is_in(folder / CHECKPOINTS / name) for name in names)
 
 
 @contextlib.contextmanager

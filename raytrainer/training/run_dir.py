@@ -22,7 +22,7 @@ from raytrainer.config.data import DataConfig
 from raytrainer.config.yaml_loader import parse_yaml
 from raytrainer.errors import RunFailed, UserError
 from raytrainer.storage import Damaged, Folder, output_folder
-from raytrainer.storage.checkpoints import committed, is_run
+from raytrainer.storage.checkpoints import CHECKPOINTS, committed, is_run
 from raytrainer.storage.formats import RUN, SWEEP
 from raytrainer.storage.hub import absolute_location
 from raytrainer.storage.locks import lock_folder, locked
@@ -80,7 +80,8 @@ class RunState:
         try:
             return cls._stored(folder)
         except Damaged as damage:
-            return next((cls._rebuilt(manifest, damage) for _, manifest in committed(folder)), None)
+            checkpoints = committed(folder) if folder.has(CHECKPOINTS) else ()
+            return next((cls._rebuilt(manifest, damage) for _, manifest in checkpoints), None)
 
     def write(self, folder: Folder) -> None:
         RUN.write(folder, {key: value for key, value in dataclasses.asdict(self).items() if key != "damage"})

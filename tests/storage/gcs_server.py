@@ -83,7 +83,7 @@ def serve(port):
                 return self.reply(status, json.dumps({"error": {"code": status, "message": "no"}}).encode())
             if download := re.search(r"/o/([^?]+)\?.*alt=media", self.path):
                 name = unquote(download[1])
-                if storage.objects["bucket"].get(name, {}).get("contentEncoding") == "gzip":
+                if storage.objects.get("bucket", {}).get(name, {}).get("contentEncoding") == "gzip":
                     return self.reply(200, gzip.decompress(storage.get_file("bucket", name)), transcoded=True)
             return super().do_GET()
 

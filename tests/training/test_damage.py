@@ -1,11 +1,13 @@
 """Lost and damaged files. A command goes on correctly or refuses in one line, and destroys no work.
 
-DAMAGE_SEEDS=N tries N seeds for each file. Any four in a row give it every kind of harm.
+By default the newest checkpoint and the last trial stand for the others. DAMAGE_SEEDS=N harms every file
+under N seeds, of which any four in a row give it every kind of harm.
 """
 
 import json
 import os
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -60,7 +62,10 @@ def restore(stored):
 
 def harmed(stored, folder, seed):
     """Yield each file of `folder` by name, and all of the files with that one harmed."""
-    for number, name in enumerate(name for name in stored if name.startswith(f"{folder}/") and stored[name]):
+    names = [name for name in stored if name.startswith(f"{folder}/") and stored[name]]
+    if "DAMAGE_SEEDS" not in os.environ:
+        names = list({re.sub(r"\d+", "", name): name for name in names}.values())
+    for number, name in enumerate(names):
         harm = HARMS[(number + seed) % len(HARMS)]
         after = stored | {name: harm(stored[name], random.Random(f"{seed} {name}"))}
         yield name, {name: content for name, content in after.items() if content is not None}

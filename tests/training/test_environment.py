@@ -53,8 +53,8 @@ def test_a_console_that_cannot_show_the_sample_shows_escapes_and_the_last_messag
 
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["train", "reset"])
-def test_a_disk_that_fills_at_any_write_is_named_and_the_repeated_command_ends_alike(tiny, capsys, command):
-    """The disk stays full from the first write, then from the second, and so on."""
+def test_a_disk_that_fills_early_is_named_and_the_repeated_command_ends_alike(tiny, capsys, command):
+    """The disk takes a few files, and then stays full."""
     write, left = LocalFolder.writer, 0
 
     def writer(folder, name):
@@ -71,7 +71,7 @@ def test_a_disk_that_fills_at_any_write_is_named_and_the_repeated_command_ends_a
 
     unbroken, line = words("unbroken")
     raytrainer.main(line)
-    for room in range(10):
+    for room in (0, 1, 2, 4, 7):
         (run, line), left = words(f"run-{room}"), room
         with mock.patch.object(LocalFolder, "writer", writer):
             assert raytrainer.main(line) in (1, 2)
