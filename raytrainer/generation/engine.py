@@ -163,7 +163,8 @@ class Engine:
         if logits is None:
             return []
         rows = [rows[row] for row in wanted]
-        draws = {at: request.plain_draw() for at, (request, _) in enumerate(rows) if self.samples_on_device}
+        on_device = self.samples_on_device and logits.ndim == 2  # several codebooks are drawn on the host
+        draws = {at: request.plain_draw() for at, (request, _) in enumerate(rows) if on_device}
         drawn = {at: draw for at, draw in draws.items() if draw}
         others = [at for at in range(len(rows)) if at not in drawn]
         tokens = choose_on_device(self._rows(logits, list(drawn)), list(drawn.values())) if drawn else None

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from raytrainer.audio.coarse_to_fine.layout import NO_CODE
 from raytrainer.audio.coarse_to_fine.pair import Codebooks, CodePair
+from raytrainer.generation.cuda import DecodeGraphs
 from raytrainer.generation.engine import Engine, run_uncached
 from raytrainer.generation.request import GenerationRequest
 from raytrainer.generation.sampling import Sampler
@@ -44,12 +45,16 @@ def test_every_generated_window_is_what_training_would_make_of_the_result(length
         (CodePair(Codebooks(5, 8), Codebooks(1, 6), ratio=3), {"hop": 1}),
     ],
 )
-def test_cached_generation_in_a_batch_equals_the_reference(pair, keys):
+@pytest.mark.parametrize("as_on_cuda", [False, True])
+def test_cached_generation_in_a_batch_equals_the_reference(pair, keys, as_on_cuda):
     task = fine_task(pair, **keys)
     model = randomize(task.build_model())
     prompts = [task.prompt(coarse_codes(frames, pair.coarse.books)) for frames in (1, 4, 11)]
     ours, expected = ([GenerationRequest(prompt, Sampler(), seed=3) for prompt in prompts] for _ in "ab")
-    Engine.for_requests(model, ours).run()
+    engine = Engine.for_requests(model, ours)
+    if as_on_cuda:
+        engine.graphs, engine.samples_on_device = DecodeGraphs(model, engine.cache), True
+    engine.run()
     for job in expected:
         run_uncached(model, job)
     assert [job.tokens for job in ours] == [job.tokens for job in expected]
