@@ -15,7 +15,7 @@ from raytrainer.config.outputs import SampleConfig
 from raytrainer.config.values import Count, convert
 from raytrainer.convert.loading import read_model
 from raytrainer.data.prepare.chat import ResponseEncoder
-from raytrainer.data.readers.schema import Chat
+from raytrainer.data.readers.examples import Chat
 from raytrainer.errors import UserError
 from raytrainer.generation import int8
 from raytrainer.generation.cuda import to_bfloat16

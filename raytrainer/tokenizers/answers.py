@@ -62,10 +62,10 @@ class AnswerFinder:
             if index == len(messages) - 1:
                 stop = len(text)
             else:
-                stop = self._stop(
+                found = self._stop(
                     text, messages[index], max(start, ends.get(index, 0)), ends.get(index + 1, limit)
                 )
-                stop = stop or _shared(text, self._template.render(messages[: index + 1], **variables))
+                stop = found or _shared(text, self._template.render(messages[: index + 1], **variables))
             if not start <= stop <= limit:
                 raise UserError("the model's chat template does not write these turns one after another")
             spans.append((start, stop))

@@ -9,7 +9,7 @@ from fastapi.testclient import TestClient
 import raytrainer
 from raytrainer.convert.hf import write_hf
 from raytrainer.data.prepare.chat import ResponseEncoder
-from raytrainer.data.readers.schema import Chat
+from raytrainer.data.readers.examples import Chat
 from raytrainer.errors import UserError
 from raytrainer.serving.app import create_app
 from raytrainer.serving.service import Service

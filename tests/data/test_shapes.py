@@ -9,10 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from raytrainer import UserError, prepare
+from raytrainer import Config, UserError, prepare
+from raytrainer.data.mixture import open_data
 from raytrainer.data.prepare.chat import ResponseEncoder
+from raytrainer.data.readers.columns import find_schema
 from raytrainer.data.readers.examples import Chat, Preference, PromptCompletion
-from raytrainer.data.readers.schema import find_schema
 from raytrainer.tokenizers.chat import ChatTemplate
 from raytrainer.tokenizers.templates import with_template_of
 from raytrainer.tokenizers.text import ByteTokenizer
@@ -308,3 +309,16 @@ def test_a_spelled_special_token_stays_text_with_a_warning_unless_it_is_asked_fo
     assert by_us(tmp_path / "b.txt", folder, special_tokens=True)[0] == ids
     assert by_us(tmp_path / "c.jsonl", folder, special_tokens=True) == (ids * 2, [False] * 10 + [True] * 10)
     assert "spells" not in caplog.text
+
+
+def test_reader_version_1_gives_the_tokens_of_the_first_release(tokenizers, tmp_path):
+    chat = {"system": "Dropped.", "messages": [ASKS, NO | {"weight": 0}, ASKS]}
+    files = {
+        "train.jsonl": lines(chat),
+        "test.jsonl": lines({"prompt": "a", "completion": "b", "label": False}),
+    }
+    data = {"path": write(tmp_path, files), "tokenizer": tokenizers["smollm2"][0], "reader_version": 1}
+    plan = open_data(Config().with_values({"data": data}).data)
+    completion, conversation = examples(plan.build(plan.cache))
+    assert completion == "a[b$]"
+    assert "Dropped" not in conversation and conversation.endswith("Rain?\nassistant\n[No$]")

@@ -16,18 +16,11 @@ from raytrainer.data.files import InputFile, Listing
 from raytrainer.data.prepare.base import name_some
 from raytrainer.data.prepare.documents import Document, DocumentFile, DocumentStats, RecordSpan
 from raytrainer.data.readers import streams
+from raytrainer.data.readers.columns import find_columns, find_schema, names_text
 from raytrainer.data.readers.examples import Chat, Preference
 from raytrainer.data.readers.formats import COLUMNAR, format_named, format_of, readers
 from raytrainer.data.readers.records import Bookmark, RecordReader
-from raytrainer.data.readers.schema import (
-    EMPTY,
-    Content,
-    RecordSchema,
-    Skipped,
-    find_columns,
-    find_schema,
-    names_text,
-)
+from raytrainer.data.readers.schema import EMPTY, Content, RecordSchema, Skipped
 from raytrainer.data.readers.streams import (
     BadRecord,
     FileStream,

@@ -1,10 +1,10 @@
-"""Which fields of a record hold its document: a text, a prompt and its completion, a chat or a preference."""
+"""Turns a record into its document: a text, a prompt and its completion, a chat or a preference."""
 
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from raytrainer.data.readers.examples import (
@@ -19,34 +19,8 @@ from raytrainer.data.readers.examples import (
     read_messages,
     read_tools,
 )
-from raytrainer.data.readers.streams import NoText
 
-_TEXTS = ("content", "body", "document", "raw_content", "article", "story", "sentence")
-_CHATS = ("messages", "conversations", "conversation", "chat")
-_SURE_PAIRS = (("prompt", "completion"), ("prompt", "response"))
-_INSTRUCTED = (("instruction", "input", "output"), ("instruction", "context", "response"))
-_OTHER_PAIRS = (
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("question", "answer"),
-    ("input", "output"),
-)
-_LATER_PAIRS = (("question", "response"), ("query", "response"), ("instruction", "completion"))
-"""Those that the first release did not know."""
-_PREFERENCES = (
-    ("chosen", "rejected"),
-    ("chosen_response", "rejected_response"),
-    ("preferred_output", "non_preferred_output"),
-)
-_PROMPTS = (
-    ("prompt",),
-    ("input.messages",),
-    *zip(_CHATS),
-    ("instruction",),
-    ("question",),
-    ("query",),
-    ("input",),
-)
+CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat")
 _BESIDE = {
     **dict.fromkeys(("system", "system_prompt"), "system"),
     **dict.fromkeys(("tools", "functions"), "tools"),
@@ -55,8 +29,6 @@ _BESIDE = {
 }
 """The fields that any record may have beside those of its example, and what each stands for."""
 _JSON_MESSAGES = re.compile(r'\s*\[?\s*\{\s*"(role|from|content|value)"\s*:')
-_DOMINANCE = 5
-"""How many times longer than any other a column of unknown name must be to count as the text."""
 
 Path = tuple[str, ...]
 Content = str | Example | Preference
@@ -99,7 +71,7 @@ class RecordSchema:
         """The record's document, and which of its fields beside the schema's own went into it."""
         used: set[str] = set()
         values = self._values(record)
-        if len(values) == 1 and not (self.paths and _is_chat(values[0])):
+        if len(values) == 1 and not (self.paths and is_chat(values[0])):
             text = as_text(None if values[0] == [] else values[0], str(self) or "the record")
             return (text if text and not text.isspace() else EMPTY), used
         if self.fills_nulls:
@@ -133,7 +105,7 @@ class RecordSchema:
             return [record]
         paths = (*self.paths, self.rejected) if self.rejected else self.paths
         values = [field_at(record, path, not 0 < at < len(self.paths) - 1) for at, path in enumerate(paths)]
-        if plain_name(paths[0][-1]) in (*_CHATS, "prompt", "chosen") and _is_json_chat(
+        if plain_name(paths[0][-1]) in (*CHAT_COLUMNS, "prompt", "chosen") and _is_json_chat(
             values[0]
         ):  # in a table
             return [
@@ -143,18 +115,18 @@ class RecordSchema:
 
     def _example(self, asking: list[Any], answer: Any, beside: "_Beside") -> Example | Skipped:
         name = ".".join(self.paths[-1])
-        if _is_chat(answer):
+        if is_chat(answer):
             answers = _messages(answer)
         elif not (text := as_text(None if answer == [] else answer, name)) or text.isspace():
             return EMPTY
         else:
             answers = [{"role": "assistant", "content": text}]
-        if asking and all(map(_is_chat, asking)):
+        if asking and all(map(is_chat, asking)):
             prompt = [message for part in asking for message in _messages(part)]
         elif asking:
             parts = [as_text(part, ".".join(path)) for part, path in zip(asking, self.paths, strict=False)]
             first = plain_name(self.paths[0][-1]) if len(self.paths) > 1 else "prompt"
-            if first == "prompt" and len(parts) == 1 and not _is_chat(answer) and not beside.makes_chat():
+            if first == "prompt" and len(parts) == 1 and not is_chat(answer) and not beside.makes_chat():
                 return PromptCompletion(parts[0], answers[0]["content"])  # it is continued as it stands
             parts += [as_text(beside.take("input"), "input")] if first == "instruction" else []
             prompt = [{"role": "user", "content": "\n\n".join(filter(None, parts))}]
@@ -163,7 +135,7 @@ class RecordSchema:
         if asking and answers[0]["role"] in ("system", "user"):  # the answer repeats the whole conversation
             prompt, answers = answers[:-1], answers[-1:]
         before = beside.messages_before(prompt or answers)
-        is_continuation = bool(prompt) and (self.rejected or _is_chat(answer) or _is_chat(asking[0]))
+        is_continuation = bool(prompt) and (self.rejected or is_chat(answer) or is_chat(asking[0]))
         chat = Chat(
             [*before, *prompt, *answers], beside.variables(), len(before + prompt) if is_continuation else 0
         )
@@ -205,7 +177,7 @@ class _Beside:
         before = [{"role": "system", "content": system}] if system.strip() else []
         if before and messages[0]["role"] == "system" and messages[0].get("content") == system:
             before.clear()
-        if _is_chat(history):
+        if is_chat(history):
             return before + _messages(history)
         if not isinstance(history, list) or not all(
             isinstance(turn, list) and len(turn) == 2 for turn in history
@@ -230,7 +202,7 @@ class _Beside:
 
 def _split_off_prompt(chosen: Any, rejected: Any) -> tuple[list[Any], Any, Any]:
     """Of a preference with no prompt of its own, the prompt is what both sides begin with."""
-    if _is_chat(chosen) and _is_chat(rejected):
+    if is_chat(chosen) and is_chat(rejected):
         chosen, rejected = _messages(chosen), _messages(rejected)
         length = len(os.path.commonprefix([list(map(repr, side[:-1])) for side in (chosen, rejected)]))  # noqa: RUF071
     else:
@@ -250,119 +222,7 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def find_schema(file: object, sample: Sequence[Any], column: str | None, guess: bool) -> RecordSchema:
-    """Without `guess`, only a name can show the column: one that the user gave, or the surest ones."""
-    schema = _tuning_schema(file, sample) if guess and column is None else None
-    schema = schema or RecordSchema(find_columns(file, sample, column, guess, _LATER_PAIRS))
-    reached = {path[:depth] for path in schema.paths for depth in range(len(path))}
-    names = (name for record in sample for name in _field_names(record, (), reached))
-    return replace(schema, fields=tuple(dict.fromkeys(names)))
-
-
-def _field_names(value: Any, path: Path, reached: set[Path]) -> Iterator[str]:
-    if path in reached and isinstance(value, Mapping):
-        for key, inner in value.items():
-            yield from _field_names(inner, (*path, key), reached)
-    elif path:
-        yield ".".join(path)
-
-
-def _tuning_schema(file: object, sample: Sequence[Any]) -> RecordSchema | None:
-    """The schema of preferences. Records for other methods of tuning are refused."""
-    values = {
-        plain_name(".".join(path)): (path, value)
-        for record in sample
-        if isinstance(record, dict)
-        for name, held in record.items()
-        for path, value in [
-            ((name,), held),
-            ((name, "messages"), isinstance(held, dict) and held.get("messages")),
-        ]
-        if value and isinstance(value, str | list | dict)
-    }
-    for better, worse in _PREFERENCES:
-        if better in values and worse in values:
-            prompt = next((names for names in _PROMPTS if names[0] in values), ())
-            return RecordSchema(tuple(values[name][0] for name in (*prompt, better)), values[worse][0])
-    if values.keys() & {*_CHATS, "completion", "response", "text"} or "prompt" not in values:
-        return None
-    if "completions" in values and any("labels" in record for record in sample if isinstance(record, dict)):
-        raise NoText(
-            f"{file} holds steps with labels, which are for training a process reward model; "
-            "to tune on the right solutions, give them as prompt and completion"
-        )
-    if isinstance(values["prompt"][1], list):
-        raise NoText(
-            f"{file} holds prompts without answers, which are for reinforcement learning; "
-            "add a completion to each, or name the answer's field with --data.column prompt,ANSWER"
-        )
-    return None
-
-
-def find_columns(
-    file: object, sample: Sequence[Any], column: str | None, guess: bool, more: Sequence[Sequence[str]] = ()
-) -> tuple[Path, ...]:
-    """The `paths` of a schema. `more` holds further known names of a question and its answer."""
-    if guess and all(isinstance(record, str) for record in sample):
-        return ()
-    fields: dict[Path, list[Any]] = {}
-    for record in sample:
-        _gather(record, (), fields)
-    listed = ", ".join(".".join(path) for path in list(fields)[:40])
-    if not fields:
-        raise NoText(f'{file} holds no records; give objects such as {{"text": "..."}}')
-    exact = {".".join(path): path for path in fields}
-    by_name = {plain_name(name): path for name, path in reversed(exact.items())} | exact
-    if column is not None:
-        names = [column] if column in exact or plain_name(column) in by_name else column.split(",")
-        paths = [exact.get(name.strip()) or by_name.get(plain_name(name)) for name in names]
-        if not all(paths):
-            raise NoText(f"{file} has no column {column}; set --data.column to one of: {listed}")
-        return tuple(filter(None, paths))
-    usable = {name for name, path in by_name.items() if _holds_text(fields[path])}
-    present = {name for name, path in by_name.items() if not any(fields[path])} | usable
-    for known in _known_names(guess, more):
-        # Rows may begin with many an empty text, and then a title must not stand in for it.
-        if set(known) <= present and ({known[0], known[-1]} <= usable or (guess and known == ("text",))):
-            return tuple(by_name[name] for name in known)
-    if guess and (longest := _longest(fields)):
-        return (longest,)
-    raise NoText(f"{file} has no obvious text column; set --data.column to one of: {listed}")
-
-
-def names_text(names: Iterable[str], column: str | None) -> bool:
-    """Whether a row of these cells names the column that is wanted."""
-    plain = set(map(plain_name, names))
-    known = [[column], column.split(",")] if column else _known_names(True, (*_LATER_PAIRS, *_PREFERENCES))
-    return any(set(map(plain_name, wanted)) <= plain for wanted in known)
-
-
-def _known_names(guess: bool, more: Sequence[Sequence[str]]) -> list[Sequence[str]]:
-    """The known names of columns, in the order in which they are preferred."""
-    sure: list[Sequence[str]] = [*zip(_CHATS), *_SURE_PAIRS, *_INSTRUCTED, ("text",)]
-    return [*sure, *_OTHER_PAIRS, *more, *zip(_TEXTS)] if guess else sure
-
-
-def _gather(value: Any, path: Path, fields: dict[Path, list[Any]]) -> None:
-    if isinstance(value, Mapping) and len(path) < 3:
-        for key, inner in value.items():
-            _gather(inner, (*path, key), fields)
-    elif path:
-        fields.setdefault(path, []).append(value)
-
-
-def _holds_text(values: Sequence[Any]) -> bool:
-    """A stray value must not hide the column, or its record would not be reported."""
-    return any(value and (isinstance(value, str) or _has_roles(value)) for value in values)
-
-
-def _has_roles(value: Any) -> bool:
-    if isinstance(value, list) and isinstance(value[0], Mapping):
-        return bool({"role", "from"} & set(value[0]))
-    return _is_chat(value)
-
-
-def _is_chat(value: Any) -> bool:
+def is_chat(value: Any) -> bool:
     """Whether the value is a message, or a list of them. The datasets library may store each as JSON text."""
     if isinstance(value, list) and value:
         return isinstance(value[0], Mapping) or _is_json_chat(value[0])
@@ -371,23 +231,6 @@ def _is_chat(value: Any) -> bool:
 
 def _is_json_chat(value: Any) -> bool:
     return isinstance(value, str) and bool(_JSON_MESSAGES.match(value))
-
-
-def _longest(fields: Mapping[Path, Sequence[Any]]) -> Path | None:
-    """The one column of words that is far longer than the rest."""
-    lengths = {
-        path: sum(len(value) for value in values if isinstance(value, str) and re.search(r"[^\W\d]", value))
-        for path, values in fields.items()
-    }
-    first, *others = sorted(lengths, key=lengths.__getitem__, reverse=True)
-    is_clear = all(lengths[first] >= _DOMINANCE * lengths[other] for other in others)
-    # Beside a list of records or of lines, a string is only their label.
-    has_lists = any(
-        isinstance(value, list) and len(str(value)) > lengths[first]
-        for held in fields.values()
-        for value in held
-    )
-    return first if lengths[first] and is_clear and not has_lists else None
 
 
 def field_at(record: Any, path: Path, required: bool = True) -> Any:

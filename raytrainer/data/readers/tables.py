@@ -10,8 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from raytrainer.data.readers import streams
+from raytrainer.data.readers.columns import names_text
+from raytrainer.data.readers.examples import plain_name
 from raytrainer.data.readers.records import Bookmark, Record, RecordReader
-from raytrainer.data.readers.schema import names_text, plain_name
 from raytrainer.data.readers.streams import BadRecord, FileStream, NoText, too_long
 
 _SEPARATORS = ",\t;|"
