@@ -167,7 +167,9 @@ class _Beside:
     def is_undesirable(self) -> bool:
         """A label of any other kind, such as a class, says nothing about the answer."""
         _, label = self._fields.get("label", ("", None))
-        return str(label).lower() in ("true", "false") and str(self.take("label")).lower() == "false"
+        if (word := str(label).strip().lower()) in ("true", "false"):
+            self.take("label")
+        return word == "false"
 
     def messages_before(self, messages: Sequence[Message]) -> list[Message]:
         system, history = (
