@@ -25,7 +25,7 @@ class ModelConfig:
     """Channels of the residual stream. By default 96."""
     heads: Annotated[int, Range(1, 1024)] | None = None
     """Attention heads. By default one for every 32 channels, or every 64 above a width of 256."""
-    context: Annotated[int, Range(1, 2**24)] = 128
+    context: Annotated[int, Range(1, 2**21)] = 128
     """Tokens in a window."""
     max_context: Annotated[int, Range(1, 2**24)] | None = None
     """The most tokens that a rotary text model reads when it generates, and in an export.

@@ -59,7 +59,7 @@ class _Loader(yaml.SafeLoader):
     } | dict.fromkeys((f"{_TAG}timestamp", f"{_TAG}value"), yaml.SafeLoader.construct_yaml_str)
     _composed = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         self._composed += 1
         if self._composed > MOST_VALUES:
             raise _too_large(MOST_VALUES, "values")

@@ -76,7 +76,7 @@ class Architecture:
             for key, value in keys.items()
             if value is not None and key not in ("style", "size", "max_context")
         }
-        derived = {"kv_heads": keys["heads"], "head_size": keys["width"] // keys["heads"]}
+        derived = {"kv_heads": keys["heads"], "head_size": max(1, keys["width"] // keys["heads"])}
         return cls(vocab_size=vocab_size, **derived | given)
 
     def model_keys(self) -> dict[str, Any]:

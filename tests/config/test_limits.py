@@ -67,6 +67,11 @@ def test_a_share_next_to_zero_still_trains(tiny, key):
     assert raytrainer.train(tiny({"train.steps": 2}).with_values({key: 1e-300})).state == "finished"
 
 
+def test_a_model_may_have_more_heads_than_channels(tiny):
+    values = {"model.heads": 64, "model.head_size": 2, "train.steps": 1}
+    assert raytrainer.train(tiny(values)).step == 1
+
+
 def test_a_private_cluster_takes_only_the_workers_that_can_start():
     laptop = [{"CPU": 2, "GPU": 1}]
     for run in (RunConfig(workers=32, device="cpu"), RunConfig(workers=4, gpus_per_worker=0.25)):
