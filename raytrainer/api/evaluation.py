@@ -78,7 +78,7 @@ def evaluate(
         network, dtype = network.bfloat16(), torch.float32  # the weights set the arithmetic, so no autocast
     evaluator = Evaluator(task, network.to(world.device), world, dtype)
     if isinstance(task, PreferenceTask):
-        network.load_weights(reference_weights(stored, model))
+        network.load_weights(reference_weights(stored))
         add_scored(evaluator, corpus, dict.fromkeys(splits, config.eval.windows))
         network.load_weights(stored.weights)
     return {"step": stored.step, **evaluate_corpus(evaluator, "val", corpus, splits, config.eval.windows)}

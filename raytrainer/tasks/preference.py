@@ -166,6 +166,8 @@ class PreferenceTask(TextTask):
                 "task.name dpo compares the model with the whole of the one that it starts from; "
                 "name that as init.model, and leave init.strict, embeddings, positions and optimizer alone"
             )
+        if config.data.packing is False:
+            raise UserError("task.name dpo always packs whole pairs; drop data.packing")
         return super().complete(config, tokenizer)
 
     @property

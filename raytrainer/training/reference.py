@@ -8,7 +8,6 @@ need more later, as when it is extended, it loads the starting weights once more
 import contextlib
 import io
 import json
-import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -20,12 +19,12 @@ import torch
 from torch import Tensor
 
 from raytrainer.convert.loading import read_base
-from raytrainer.errors import UserError
 from raytrainer.evaluation.loss import Evaluator
 from raytrainer.evaluation.reference import add_missing, add_scored
 from raytrainer.model.devices import pick_precision
 from raytrainer.model.io import Base, StoredModel, digest
 from raytrainer.model.lora import adapter_disabled
+from raytrainer.model.tensors import LazyTensors
 from raytrainer.storage import Folder
 from raytrainer.tasks.preference import PreferenceTask
 from raytrainer.training.messages import Event
@@ -60,18 +59,14 @@ def read_reference(run: Folder) -> tuple[Base | None, dict[int, Sequence[float]]
     return base, dict(zip(keys, zip(*sides, strict=True), strict=True))
 
 
-def reference_weights(stored: StoredModel, location: str | os.PathLike[str]) -> Mapping[str, Tensor]:
-    """The weights that the DPO model `stored` started from. It was read from `location`."""
-    base = stored.unmerged.base if stored.unmerged else None
-    for run in (
-        Folder.at(stored.location or location).parent.parent,
-        Folder.at(stored.config.run.dir or location),
-    ):
-        base = base or read_reference(run)[0]
-    if base is None:
-        raise UserError(
-            f"{location} needs its run's {REFERENCE} to score pairs; resume the run to make it again"
-        )
+def reference_weights(stored: StoredModel) -> Mapping[str, Tensor]:
+    """The weights that a DPO checkpoint's run started from. If it kept no record, `init.model`'s."""
+    assert stored.config.init.model
+    base = (
+        (stored.unmerged and stored.unmerged.base)
+        or read_reference(Folder.at(stored.location).parent.parent)[0]
+        or Base(stored.config.init.model, LazyTensors.of(stored.weights).shapes)
+    )
     weights = read_base(base, stored.config)
     base.verified({name: digest(weight) for name, weight in weights.items()})
     return weights

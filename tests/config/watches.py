@@ -108,7 +108,7 @@ def dpo(values):
 
 def dpo_diverges(values):
     try:
-        return not dpo({"rollback.limit": 0, "dpo.sft_weight": 0, "optim.lr": 0.1} | values)
+        return not dpo({"rollback.limit": 0, "dpo.sft_weight": 0, "dpo.beta": 0.01, "optim.lr": 1} | values)
     except raytrainer.RunFailed:
         return True
 
