@@ -21,6 +21,8 @@ _GPUS_A_NODE = 8  # the usual number; a run counts them
 
 @dataclass(frozen=True)
 class DryRun:
+    """What a run would take: its parameters, steps, operations, and each worker's memory."""
+
     parameters: int
     steps: int
     step_tokens: int

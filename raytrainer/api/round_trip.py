@@ -25,6 +25,8 @@ from raytrainer.tokenizers.codec import Codec
 
 @dataclass(frozen=True, eq=False)
 class RoundTrip:
+    """A recording before and after a codec."""
+
     codec: Codec
     original: np.ndarray
     """Mono, at the codec's rate."""

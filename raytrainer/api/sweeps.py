@@ -63,6 +63,8 @@ def _stored_config(config: Config) -> dict[str, Any] | None:
 
 
 class Tuner(Protocol):
+    """Where a sweep prepares its data and trains its trials: in this process, or on Ray."""
+
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]: ...
 
     def run(self, sweep: Sweep, stop: StopSignal) -> None: ...

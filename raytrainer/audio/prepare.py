@@ -78,9 +78,9 @@ class TrackPreparation(Preparation):
         shards: dict[str, list[Shard]] = {split: [] for split in SPLITS}
         seconds: dict[str, dict[Track, float]] = {split: {} for split in SPLITS}
         for number, plan in enumerate(plans):
-            receipt = markers.read(number)
-            shards[plan.split] += [Shard(**receipt["shard"])] if receipt["shard"] else []
-            for track, outcome in zip(plan.tracks, receipt["tracks"], strict=True):
+            marker = markers.read(number)
+            shards[plan.split] += [Shard(**marker["shard"])] if marker["shard"] else []
+            for track, outcome in zip(plan.tracks, marker["tracks"], strict=True):
                 if isinstance(outcome, str):
                     self._library.skip(track.path, outcome)
                 else:
@@ -111,7 +111,7 @@ def _plan_shards(split: str, tracks: Sequence[Track]) -> Iterator[_ShardPlan]:
 def _encode_shard(
     encoder: TrackEncoder, markers: CompletionMarkers, numbered: tuple[int, _ShardPlan]
 ) -> None:
-    """The receipt gives each track's seconds, or the reason for which it was skipped."""
+    """Encode one shard. Its marker gives each track's seconds, or why the track was skipped."""
     number, plan = numbered
     documents, outcomes = [], list[float | str]()
     for track in plan.tracks:

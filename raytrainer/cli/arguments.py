@@ -18,6 +18,8 @@ MODEL_HELP = (
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are one line, and that can offer the config's keys as flags."""
+
     def add_config(self) -> None:
         text = f"by default quickstart: {', '.join(preset_names())}"
         action = self.add_argument("config", nargs="?", metavar="PRESET | FILE.yaml", help=text)

@@ -64,10 +64,10 @@ def is_fixed(key: str) -> bool:
 
 
 def inherit(config: Config, stored: Config) -> Config:
-    """`config`, with the keys that it leaves to be settled as the stored run settled them."""
-    settled = ("model.", "optim.", "data.tokenizer", "schedule.warmup_steps", *RELEASE_VALUES)
+    """`config`, with the keys that it leaves unset as the stored run resolved them."""
+    inherited = ("model.", "optim.", "data.tokenizer", "schedule.warmup_steps", *RELEASE_VALUES)
     was = stored.flat()
-    unset = [key for key, value in config.flat().items() if value is None and key.startswith(settled)]
+    unset = [key for key, value in config.flat().items() if value is None and key.startswith(inherited)]
     # Its own values too, or an inherited model.size would replace them.
     own = {
         key: value for key, value in config.flat().items() if key.startswith(("model.", "train.batch_size"))

@@ -28,6 +28,8 @@ _MOST_STEP_TOKENS = 2**28
 
 @dataclass(frozen=True)
 class Config:
+    """Every key of a run, by section. It is frozen, and `with_values` makes a changed copy."""
+
     run: RunConfig = field(default_factory=RunConfig)
     data: DataConfig = field(default_factory=DataConfig)
     task: TaskConfig = field(default_factory=TaskConfig)
@@ -219,6 +221,8 @@ def _nest(flat: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 class KeyHelp(NamedTuple):
+    """What `--help` and the manual say about one key."""
+
     key: str
     takes: str
     default: Any

@@ -28,6 +28,8 @@ _TABLES = ("transformer.wte.weight", "lm_head.weight")
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """The tokenizer of a nanoGPT file, and which of the file's embedding rows belongs to each id."""
+
     tokenizer: Tokenizer
     rows: Sequence[int]
     """The file's row for each id in turn. Ids beyond these, such as our end of text, have none."""

@@ -21,6 +21,8 @@ BRANCH = "branch"
 
 
 class MixtureSource(NamedTuple):
+    """One source of a mixture, with its weight."""
+
     corpus: "Corpus"
     weight: float
     """Its share of the training windows."""
@@ -28,6 +30,8 @@ class MixtureSource(NamedTuple):
 
 @dataclass(frozen=True)
 class Corpus:
+    """Prepared data: a manifest, with the token streams of each split or the sources of a mixture."""
+
     folder: Folder
     manifest: Mapping[str, Any]
     sources: Mapping[str, MixtureSource] = field(default_factory=dict)

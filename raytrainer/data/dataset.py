@@ -126,7 +126,7 @@ Examples = dict[str, np.ndarray]
 
 
 class Dataset(Protocol):
-    """Small and picklable: it travels to the tasks that read."""
+    """The numbered examples of a split. It must be small and picklable, since Ray's tasks read it."""
 
     def __len__(self) -> int: ...
 

@@ -13,14 +13,14 @@ _SEGMENT_BATCHES = 1024
 
 @dataclass(frozen=True)
 class RankShard:
-    """One worker's places in every batch."""
+    """The part of every global batch that one rank reads."""
 
     windows: Dataset
     order: BatchSampler | MixedBatchSampler
     places: range
 
     def read(self, batches: range) -> Examples:
-        """Arrays of (batches, places, ...)."""
+        """Read this rank's examples of some batches, as arrays of (batches, places, ...)."""
         indices = self.order.at(batches, self.places)
         rows = self.windows.read(indices.ravel())
         return {name: array.reshape(*indices.shape, *array.shape[1:]) for name, array in rows.items()}
@@ -35,6 +35,8 @@ def segment_batches(share: RankShard, window_tokens: int) -> int:
 
 
 class DataLoader:
+    """Reads a rank's examples a segment of batches at a time, in a thread that stays one segment ahead."""
+
     def __init__(self, share: RankShard, window_tokens: int, reader: SegmentReader = RankShard.read) -> None:
         self._share, self._reader = share, reader
         self._length = segment_batches(share, window_tokens)

@@ -18,11 +18,13 @@ _LEAST_SLOTS = 2**18
 
 @dataclass(frozen=True)
 class BatchSampler:
-    """Each epoch is a new permutation of all windows, and a batch may straddle two epochs.
+    """Gives the examples of any batch, as a function of the seed and the batch's number.
 
-    Blocks of neighbouring windows are shuffled, then the windows within each group of blocks. That list
-    is cut into one lane for each place in the batch. A place walks down its lane, so a worker reads the
-    blocks of its own places and no others.
+    Each epoch is a new permutation of all windows, and a batch may straddle two epochs.
+
+    Blocks of neighbouring windows are shuffled, then the windows within each group of blocks. That list is
+    cut into one lane for each place in the batch. A place walks down its lane, so a worker reads the blocks
+    of its own places and no others.
     """
 
     windows: int
@@ -64,7 +66,7 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 @dataclass(frozen=True)
 class MixedDataset:
-    """The windows of each source, one source after the other."""
+    """The examples of several sources as one dataset, one source after the other."""
 
     parts: Mapping[str, Dataset]
     weights: Mapping[str, float]
@@ -91,11 +93,13 @@ class MixedDataset:
 
 @dataclass(frozen=True)
 class MixedBatchSampler:
-    """The sources share a ring of slots by weight, and the places of a batch stand evenly around it.
+    """Gives each place of each batch to a source of a mixture, and to one of its examples.
 
-    So each batch holds each source's share, to within one window. From batch to batch the ring turns by
-    the golden ratio, which soon gives each place that share too. A place takes the next window of its
-    own lane in the source's own order, so each source goes through its epochs as it would alone.
+    The sources share a ring of slots by weight, and the places of a batch stand evenly around it.
+
+    So each batch holds each source's share, to within one window. From batch to batch the ring turns by the
+    golden ratio, which soon gives each place that share too. A place takes the next window of its own lane in
+    the source's own order, so each source goes through its epochs as it would alone.
     """
 
     orders: Mapping[str, BatchSampler]

@@ -32,6 +32,8 @@ Span = tuple[int, int]
 
 @dataclass(frozen=True)
 class Shard:
+    """One shard of a split, as the manifest lists it."""
+
     name: str
     documents: int
     """How many start in this shard."""

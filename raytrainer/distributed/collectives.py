@@ -20,20 +20,21 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ShardGroup:
-    """Without sharding, each worker is a group of its own. All of a group must call each method.
+    """The workers that hold one copy of the model between them. Each method is a collective.
 
-    `pieces` names, by rank, the tensors that each worker has or gets whole.
+    Without sharding, each worker is a group of its own. `pieces` names, by rank, the tensors that each worker
+    has or gets whole.
     """
 
     device: torch.device
     first: bool = True
-    """Whether this is the leader's group, whose copy is the one that is counted and saved."""
+    """Whether this is rank 0's group, whose copy is the one that is counted and saved."""
     rank: int = 0
     size: int = 1
     peers: Any = None
 
     def gather(self, rows: Mapping[str, Tensor], pieces: Sequence[Shapes]) -> dict[str, Tensor]:
-        """This worker's piece, put together from every worker's `rows`."""
+        """Put this worker's piece together from every worker's `rows`."""
         mine = pieces[self.rank]
         if self.size == 1:
             return {name: rows[name] for name in mine}
@@ -47,7 +48,7 @@ class ShardGroup:
         }
 
     def scatter(self, whole: Mapping[str, Tensor], pieces: Sequence[Shapes]) -> dict[str, Tensor]:
-        """This worker's rows of every piece, in return for its own piece, `whole`."""
+        """Send out the rows of this worker's piece, `whole`, and receive its rows of every piece."""
         if self.size == 1:
             return dict(whole)
         received = self._all_to_all(
@@ -84,7 +85,7 @@ class ShardGroup:
     def _all_to_all(
         self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[tuple[int, ...]]]
     ) -> list[list[Tensor]]:
-        """By rank: the tensors to send there, the shapes that come from there, and what came."""
+        """Send each rank its `outgoing` tensors, and receive from each the `incoming` shapes."""
         nothing = torch.empty(0, device=self.device)
         sent = torch.cat([nothing, *(tensor.flatten() for tensor in itertools.chain(*outgoing))])
         counts = [sum(map(math.prod, shapes)) for shapes in incoming]

@@ -16,7 +16,7 @@ from raytrainer.model.transformer import Batch, LossOutput, Transformer
 
 
 class DDPStrategy:
-    """Every worker holds the whole model: one alone, or several under DDP."""
+    """Data parallelism in which every worker holds the whole model: one alone, or several under DDP."""
 
     def __init__(self, model: Transformer, world: World, compiled: bool) -> None:
         self.model, self.world, self.compiled = model, world, compiled
@@ -50,16 +50,16 @@ class DDPStrategy:
             torch._foreach_zero_(gradients)  # they lie in DDP's buckets, and new ones would lie beside those
 
     def micro_step(self, last: bool) -> contextlib.AbstractContextManager[object]:
-        """Around a forward and backward pass. After the `last`, gradients are the mean over the workers."""
+        """Wrap a forward and backward pass. The `last` all-reduces the gradients to their mean."""
         return contextlib.nullcontext() if last or self.world.size == 1 else self._module.no_sync()
 
     @contextlib.contextmanager
     def outside_training(self) -> Iterator[None]:
-        """All workers must enter it. Inside, the parameters outside the blocks are whole."""
+        """Make the parameters outside the blocks whole, for validation. A collective."""
         yield
 
     def on_main(self, work: Callable[[], None], heartbeat: Callable[[], None]) -> None:
-        """All workers must call it. The leader does `work`, which may run the model as it likes."""
+        """Run `work`, which may use the model as it likes, on rank 0. A collective."""
         if self.world.is_main:
             work()
 

@@ -27,6 +27,8 @@ _M_MMAP_THRESHOLD = -3
 
 
 class FSDPStrategy(DDPStrategy):
+    """Data parallelism in which the workers shard the weights, gradients and optimizer state."""
+
     def __init__(
         self, model: Transformer, world: World, compiled: bool, kind: str, size: int, dtype: torch.dtype
     ) -> None:
@@ -80,7 +82,10 @@ class FSDPStrategy(DDPStrategy):
             unit.reshard()
 
     def on_main(self, work: Callable[[], None], heartbeat: Callable[[], None]) -> None:
-        """The leader calls out each block as it needs it, so the others need not know what it does."""
+        """Run `work` on rank 0. A collective.
+
+        It broadcasts each block's index, so that the other ranks join the all-gather.
+        """
         if not self.group.first:
             return
         with self.outside_training():
@@ -113,7 +118,7 @@ class FSDPStrategy(DDPStrategy):
             self._root.reset_iter_state()
 
     def _call_out(self, layer: int = _DONE) -> int:
-        """The leader's `layer`."""
+        """Broadcast rank 0's `layer`."""
         called = torch.tensor(layer, device=self.world.device)
         dist.broadcast(called, 0, group=self.group.peers)
         return int(called)

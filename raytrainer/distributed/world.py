@@ -13,13 +13,15 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
+    """This worker's device and rank among all workers, and the collectives between them."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
 
     @property
     def is_main(self) -> bool:
-        """The leader alone writes files and reports."""
+        """Whether this is rank 0, which alone writes files and reports."""
         return self.rank == 0
 
     def share(self, count: int) -> range:
@@ -30,23 +32,24 @@ class World:
         return -(-count // self.size)
 
     def on_first_node(self) -> int:
-        """How many workers are on the leader's machine. It waits for all of them."""
+        """How many workers are on rank 0's machine. A collective."""
         hosts = self.all_gather(socket.gethostname())
         return hosts.count(hosts[0])
 
     def all_reduce(self, values: Tensor) -> Tensor:
+        """Sum `values` over the workers, in place. A collective."""
         if self.size > 1:
             dist.all_reduce(values)
         return values
 
     def any(self, flag: bool) -> bool:
-        """Whether it is true on any worker. It waits for all of them."""
+        """Whether `flag` is true on any worker. A collective."""
         return (
             bool(self.all_reduce(torch.full((), float(flag), device=self.device))) if self.size > 1 else flag
         )
 
     def all_gather(self, value: T) -> list[T]:
-        """Every worker's value, by rank. It waits for all of them."""
+        """Every worker's value, by rank. A collective."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)

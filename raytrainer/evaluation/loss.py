@@ -43,6 +43,8 @@ def spread_evenly(windows: int, cap: int | None) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Sums a task's validation measures over a dataset, which the workers share out."""
+
     task: Task
     model: Transformer
     world: World
@@ -81,7 +83,7 @@ class Evaluator:
         return size
 
     def _keep_company(self, windows: Dataset, count: int) -> None:
-        """One pass that does not count, if another worker has one more."""
+        """Make one pass that does not count, if another worker has one more: FSDP needs them all."""
         shares = (len(self.world.share(count)), self.world.largest_share(count))
         if len({math.ceil(share / self.batch_size) for share in shares}) > 1:
             self.task.measure(self.model, next(self._batches(windows, count, range(1))))
@@ -99,7 +101,10 @@ class Evaluator:
 def evaluate_corpus(
     evaluator: Evaluator, prefix: str, corpus: Corpus, splits: Sequence[str], cap: int | None
 ) -> dict[str, float]:
-    """`cap` limits the windows of each split of each source."""
+    """The metrics of whole splits, and of a mixture also each source's. A collective.
+
+    `cap` limits the windows of each split of each source.
+    """
     task = evaluator.task
 
     def totals(part: Corpus, what: str) -> Mapping[str, float]:

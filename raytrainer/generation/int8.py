@@ -36,6 +36,8 @@ def quantize(model: Transformer) -> None:
 
 
 class Int8Linear(nn.Module):
+    """A linear layer that multiplies in int8, after a rotation that spreads outliers."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self._rotation = _rotation(math.gcd(weight.shape[1], _BLOCK))

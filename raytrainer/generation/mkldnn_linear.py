@@ -39,6 +39,8 @@ def _large_linears(model: Transformer) -> dict[str, nn.Linear]:
 
 
 class MkldnnLinear(nn.Module):
+    """A float32 linear layer whose weights are laid out for oneDNN's products with few rows."""
+
     def __init__(self, plain: nn.Linear) -> None:
         super().__init__()
         self.plain = plain

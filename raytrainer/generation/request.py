@@ -26,6 +26,8 @@ class TokenScore:
 
 
 class GenerationRequest:
+    """One sequence being generated: its tokens, its own sampler and seed, and why it ended."""
+
     def __init__(
         self,
         prompt: Prompt,
@@ -106,7 +108,7 @@ class GenerationRequest:
         self.tokens.append(token)
 
     def end(self, finish: Finish, error: Exception | None = None) -> None:
-        """The first reason stands."""
+        """End the request, unless it has ended already."""
         if self.finish is None:
             self.finish, self.error = finish, error
 

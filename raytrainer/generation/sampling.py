@@ -19,6 +19,8 @@ _GREEDY_BELOW = 1e-6
 
 
 class BrokenLogits(RunFailed):
+    """The model gave logits that no token can be drawn from."""
+
     def __init__(self) -> None:
         super().__init__(
             "the model's logits are not finite, so its weights have diverged; use another checkpoint"

@@ -39,7 +39,7 @@ _PEAK_TFLOPS = {
 
 
 def choose_device(name: str = "auto") -> torch.device:
-    """A named device is never swapped for another."""
+    """Pick the device. A named device is never swapped for another."""
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     usable = [kind for kind, found in present.items() if found]
     if name != "auto" and name not in usable:

@@ -145,6 +145,8 @@ def matmul_attention(
 
 
 class CPURMSNorm(torch.autograd.Function):
+    """RMSNorm whose backward pass makes few sweeps over memory."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
@@ -183,6 +185,8 @@ class CPUSwiGLU(torch.autograd.Function):
 
 
 class CPUSquaredReLU(torch.autograd.Function):
+    """Squared ReLU whose backward pass makes one sweep over memory."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         positive = x.relu()

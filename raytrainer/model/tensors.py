@@ -46,6 +46,8 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 @dataclass(frozen=True, eq=False)
 class LazyTensors(Mapping[str, Tensor]):
+    """A mapping of tensors whose shapes are known, and whose values are fetched when asked for."""
+
     pieces: Sequence[Shapes]
     """The tensors of one piece are cheapest to fetch one after another."""
     fetch: Callable[[str], Tensor]

@@ -61,6 +61,8 @@ Rule = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 class DistributedMuon:
+    """Shares out Muon's Newton-Schulz steps, so that one worker orthogonalises each whole matrix."""
+
     def __init__(self, world: World, group: ShardGroup) -> None:
         self._world, self._group = world, group
         # GPUs that each hold the whole model repeat the work faster than they could send its result.

@@ -10,6 +10,8 @@ from raytrainer.errors import UserError
 
 @dataclass(frozen=True)
 class Schedule:
+    """The learning-rate schedule of one run, as a share of the peak at each step."""
+
     config: ScheduleConfig
     steps: int
     warmup: int

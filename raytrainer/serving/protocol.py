@@ -182,7 +182,7 @@ class CompletionChoice(TypedDict):
     finish_reason: FinishReason
 
 
-class TokenLogprob(TypedDict):
+class TopLogprob(TypedDict):
     """A token with its log-probability."""
 
     token: str
@@ -190,10 +190,10 @@ class TokenLogprob(TypedDict):
     bytes: list[int]
 
 
-class ChosenLogprob(TokenLogprob):
+class ChosenLogprob(TopLogprob):
     """A generated token, with the likeliest tokens in its place."""
 
-    top_logprobs: list[TokenLogprob]
+    top_logprobs: list[TopLogprob]
 
 
 class ChatLogprobs(TypedDict):

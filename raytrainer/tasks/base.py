@@ -25,7 +25,10 @@ Token = Any
 
 @dataclass(frozen=True)
 class Prompt:
-    """The rules here suit text. A task with others overrides them in a subclass."""
+    """Where a generated sequence starts, and the rules by which it goes on.
+
+    The rules here suit text. A task with others overrides them in a subclass.
+    """
 
     tokens: Sequence[Token]
     """At least one."""
@@ -51,6 +54,8 @@ class Prompt:
 
 
 class Task(ABC):
+    """One kind of model: its dataset and batches, its embedding and head, and its metrics."""
+
     reads: ClassVar[type] = Tokenizer
     """The kind of tokenizer that its data must have."""
     sample_flags: ClassVar[str] = ""
@@ -98,7 +103,7 @@ class Task(ABC):
         """The examples of a split: those to train on, or those that score all of it once."""
 
     def training_dataset(self, corpus: Corpus) -> Dataset:
-        """`windows` never sees a mixture, only each of its sources."""
+        """The dataset to train on. Of a mixture, `windows` is given each source alone."""
         if not corpus.sources:
             return self.windows(corpus, "train", training=True)
         weights = {name: source.weight for name, source in corpus.sources.items() if source.weight}

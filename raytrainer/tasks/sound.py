@@ -15,6 +15,8 @@ if TYPE_CHECKING:  # so that text never waits for an audio library
 
 @dataclass(frozen=True)
 class SoundRequest:
+    """What a user asks of a model that makes sound."""
+
     source: "AudioSource | None" = None
     """An audio file, or a `.npy` file of codes."""
     seconds: float | None = None
@@ -27,6 +29,8 @@ class SoundRequest:
 
 
 class SoundTask(Task):
+    """A task whose output is sound, as `sample`, the Python API and the server need it."""
+
     @property
     @abstractmethod
     def output_codec(self) -> "Codec | None":

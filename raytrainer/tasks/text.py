@@ -21,6 +21,8 @@ from raytrainer.tokenizers.text import TextTokenizer
 
 
 class TextTask(Task):
+    """Next-token prediction on text, chats and prompts with completions."""
+
     reads = TextTokenizer
     tokenizer: TextTokenizer
     dataset_class: ClassVar[type[TokenDataset]] = TokenDataset

@@ -83,6 +83,8 @@ class WaveDataset(TokenDataset):
 
 @dataclass(frozen=True)
 class WavePrompt(Prompt):
+    """A prompt that gives the model the block of tokens before its window."""
+
     block: int = field(kw_only=True)
 
     def extra_inputs(self, tokens: Sequence[Token], start: int) -> Mapping[str, Tensor]:
@@ -94,6 +96,8 @@ class WavePrompt(Prompt):
 
 
 class WaveTask(TextTask):
+    """Next-token prediction by a model that also sees a summary of the block before its window."""
+
     dataset_class = WaveDataset
 
     def build_model(self) -> Transformer:

@@ -9,6 +9,8 @@ import numpy as np
 
 
 class Tokenizer(ABC):
+    """The base of text tokenizers and audio codecs: a vocabulary that data and models store as files."""
+
     kind: ClassVar[str]
     """The name under which it is stored and found again."""
     preset: ClassVar[str] = "quickstart"

@@ -22,6 +22,8 @@ _FADE_SAMPLES = 256
 
 @dataclass(frozen=True)
 class CodecLayout:
+    """The levels of a codec's codes, and their ids and order in the flat token stream."""
+
     level_codes: tuple[int, ...]
     """How many codes each level has in a group, such as (1, 2, 4)."""
     codebook_size: int

@@ -1,4 +1,4 @@
-"""What the leading worker tells the command's process, and the link that carries it."""
+"""What rank 0 tells the command's process, and the channel that carries it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,13 +9,15 @@ from raytrainer.storage import Folder
 
 @dataclass(frozen=True)
 class Started:
+    """Training has begun or resumed at `step`, of `steps`."""
+
     step: int
     steps: int
 
 
 @dataclass(frozen=True)
 class Stepped:
-    """Sent a few times a second at most."""
+    """Progress for the bar, sent a few times a second at most."""
 
     step: int
     loss: float
@@ -41,6 +43,8 @@ class Event:
 
 @dataclass(frozen=True)
 class Sampled:
+    """A sample has been generated and written."""
+
     step: int
     name: str
     text: str
@@ -50,6 +54,8 @@ class Sampled:
 
 @dataclass(frozen=True)
 class Saved:
+    """A checkpoint has been committed."""
+
     step: int
     checkpoint: Folder
     milestone: bool
@@ -63,6 +69,8 @@ Ending = Literal["finished", "stopped"]
 
 
 class WorkerChannel(Protocol):
+    """A worker's connection to the command: messages and heartbeats out, the request to stop in."""
+
     def send(self, message: Message) -> None: ...
 
     def heartbeat(self) -> None:
@@ -73,7 +81,7 @@ class WorkerChannel(Protocol):
 
 @dataclass(frozen=True)
 class LocalChannel:
-    """The link of a loop that runs in the command's own process."""
+    """The channel of a trainer that runs in the command's own process."""
 
     listener: Listener = lambda message: None
     should_stop: Callable[[], bool] = lambda: False

@@ -14,6 +14,8 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class StopSignal:
+    """Says when a run should save and stop: after a signal, or at its time limit."""
+
     def __init__(self, max_minutes: float | None) -> None:
         self._deadline = time.monotonic() + 60 * (max_minutes or math.inf)
         self.reason: str | None = None

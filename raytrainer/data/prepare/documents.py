@@ -29,6 +29,8 @@ class Passage(NamedTuple):
 
 @dataclass(frozen=True)
 class DocumentFile:
+    """An input file, with the reader and the schema that turn its records into documents."""
+
     reader: RecordReader
     schema: RecordSchema | None
     """None for a file that is one document."""
@@ -106,6 +108,8 @@ def _checked(span: RecordSpan, records: Iterator[Record]) -> Iterator[Passage]:
 
 
 class Document(NamedTuple):
+    """The size and hash of one document, which is all that the split needs of it."""
+
     size: int
     characters: int
     digest: bytes
@@ -140,6 +144,8 @@ class DocumentStats:
 
 
 class Assignment(NamedTuple):
+    """A document, or a piece of one, with the split that it goes to."""
+
     split: str
     content: Content
     opens: bool
@@ -148,6 +154,8 @@ class Assignment(NamedTuple):
 
 @dataclass(frozen=True)
 class Split:
+    """Assigns each document to training or validation, by the hash of its content."""
+
     fraction: float
     trains: bytes = b""
     validates: bytes = b""

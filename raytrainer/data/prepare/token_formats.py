@@ -33,6 +33,8 @@ _TELLING_TOKENS = 16
 
 
 class OpenedTokenFile(NamedTuple):
+    """A user's token file, with what its header says."""
+
     file: TokenFile
     format: str
     is_gpt2: bool = False

@@ -18,6 +18,8 @@ Bookmark = tuple[int, ...]
 
 
 class Record(NamedTuple):
+    """One value that a reader found, and where it stands in its file."""
+
     value: Any
     number: int
     """Its first line, or its row, counted from 1."""
@@ -47,6 +49,8 @@ class RecordReader(ABC):
 
 
 class TextPiece(NamedTuple):
+    """A stretch of a text file that is too long to hold whole."""
+
     text: str
     offset: int
     """The characters of the document before it."""
