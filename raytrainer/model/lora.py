@@ -42,7 +42,7 @@ def adapted_rows(arch: Architecture, config: LoraConfig) -> dict[str, list[slice
     }
     if config.targets and "gate" in config.targets and not gate:
         raise UserError(f"lora.targets names gate, but a {arch.mlp} MLP has none; leave it out")
-    adapted = {}
+    adapted: dict[str, list[slice]] = {}
     for name, sizes in projections.items():
         borders = itertools.pairwise([0, *itertools.accumulate(sizes.values())])
         rows = [

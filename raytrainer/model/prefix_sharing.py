@@ -37,7 +37,8 @@ class TokenMap(NamedTuple):
 def find_distinct_tokens(inputs: Tensor, documents: Tensor, padding: Tensor) -> TokenMap:
     """Walk each document down a prefix tree, whose nodes are the distinct tokens. All three are (B, T)."""
     nodes: dict[tuple[int, int], int] = {}  # by the node before, and the token
-    sources, places = [0] * inputs.numel(), []
+    sources = [0] * inputs.numel()
+    places: list[int] = []
     node, current, length = -1, None, inputs.shape[1]
     columns = (part.flatten().tolist() for part in (inputs, documents, padding))
     for place, (token, document, is_padding) in enumerate(zip(*columns, strict=True)):
