@@ -14,7 +14,7 @@ import raytrainer
 from raytrainer.convert.loading import read_model
 from raytrainer.model.transformer import Transformer
 
-MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m")
 PROMPT, NEW_TOKENS = "In 1859, on the road between London and Dover, a coach", 48
 
 

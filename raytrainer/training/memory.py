@@ -73,7 +73,9 @@ def _activations(config: Config, arch: Architecture, placement: Placement) -> tu
     before_each_half = (4 + size + 8 * arch.token_shift + bool(arch.dropout)) * width
     normed_and_turned = 8 * arch.qk_norm + size * (arch.positions == "rotary")
     attention = (2 * size + normed_and_turned) * (queries + keys)
-    if (placement.device, placement.dtype) == (
+    if arch.attention_softcap:  # the scores' tanh and softmax in float32, and in half precision a copy
+        attention += (8 + size % 4) * arch.heads * arch.context
+    elif (placement.device, placement.dtype) == (
         "cpu",
         torch.bfloat16,
     ) and arch.context <= LONGEST_PLAIN_ATTENTION:
@@ -81,7 +83,8 @@ def _activations(config: Config, arch: Architecture, placement: Placement) -> tu
     mlp = (
         size * arch.mlp_width * {"geglu": 4, "swiglu": 3 if placement.device == "cpu" else 4}.get(arch.mlp, 2)
     )
-    block = 2 * before_each_half + attention + mlp
+    post_norms = 8 * width * (arch.norm_position != "pre")
+    block = 2 * before_each_half + attention + mlp + post_norms
     ends = 3 * 4 * width
     if config.train.activation_checkpointing:
         again = len(range(0, arch.layers, config.train.recompute_every or 1))

@@ -11,6 +11,7 @@ from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.tokenizers.text import ByteTokenizer
 from tests.convert.support import assert_same_weights, tiny_stored
+from tests.generation.models import write_tiny
 from tests.storage.hub_server import READER, WRITER, Repo, stand_in_hub
 
 
@@ -74,6 +75,15 @@ def test_each_push_replaces_the_last_and_loads_by_name(hub, checkpoint):
         assert_same_weights(read_model("ada/tiny"), original)
     assert_same_weights(read_model(names[0]), original)
     assert hub.repos["ada/tiny"].private
+
+
+def test_a_gguf_file_is_pushed_and_replaced_like_any_export(hub, tmp_path):
+    model = write_tiny(tmp_path / "portable", style="portable")
+    raytrainer.export(model, format="gguf", push="ada/tiny")
+    files = hub.repos["ada/tiny"].files
+    assert files["model.gguf"].startswith(b"GGUF") and b"llama-cli -hf ada/tiny" in files["README.md"]
+    raytrainer.export(model, format="hf", push="ada/tiny")
+    assert not {"model.gguf", "Modelfile"} & hub.repos["ada/tiny"].files.keys()
 
 
 def test_a_push_spares_the_owners_files(hub, checkpoint):

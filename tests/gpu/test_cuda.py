@@ -94,6 +94,15 @@ def test_every_task_follows_the_cpu_and_eval_repeats_its_validation(config_of, k
     )
 
 
+@pytest.mark.parametrize("caps", [{}, {"attention_softcap": 1, "logit_softcap": 5}], ids=str)
+def test_sliding_windows_and_soft_caps_follow_the_cpu_on_packed_documents(config_of, caps):
+    model = {"layers": 2, "sliding_window": 8, "global_layers": [1], "attention_scale": 0.5, **caps}
+    on_cpu = losses(config_of("packed", {"model": model, "run.device": "cpu"}, "cpu"))
+    assert losses(config_of("packed", {"model": model, "run.device": "cuda"})) == pytest.approx(
+        on_cpu, rel=0.03
+    )
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_step_waits_for_the_gpu_once_and_attends_with_a_fused_kernel(config_of, kind):
     config = config_of(kind, {"train.micro_batch_size": 2, "train.precision": "bfloat16"})

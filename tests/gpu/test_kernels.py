@@ -29,6 +29,7 @@ def test_the_loss_and_its_gradients(rows, vocab, dtype, tolerance, monkeypatch):
         (9, 3, 64, AttentionSpec()),
         (32, 8, 128, AttentionSpec()),
         (4, 1, 256, AttentionSpec(window=100, scale=0.05)),
+        (4, 2, 64, AttentionSpec(window=100, softcap=2.0)),  # the flash kernel has no cap
         (4, 2, 12, AttentionSpec()),  # too odd a size for the flash kernel
     ],
     ids=str,
