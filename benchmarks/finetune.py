@@ -2,10 +2,13 @@
 
     python benchmarks/finetune.py instructions.json [--mode full] [--examples 160] [--packed]
 
-Needs the `bench` extra. The file is a JSON list of records with `instruction`, `input` and `output`. The
-first are trained on once, and the last are held out. Each side runs its own whole training loop in a process
-of its own. They take their steps in turns, so that a drift of the machine hits all alike. The time is that of
-the steps, with their data: loading the model, validation and the last save are left out on both sides.
+Needs the `bench` extra. The file is a JSON list of records with `instruction`, `input` and `output`, or
+for `--mode dpo` with `chosen` and `rejected` in place of `output`.
+
+The first are trained on once, and the last are held out. Each side runs its own whole training loop in a
+process of its own. They take their steps in turns, so that a drift of the machine hits all alike. The time is
+that of the steps, with their data: loading the model, validation and the last save are left out on both
+sides.
 """
 
 import argparse
@@ -36,6 +39,11 @@ def instruction_example(record: Record) -> dict[str, Any]:
     return {"prompt": prompt_of(record), "completion": [{"role": "assistant", "content": record["output"]}]}
 
 
+def preference_example(record: Record) -> dict[str, Any]:
+    answers = {side: [{"role": "assistant", "content": record[side]}] for side in ("chosen", "rejected")}
+    return {"prompt": prompt_of(record), **answers}
+
+
 @dataclass(frozen=True)
 class Mode:
     """One way to tune, as each side is asked for it."""
@@ -49,11 +57,31 @@ class Mode:
     trl_example: Callable[[Record], dict[str, Any]] = instruction_example
     scores: Mapping[str, tuple[str, str]] = field(default_factory=lambda: {"loss": ("val/loss", "eval_loss")})
     """Each held-out score's name in raytrainer, and in TRL."""
+    shows_start: bool = True
+    """Whether the scores before tuning say anything. In DPO, every pair is a tie then."""
 
 
 MODES = {
     "full": Mode("finetune", {"learning_rate": 1e-4}),
     "lora": Mode("lora", {"learning_rate": 1e-3}, lora_rank=16),
+    "dpo": Mode(
+        "dpo",
+        {
+            "learning_rate": 2e-4,
+            "loss_type": ["sigmoid", "sft"],
+            "loss_weights": [1, 0.2],
+            "pad_to_multiple_of": None,  # by default it pads to 128 tokens
+            "per_device_eval_batch_size": 2,  # it averages the batches' means, so they must be of one size
+        },
+        trl_trainer="DPO",
+        lora_rank=16,
+        trl_example=preference_example,
+        scores={
+            "reward accuracy": ("val/reward_accuracy", "eval_rewards/accuracies"),
+            "margin": ("val/reward_margin", "eval_rewards/margins"),
+        },
+        shows_start=False,
+    ),
 }
 PACKED = {"packing": True, "per_device_train_batch_size": 2}
 """TRL's own packing, with about as many examples in a step as it has without."""
@@ -168,7 +196,7 @@ def theirs(job: Job, turns: Turns, values: Mapping[str, Any]) -> list[Scores]:
         else None,
         callbacks=[InTurns()],
     )
-    before = scores()
+    before = scores() if mode.shows_start else {}
     trainer.train()
     return [before, scores()]
 
@@ -210,7 +238,8 @@ def print_table(results: Mapping[str, Mapping[str, Any]], mode: Mode, examples: 
     columns = ["", *(f"held-out {name}" for name in mode.scores), "examples/s", "time over ours", "peak GB"]
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     for side, result in results.items():
-        scores = (f"{result['before'][name]:.3f} to {result['after'][name]:.3f}" for name in mode.scores)
+        moments = ("before", "after") if mode.shows_start else ("after",)
+        scores = (" to ".join(f"{result[moment][name]:.3f}" for moment in moments) for name in mode.scores)
         seconds = result["seconds"]
         costs = (examples / seconds, seconds / results["raytrainer"]["seconds"], result["peak_bytes"] / 1e9)
         print(f"| {' | '.join([side, *scores, *(f'{cost:.2f}' for cost in costs)])} |")
@@ -228,11 +257,12 @@ def main() -> None:
     parser.add_argument("--packed", action="store_true", help="also run TRL with its own packing")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--values", type=json.loads, default={}, help="JSON: keys on top of our preset")
+    parser.add_argument("--trl-values", type=json.loads, default={}, help="JSON: settings on top of TRL's")
     args = parser.parse_args()
     records = json.loads(args.records.read_text())
     if args.examples + args.held_out > len(records):
         parser.error(f"{args.records} has only {len(records)} records")
-    sides: dict[str, Side] = {"raytrainer": (ours, args.values), "TRL": (theirs, {})}
+    sides: dict[str, Side] = {"raytrainer": (ours, args.values), "TRL": (theirs, args.trl_values)}
     if args.packed:
         sides["TRL, packed"] = (theirs, PACKED)
     with tempfile.TemporaryDirectory() as folder:
