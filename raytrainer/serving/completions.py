@@ -29,7 +29,7 @@ from raytrainer.serving.protocol import (
     Envelope,
     FinishReason,
     GenerationParams,
-    TokenLogprob,
+    TopLogprob,
     Usage,
 )
 from raytrainer.serving.scheduler import RequestGroup, RequestOutput
@@ -114,7 +114,7 @@ class ChatWriter(ChoiceWriter):
         top = [self._entry(token, logprob) for token, logprob in score.top.items()]
         return {**self._entry(self.sequence.tokens[at], score.logprob), "top_logprobs": top}
 
-    def _entry(self, token: int, logprob: float) -> TokenLogprob:
+    def _entry(self, token: int, logprob: float) -> TopLogprob:
         return {
             "token": self._tokenizer.spell(token),
             "logprob": logprob,
