@@ -37,7 +37,7 @@ def prepare(
 
     Ray Data does it in up to `workers` tasks at once, by default one for each CPU; 0 does it in this process.
     """
-    data = {"tokenizer": tokenizer, "val_fraction": val_fraction, "vocab_size": vocab_size}
+    data: dict[str, object] = {"tokenizer": tokenizer, "val_fraction": val_fraction, "vocab_size": vocab_size}
     data |= {"column": column, "encoding": encoding, "max_bad_records": max_bad_records, "val_path": val_path}
     data |= {"special_tokens": special_tokens, "chat_template": chat_template}
     streams = {"coarse": coarse, "fine": fine, "frame_ratio": frame_ratio}

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,9 +74,9 @@ class HubRepo:
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(*args, **{**options, "delay": 2})
 
-            def display(self, *args: Any, **options: Any) -> bool:
+            def display(self, *args: Any, **options: Any) -> Any:
                 """A new description would draw the bar in spite of the delay."""
-                return time.time() >= self.start_t + self.delay and super().display(*args, **options)
+                return self.format_dict["elapsed"] >= 2 and super().display(*args, **options)
 
         token, no_path = hub_token(), "there is no such path, and " if self.kind == "model" else ""
         try:

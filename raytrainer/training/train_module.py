@@ -236,8 +236,8 @@ class TrainModule:
     def _accumulate(self, micro_batches: Sequence[Batch], scale: float) -> Tensor:
         """Gradient accumulation over the micro-batches. Returns their summed loss and count of tokens."""
         self.parallel.clear_gradients()
-        self.metric_sums = {}
-        sums = self.metric_sums
+        sums: dict[str, Tensor] = {}
+        self.metric_sums = sums
         totals, passes = torch.zeros(2, device=self.world.device), len(micro_batches)
         if self.parallel.group.size > 1:  # each pass needs all workers, so one with less to do repeats itself
             share = self.world.largest_share(self.config.train.batch_size)

@@ -113,7 +113,7 @@ class TextPreparation(Preparation):
         template = encoder_class(self._config).template_of(self._tokenizer)
         self._unused += ignored_fields(template, self._scan.for_template)
         if template is None or self._config.reader_version == 1:
-            return template and template.source
+            return template.source if template else None
         # With data.chat_template, this plan may be made only to find the tokenizer; the encoder checks again.
         has_calls = "messages.tool_calls" in self._scan.for_template
         if has_calls and not self._config.chat_template and not template.writes_tool_calls:

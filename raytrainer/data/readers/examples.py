@@ -145,7 +145,7 @@ def _message(raw: Any) -> Message:
 def _content(content: Any, role: str) -> str | list[Any]:
     if isinstance(content, str):
         return content
-    parts = content if isinstance(content, list) else [None]
+    parts: list[Any] = content if isinstance(content, list) else [None]
     if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
         texts = [{"type": "text", "text": part["text"]} for part in parts]
         return texts if len(texts) > 1 else "".join(part["text"] for part in texts)
