@@ -56,8 +56,10 @@ def figures(run: RunRecord) -> dict[str, Figure]:
         "Best validation loss": best,
         "Steps": Figure(f"{status.step:,}", f"of {status.steps:,}"),
         "Tokens": Figure(amount(status.tokens), f"{metrics.last('data/epoch') or 0:.3g} epochs"),
-        "Tokens a second": Figure(amount(np.median(speeds)), f"MFU {np.median(mfus):.1%}")
-        if len(speeds) and len(mfus)
+        "Tokens a second": Figure(
+            amount(np.median(speeds)), f"MFU {np.median(mfus):.1%}" if len(mfus) else ""
+        )
+        if len(speeds)
         else nothing,
         "Time": Figure(duration(status.total_s), f"{duration(status.train_s)} training"),
         "Energy": Figure(energy(status.kwh), watts),

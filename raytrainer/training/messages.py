@@ -22,7 +22,7 @@ class Stepped:
     step: int
     loss: float
     tokens_per_s: float
-    mfu: float
+    mfu: float | None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 from raytrainer.data.loader import RankShard, SegmentReader
 from raytrainer.distributed.world import World
 from raytrainer.errors import Diverged, RunFailed, UserError
-from raytrainer.model.transformer import Batch, Transformer
+from raytrainer.model.transformer import Batch, Transformer, skips_padding
 from raytrainer.storage.checkpoints import checkpoint_name
 from raytrainer.storage.folder import explaining_full_disk
 from raytrainer.tasks.preference import PreferenceTask
@@ -48,6 +48,8 @@ class StepReport:
     seconds: float
     task_metrics: Mapping[str, float] = field(default_factory=dict)
     """What `Task.metrics` makes of the step's sums, if the model gives any."""
+    skips_tokens: bool = False
+    """Whether padding and shared prefixes were not computed, so that the step's operations are not known."""
 
     def metrics(self) -> dict[str, float]:
         values: dict[str, float | None] = {
@@ -156,7 +158,8 @@ class Trainer:
         if decision.apply:
             module.optimizer_step(lr, decision)
         task_metrics = self.spec.task.metrics(named) if named else {}
-        self.last_step = StepReport(loss, lr, decision, time.perf_counter() - began, task_metrics)
+        seconds, skips = time.perf_counter() - began, skips_padding(micro_batches[0])
+        self.last_step = StepReport(loss, lr, decision, seconds, task_metrics, skips)
         self.state.advance(self.spec.step_tokens, self.last_step.seconds)
         return self.last_step
 

@@ -19,6 +19,7 @@ def test_each_item_is_one_example_and_the_loss_is_torchs_own(config):
     expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), IDS[90:, 1:].flatten())
     assert status.best_loss == pytest.approx(expected.item()) and status.best_loss < 4
     assert series(status.dir, "data/epoch")[-1] == pytest.approx(60 / 90, abs=1e-3)
+    assert series(status.dir, "speed/tokens_per_s") and not series(status.dir, "speed/mfu")  # work is skipped
 
 
 @pytest.mark.parametrize(

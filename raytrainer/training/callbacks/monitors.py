@@ -51,14 +51,18 @@ class SpeedMonitor(Callback):
         if trainer.is_main and self._since_tick.seconds >= _TICK_S and "train/loss" in metrics:
             speed = self._since_tick.take()
             trainer.channel.send(
-                Stepped(trainer.step, metrics["train/loss"], speed, speed * self._mfu_per_speed)
+                Stepped(trainer.step, metrics["train/loss"], speed, self._mfu(trainer, speed))
             )
 
     def on_log(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
         if self._since_line.tokens:
             speed = self._since_line.take()
             metrics["speed/tokens_per_s"] = round(speed, 1)
-            metrics["speed/mfu"] = round(speed * self._mfu_per_speed, 5)
+            if (mfu := self._mfu(trainer, speed)) is not None:
+                metrics["speed/mfu"] = round(mfu, 5)
+
+    def _mfu(self, trainer: "Trainer", speed: float) -> float | None:
+        return None if trainer.last_step and trainer.last_step.skips_tokens else speed * self._mfu_per_speed
 
 
 class EnergyMonitor(Callback):

@@ -58,7 +58,9 @@ class ConsoleTracker(Tracker):
         now = time.monotonic()
         if self._origin is None or tick.step < self._origin[0]:
             self._origin = (tick.step, now)
-        text = f"loss {tick.loss:.4f}, {tick.tokens_per_s:,.0f} tokens/s, MFU {tick.mfu:.0%}"
+        text = f"loss {tick.loss:.4f}, {tick.tokens_per_s:,.0f} tokens/s"
+        if tick.mfu is not None:
+            text += f", MFU {tick.mfu:.0%}"
         if steps_since := tick.step - self._origin[0]:
             left = (self._steps - tick.step) * (now - self._origin[1]) / steps_since
             text += f", {tqdm.format_interval(left)} left"
