@@ -4,6 +4,7 @@ An answer's reward is beta times its log-probability under the model, less that 
 that the run started from. The loss asks for the chosen answer's reward to exceed the rejected one's.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -32,6 +33,8 @@ from raytrainer.tokenizers.base import Tokenizer
 
 _TIE = 1e-3
 """Log-ratios this close are a tie. At step 0 all are, and rounding must not decide them."""
+_FIXED_SHAPES = ("inputs", "documents", "document_starts", "padding", "sources", "places", "noise")
+"""What the blocks read of a batch. The compiler would make a new graph for each shape of the other keys."""
 _PADDING_RUN = 64
 """Padding is cut into documents this short, since attention costs the square of a document's length."""
 
@@ -80,6 +83,11 @@ def collate(windows: Sequence[Sequence[Pair]], context: int) -> dict[str, Tensor
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
+@torch.compiler.disable
+def _for_blocks(batch: Batch, but: str = "") -> Batch:
+    return {name: batch[name] for name in _FIXED_SHAPES if name in batch and name != but}
+
+
 class PreferenceTransformer(Transformer):
     """The text model with DPO's loss. It has no weights of its own, so it generates and exports as text.
 
@@ -90,16 +98,17 @@ class PreferenceTransformer(Transformer):
         super().__init__(arch)
         self.dpo, self.has_adapter = config, has_adapter
 
+    @functools.partial(torch.compiler.disable, recursive=False)  # so that `hidden` alone is compiled
     def forward(self, batch: Batch, log_probs_only: bool = False) -> Any:
         """The loss. `log_probs_only` is for FSDP's sake, whose hooks need every pass to come through here."""
+        inputs, frozen = _for_blocks(batch), None
         if log_probs_only:
-            return self._log_probs(self.hidden(batch), batch)
-        if "reference" in batch:
-            return self._loss(self.hidden(batch), None, batch)
-        assert self.has_adapter, "a full tune needs the reference's log-probabilities beforehand"
-        with torch.no_grad(), adapter_disabled(self):
-            frozen = self.hidden({name: tensor for name, tensor in batch.items() if name != "noise"})
-        return self._loss(self.hidden(batch), frozen, batch)
+            return self._log_probs(self.hidden(inputs), batch)
+        if "reference" not in batch:
+            assert self.has_adapter, "a full tune needs the reference's log-probabilities beforehand"
+            with torch.no_grad(), adapter_disabled(self):
+                frozen = self.hidden(_for_blocks(batch, but="noise"))
+        return self._loss(self.hidden(inputs), frozen, batch)
 
     def residual(self, batch: Batch, cache: AttentionContext | None = None) -> Tensor:
         """Compute each pair's prompt once also where shapes must be fixed: on a GPU, and when compiled."""

@@ -1,14 +1,17 @@
 """DPO's loss, gradients and metrics on a fixed batch, against TRL's DPOTrainer."""
 
+import functools
 import shutil
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 
 import raytrainer
 from raytrainer.convert.loading import read_model
 from tests.preferences import furnish, made_up_pairs, tiny_dpo, write_base, write_records
-from tests.training.support import new_trainer, spec_of
+from tests.support import series
+from tests.training.support import new_trainer, spec_of, train_here
 
 CHATS = list(made_up_pairs(7))
 TEXTS = [
@@ -116,7 +119,7 @@ def test_a_prompt_is_computed_once_also_in_fixed_shapes(home, tmp_path, model, m
     """That is the path of a GPU. The plain one, for comparison, computes every document whole."""
     for name, seed in (("base", 0), ("policy", 1)):
         write_base(tmp_path / name, seed, **model)
-    trainer = whole_batch(tmp_path, tmp_path, CHATS, {})
+    trainer = whole_batch(tmp_path, tmp_path, CHATS, {"train.micro_batch_size": len(CHATS)})
     (batch,), lengths = trainer.batches.take(trainer.state), []
     trainer.model.blocks[0].register_forward_hook(lambda _, __, x: lengths.append(x.shape[:2].numel()))
     results = []
@@ -129,3 +132,18 @@ def test_a_prompt_is_computed_once_also_in_fixed_shapes(home, tmp_path, model, m
     assert distinct < fixed == trainer.spec.step_tokens == plain // 2
     for result in results[:2]:
         torch.testing.assert_close(result, results[2], rtol=1e-3, atol=1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [None, 4])
+def test_no_new_graph_is_compiled_for_batches_with_another_number_of_pairs(tmp_path, rank, monkeypatch):
+    write_base(furnish(tmp_path) / "base", layers=1)
+    torch._dynamo.reset()
+    monkeypatch.setattr(
+        torch, "compile", functools.partial(torch.compile, backend=(graphs := CompileCounter()))
+    )
+    for name in ("eager", "compiled"):
+        values = {"lora.rank": rank, "train": {"steps": 3, "batch_size": 2, "compile": name == "compiled"}}
+        train_here(spec_of(tiny_dpo(tmp_path, tmp_path / name, values)))
+    assert graphs.frame_count == (2 if rank else 1)  # one more with the adapter off
+    assert series(tmp_path / "compiled") == pytest.approx(series(tmp_path / "eager"), rel=1e-4)
