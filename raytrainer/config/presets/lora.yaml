@@ -3,7 +3,7 @@ init: {model: HuggingFaceTB/SmolLM2-135M-Instruct}
 lora: {rank: 16}
 model: {context: 256, dropout: null}
 train: {epochs: 1, batch_size: 2, micro_batch_size: 2}
-optim: {name: adamw, lr: 1e-3, betas: [0.9, 0.99]}
+optim: {name: adamw, lr: 2e-3, betas: [0.9, 0.99]}
 schedule: {kind: wsd, warmup_share: 0.03, start: 0.3, decay_share: 0.8, end: 0.05}
 eval: {every: 100, windows: 32}
 checkpoint: {every: 100}
