@@ -76,9 +76,10 @@ def time_shares(run: RunRecord) -> list[TimeShare]:
 
 
 def description(run: RunRecord) -> list[str]:
-    """What the run last said of its model and its data."""
-    said = {event.kind.replace("restart", "start"): event.text for event in run.events}
-    return [said[kind].replace("going on with", "training", 1) for kind in ("start", "data") if kind in said]
+    """What the run last said of its model, and every line about its data."""
+    starts = [event.text for event in run.events if event.kind in ("start", "restart")]
+    data = dict.fromkeys(event.text for event in run.events if event.kind == "data")
+    return [*(text.replace("going on with", "training", 1) for text in starts[-1:]), *data]
 
 
 def event_rows(run: RunRecord) -> list[EventRow]:
