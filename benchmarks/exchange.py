@@ -27,7 +27,10 @@ def compare(name: str, exported: str) -> None:
         theirs: Any = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
         prompt = transformers.AutoTokenizer.from_pretrained(source)(PROMPT, return_tensors="pt")
         ids = theirs.generate(**prompt, max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=None)
-        logits, expected = ours.logits({"inputs": ids}), theirs(ids).logits
+        logits, expected = (
+            ours.logits({"inputs": ids}),
+            theirs(ids).logits[..., : stored.tokenizer.vocab_size],
+        )
         agreeing = (logits.argmax(-1)[:, :-1] == ids[:, 1:])[:, -NEW_TOKENS:].sum()
         error = (logits - expected).abs().max() / expected.abs().max()
         print(f"{name} {direction}: logit error {error:.1e} of scale, greedy {agreeing}/{NEW_TOKENS} equal")

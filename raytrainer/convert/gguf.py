@@ -163,6 +163,9 @@ def _tensors(
             tensor = tensor.unflatten(0, (-1, 2, arch.head_size // 2)).transpose(1, 2).flatten(0, 2)
         if arch.zero_centered_norm and name.endswith("norm.weight"):
             tensor = 1 + tensor.float()
+        if name == "output.weight" and not arch.logit_softcap:
+            # A softmax ignores what all rows share, and in Pythia that part drowns the rest when rounded.
+            tensor = tensor - tensor.float().mean(0)
         yield name, tensor
         if name == "token_embd.weight" and arch.tied and graph.needs_head:
             yield "output.weight", tensor

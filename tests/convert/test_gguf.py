@@ -236,6 +236,15 @@ def test_rows_that_fill_no_block_stay_in_f16_and_that_is_said(tmp_path, caplog):
     assert "2 matrices stay in f16" in caplog.text
 
 
+def test_what_all_rows_of_the_head_share_is_removed_before_rounding(tmp_path):
+    stored = portable(ByteTokenizer())
+    head = stored.weights["head.out.weight"].add_(100)
+    tensors = gguf.GGUFReader(exported(stored, tmp_path, "q8_0") / "model.gguf").tensors
+    (written,) = (tensor for tensor in tensors if tensor.name == "output.weight")
+    rounded = torch.from_numpy(gguf.quants.dequantize(written.data, written.tensor_type))
+    torch.testing.assert_close(rounded, head - head.mean(0), atol=0.01, rtol=0)
+
+
 def lowercasing():
     spec = json.loads(tiny_bpe().backend.to_str()) | {"normalizer": {"type": "Lowercase"}}
     return SubwordTokenizer({"tokenizer.json": json.dumps(spec).encode()})
