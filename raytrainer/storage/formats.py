@@ -118,7 +118,7 @@ def read_checked(folder: Folder, manifest: Mapping[str, Any], name: str) -> byte
     return content
 
 
-DATA = Format("raytrainer-data", 1, sealed=True, remedy="; remove the folder and prepare the data again")
+DATA = Format("raytrainer-data", 2, sealed=True, remedy="; remove the folder and prepare the data again")
 MODEL = Format("raytrainer-model", 2)
 RUN = Format("raytrainer-run", 2, file="state.json")
 SWEEP = Format(

@@ -22,6 +22,7 @@ from raytrainer.tokenizers.base import Tokenizer
 
 log = logging.getLogger(__name__)
 
+_CACHE = "data-v1"  # whatever the format's version, so that earlier runs still find their tokens
 _LOCK, _PLAN = ".preparing", "plan"
 _SHARD_FILE = re.compile(r"(train|val)-\d{5,}\..*")
 _SPLIT_TOLERANCE = 1.5  # the factor by which the share held out may miss data.val_fraction without a word
@@ -103,7 +104,7 @@ class Preparation(ABC):
     @property
     def cache(self) -> Folder:
         """Where this data lies, or will, when the user names no folder for it."""
-        root = cache_folder() / f"data-v{DATA.version}" / self.fingerprint
+        root = cache_folder() / _CACHE / self.fingerprint
         ready = (root / name for name in root.names() if DATA.is_in(root / name))
         return next((folder for folder in ready if self._matches(DATA.read(folder))), root / self.recipe)
 
