@@ -36,7 +36,7 @@ class Corpus:
     manifest: Mapping[str, Any]
     sources: Mapping[str, MixtureSource] = field(default_factory=dict)
     """Of a mixture, which has no shards of its own."""
-    model_tokenizer: Tokenizer | None = None
+    model_tokenizer: Tokenizer | None = field(default=None, compare=False)
     """Stands in for the stored one, whose ids it has: that of the model which trains on this data."""
 
     @classmethod

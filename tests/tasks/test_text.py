@@ -17,6 +17,12 @@ from tests.training.support import spec_of, train_on_gloo
 END = ByteTokenizer.end_of_text
 
 
+@pytest.fixture
+def tiny(tiny):
+    """These tests are of windows that cross the borders of dialogues. Packing has tests of its own."""
+    return lambda values, name="run": tiny({"data.packing": False} | values, name)
+
+
 def dialogues(path, prompt=20, response=5, marked=True):
     """Each prompt is letters and ends its turn with the end-of-text id. Each response is digits."""
     draw, folder = np.random.default_rng(0), Folder.at(path)

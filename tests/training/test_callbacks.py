@@ -8,7 +8,7 @@ import torch
 
 import raytrainer
 from tests.conftest import ROOT
-from tests.support import TINY, assert_same_run, events, flags, json_lines, series
+from tests.support import TINY, assert_same_run, events, flags, json_lines, made_up_text, series
 from tests.training.support import spec_of, train_here, train_on_gloo
 
 OVERFITTING = {"train.steps": 50, "eval.every": 2, "optim.lr": 1e-30}
@@ -175,10 +175,16 @@ def test_early_stopping_counts_on_across_a_resume(tiny):
     assert series(spec.folder.path, "step")[-1] == 6
 
 
-@pytest.mark.parametrize(("keys", "improves"), [({}, True), (OVERFITTING | {"train.steps": 6}, False)])
-def test_more_steps_are_suggested_only_while_the_loss_improves(tiny, capsys, keys, improves):
-    config = tiny()
-    words = flags(TINY | keys | {"data.path": config.data.path, "run.dir": config.run.dir})
+@pytest.mark.parametrize("improves", [True, False])
+def test_more_steps_are_suggested_only_while_the_loss_improves(tmp_path, capsys, improves):
+    (tmp_path / "train.txt").write_text(made_up_text(9000) if improves else "ab" * 500)
+    (tmp_path / "val.txt").write_text(made_up_text(500, seed=1) if improves else "abababcd" * 20)
+    files = {
+        "data.path": tmp_path / "train.txt",
+        "data.val_path": tmp_path / "val.txt",
+        "run.dir": tmp_path / "run",
+    }
+    words = flags(TINY | files | {"train.steps": 24, "eval.every": 2})
     assert raytrainer.main(["train", *words], callbacks=[callback := LossSum()]) == 0
     said = capsys.readouterr().out
     assert ("--train.steps" in said, "overfitting" in said) == (improves, not improves)

@@ -19,6 +19,7 @@ from raytrainer.storage.checkpoints import checkpoint_name
 from raytrainer.tasks.text import TextTask
 from raytrainer.training.checkpoint import Checkpointer
 from raytrainer.training.messages import LocalChannel
+from raytrainer.training.run_dir import RunState
 from raytrainer.training.state import TrainerState
 from raytrainer.training.train_module import TrainModule
 from tests.cluster.support import config_file
@@ -113,6 +114,7 @@ def _start_save_and_load(world, first, warm):
 def test_no_worker_holds_the_whole_model_to_start_save_load_or_warm_start(tiny):
     first = spec_of(tiny({"model": {"layers": 6, "width": 384}, "train.sharding": "full"}))
     first.folder.write("metrics.jsonl", b"")
+    RunState(str(first.corpus.folder), first.corpus.fingerprint, steps=1).write(first.folder)
     warm = first.config.with_values({"init.model": f"{first.folder}/checkpoints/step-00000000"})
     assert on_gloo(_start_save_and_load, 4, first, dataclasses.replace(first, config=warm)) == [0] * 4
 
