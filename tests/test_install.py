@@ -17,6 +17,7 @@ def run(*words, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_installed_it_trains_in_another_folder(origin, tmp_path, text_file):
     source, site = tmp_path / "source", tmp_path / "site"

@@ -57,6 +57,7 @@ def test_text_is_trained_and_served(ray_cluster, home):
         server.wait(timeout=60)
 
 
+@pytest.mark.slow
 def test_songs_become_sound(home, monkeypatch):
     monkeypatch.setenv("HOME", str(home))
     shutil.copytree(songs(), home / "Music")
@@ -64,6 +65,7 @@ def test_songs_become_sound(home, monkeypatch):
     assert (home / "new.wav").stat().st_size > 5 * 16_000
 
 
+@pytest.mark.slow
 def test_a_model_is_fine_tuned(home):
     keys = {key: value for key, value in TINY.items() if not key.startswith("model.")}
     turns = (
@@ -74,6 +76,7 @@ def test_a_model_is_fine_tuned(home):
     assert (home / "my-model" / "model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_sweeps_winner_is_trained(home):
     tune, train = SECTIONS[SWEEP]
     follow([tune], TINY | {"tune.trials": 3})

@@ -70,6 +70,7 @@ def test_a_model_that_saw_no_chat_gets_no_template(text_file):
     assert raytrainer.load(train({"data.path": text_file})).tokenizer.chat_template is None
 
 
+@pytest.mark.slow
 def test_an_answer_ends_where_the_template_ends_it_though_that_is_no_token(caplog, tmp_path):
     run = train(LEARNED | {"data.chat_template": "mine.jinja"})
     assert "'<|end|>', which is not a special token" in caplog.text
@@ -79,6 +80,7 @@ def test_an_answer_ends_where_the_template_ends_it_though_that_is_no_token(caplo
     assert raytrainer.resume(run, {"train.steps": 41}).step == 41
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", ["mine.jinja", "instruct", "instruct/tokenizer_config.json"])
 def test_the_template_of_a_file_or_another_model_is_trained_with_and_exported(named, tmp_path):
     write_chat_model(tmp_path / "instruct", chat_tokenizer())
@@ -115,6 +117,7 @@ def test_prepared_chats_bring_their_template_and_take_no_other(tmp_path):
         train({"data.path": "prepared", "data.chat_template": "other.jinja", "run.dir": "other"})
 
 
+@pytest.mark.slow
 def test_the_ids_that_end_generation_come_from_the_model_and_not_from_cached_data(tmp_path):
     for name, ends in {"first": [], "second": [7]}.items():
         write_chat_model(tmp_path / name, chat_tokenizer().with_stop_ids(ends))
@@ -128,6 +131,7 @@ def test_the_samples_of_a_run_on_chats_answer_held_out_questions(tmp_path):
     assert sample.read_text().startswith("User: Hi ") and sample.read_text().endswith("\nAssistant: Yes.")
 
 
+@pytest.mark.slow
 def test_a_rotary_model_keeps_its_own_length(tmp_path):
     write_chat_model(tmp_path / "base", chat_tokenizer())
     run = train({"init.model": "base"}, "finetune")

@@ -34,6 +34,7 @@ def finetune(text_file, tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padded", [False, True])
 def test_a_run_takes_the_weights_and_tokenizer_and_improves(pretrained, finetune, tmp_path, padded):
     losses = finetune(pretrained, {"model.pad_vocab": padded, "model.context": 48, "optim.lr": 0.01})
@@ -84,6 +85,7 @@ def test_a_nanogpt_file_hands_over_its_step_and_optimizer(finetune, tmp_path):
     assert last.optimizer["blocks.0.attention.qkv.weight/step"] == 3
 
 
+@pytest.mark.slow
 def test_a_run_that_only_got_worse_says_so_at_its_end_and_on_each_use(
     pretrained, finetune, text_file, tmp_path, capsys, monkeypatch
 ):
@@ -110,6 +112,7 @@ def test_a_run_that_improved_gives_no_warning(pretrained, finetune, tmp_path, ca
     assert raytrainer.load(tmp_path / "run").step == 6 and not caplog.records
 
 
+@pytest.mark.slow
 def test_repeating_a_command_of_the_release_finds_its_run_under_its_old_name(
     pretrained, text_file, tmp_path, monkeypatch
 ):
@@ -126,6 +129,7 @@ def test_repeating_a_command_of_the_release_finds_its_run_under_its_old_name(
     assert raytrainer.train(there).state == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own", [0.0, 0.25])
 def test_the_preset_takes_the_dropout_of_the_model(finetune, tmp_path, own):
     write_hf(tiny_stored(tiny_bpe(), style="classic", dropout=own), Folder.at(tmp_path / "theirs"))
@@ -151,6 +155,7 @@ class StopAtOnce(raytrainer.Callback):
         trainer.stop()
 
 
+@pytest.mark.slow
 def test_step_0_names_its_base_and_copies_nothing_yet_loads_and_resumes(pretrained, finetune, tmp_path):
     whole = finetune(pretrained, {})
     (tmp_path / "run").rename(tmp_path / "whole")

@@ -9,6 +9,7 @@ from raytrainer.storage import Folder, bucket
 from tests.support import assert_same_run, events, wait_for
 
 
+@pytest.mark.slow
 def test_a_run_outlasts_an_outage_during_a_save_and_ends_as_on_a_disk(tiny, text_file, s3, s3_relay, capsys):
     values = {"checkpoint.every": 3, "sample.count": 1}
     on_disk = raytrainer.train(tiny(values))
@@ -42,6 +43,7 @@ def test_a_run_outlasts_an_outage_during_a_save_and_ends_as_on_a_disk(tiny, text
         assert texts[0] == texts[1]
 
 
+@pytest.mark.slow
 def test_a_run_resumes_from_googles_store(tiny, gs):
     on_disk = raytrainer.train(tiny({"train.steps": 2}))
     raytrainer.train(tiny({"train.steps": 2, "run.dir": gs}))
@@ -51,6 +53,7 @@ def test_a_run_resumes_from_googles_store(tiny, gs):
     assert_same_run(on_disk.dir, gs)
 
 
+@pytest.mark.slow
 def test_a_sweep_lives_in_a_bucket_and_serves_as_a_model(tiny, s3):
     values = {"run.dir": f"{s3}/sweep", "tune.trials": 2, "tune.search": "random", "train.steps": 4}
     result = raytrainer.tune(tiny(values))
@@ -65,6 +68,7 @@ def test_a_refused_command_leaves_nothing_in_the_bucket(tiny, s3):
     assert list(Folder.at(s3).walk()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "said"),
     [
@@ -80,6 +84,7 @@ def test_a_wrong_setting_is_named_at_once(tiny, s3, monkeypatch, settings, said)
         raytrainer.train(tiny({"run.dir": f"{s3}/run"}))
 
 
+@pytest.mark.slow
 def test_a_store_that_stays_away_ends_the_command_in_plain_words(s3, s3_relay, monkeypatch):
     Folder.at(s3).write("file", b"")
     monkeypatch.setattr(bucket, "PATIENCE_S", 0.1)

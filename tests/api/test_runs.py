@@ -19,6 +19,7 @@ def finished(tiny):
     return raytrainer.train(tiny()).dir
 
 
+@pytest.mark.slow
 def test_repeating_a_finished_run_says_so_and_fresh_starts_one_beside_it(tiny, finished, capsys):
     before = json_lines(finished)
     assert raytrainer.train(tiny({"run.workers": 2, "log.every": 5})).state == "finished"  # and starts no Ray
@@ -35,6 +36,7 @@ def test_the_default_folder_follows_only_the_keys_that_decide_the_run(tiny):
     assert default_name(tiny()).startswith("story-")
 
 
+@pytest.mark.slow
 def test_a_time_limit_saves_and_stops_and_the_run_goes_on_with_free_keys_changed(tiny, finished):
     stopped = raytrainer.train(tiny({"train.max_minutes": 1e-9}, "limited"))
     assert (stopped.state, stopped.reason, stopped.saved_step) == ("stopped", "train.max_minutes", 1)
@@ -54,6 +56,7 @@ def test_extending_recomputes_the_schedule_and_does_not_warm_up_again(tiny):
     assert series(run, "step") == list(range(41))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "said"),
     [
@@ -89,6 +92,7 @@ def test_other_windows_forget_the_best_and_another_batch_size_keeps_the_place(ti
     assert after == pytest.approx(before * 72 / 60)
 
 
+@pytest.mark.slow
 def test_a_retried_reset_does_not_reset_again(finished):
     steps = [raytrainer.resume(finished, {"train.max_minutes": 1e-9}, reset="both").step for _ in range(3)]
     assert steps == [1, 2, 3]
@@ -104,11 +108,13 @@ def test_a_refused_command_leaves_the_users_empty_folder_and_a_killed_probe_is_n
     assert raytrainer.train(tiny()).state == "finished"
 
 
+@pytest.mark.slow
 def test_a_change_that_is_asked_for_takes_effect(finished):
     raytrainer.resume(finished, {"optim.lr": 0.01, "train.steps": 30}, allow_change=["optim.lr"])
     assert series(finished, "optim/lr")[10] == 0.01
 
 
+@pytest.mark.slow
 def test_data_is_known_by_its_content(tiny, text_file, tmp_path):
     mine = Path(shutil.copy(text_file, tmp_path / "mine.txt"))
     run = raytrainer.train(tiny({"data.path": str(mine), "data.tokenizer": "char"})).dir
@@ -123,6 +129,7 @@ def test_data_is_known_by_its_content(tiny, text_file, tmp_path):
     assert raytrainer.resume(run, {"train.steps": 14}).step == 14
 
 
+@pytest.mark.slow
 def test_resetting_the_optimizer_keeps_the_weights_and_the_step(tiny, finished):
     twin = raytrainer.train(tiny(name="twin")).dir
     raytrainer.resume(twin, {"train.steps": 13})
@@ -132,6 +139,7 @@ def test_resetting_the_optimizer_keeps_the_weights_and_the_step(tiny, finished):
     assert read_model(finished, optimizer=True).optimizer["norm.weight/step"] == 3
 
 
+@pytest.mark.slow
 def test_resetting_the_schedule_starts_the_count_again_and_loses_nothing(finished):
     before = json_lines(finished)
     status = raytrainer.resume(finished, reset="schedule")
@@ -143,6 +151,7 @@ def test_resetting_the_schedule_starts_the_count_again_and_loses_nothing(finishe
     assert read_model(f"{finished}/checkpoints/step-00000010").step == 10
 
 
+@pytest.mark.slow
 def test_two_commands_cannot_share_a_run(tiny, finished):
     with command_lock(Folder.at(finished)):
         assert raytrainer.status(finished).state == "running"
@@ -161,6 +170,7 @@ def test_a_warm_start_brings_shape_weights_and_tokenizer_and_outlives_its_source
     assert raytrainer.train(config.with_values({"train.steps": 12})).step == 12
 
 
+@pytest.mark.slow
 def test_a_warm_start_can_carry_the_optimizer_and_the_step(tiny):
     keys = {"schedule": {"kind": "constant", "warmup_steps": 0}, "optim": {"name": "muon", "lr": 0.02}}
     source = raytrainer.train(tiny(keys, "source")).dir
@@ -169,6 +179,7 @@ def test_a_warm_start_can_carry_the_optimizer_and_the_step(tiny):
     assert series(raytrainer.train(tiny(keys | carried)).dir) == series(unbroken)[10:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "left_out"),
     [

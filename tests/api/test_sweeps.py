@@ -36,6 +36,7 @@ def by_number(result):
     return sorted(result.trials, key=lambda trial: trial.number)
 
 
+@pytest.mark.slow
 def test_the_default_sweep(sweep, tiny, tmp_path, monkeypatch, capsys):
     start = {"optim.lr": 0.001, "train.steps": 36}
     result = sweep(start | {"tune.checks": 9})
@@ -72,6 +73,7 @@ def test_the_default_sweep(sweep, tiny, tmp_path, monkeypatch, capsys):
     assert (float(rows[0]["loss"]), float(rows[0]["optim.lr"])) == (result.best.loss, best.optim.lr)
 
 
+@pytest.mark.slow
 def test_all_trials_see_the_same_batches_and_validation_windows(sweep):
     result = sweep({"tune.space": RATES, "model.style": "classic", "model.dropout": 0.1})
     assert len(result.trials) == 3
@@ -90,6 +92,7 @@ def test_a_searched_width_sets_the_heads_and_an_impossible_one_is_passed_over(sw
     assert (result.best_config.model.heads, result.best_config.optim.lr) == (2, 1e-3)
 
 
+@pytest.mark.slow
 def test_a_diverged_trial_ends_early_without_a_rollback_and_ranks_last(sweep):
     space = {"optim.lr": {"grid": [1e6, 1e-5]}}
     result = sweep({"tune.space": space, "tune.baseline": False, "train.steps": 60})
@@ -107,6 +110,7 @@ def test_a_sweep_in_which_all_diverge_has_no_best(sweep, tmp_path):
         raytrainer.load(tmp_path / "sweep")
 
 
+@pytest.mark.slow
 def test_a_crash_ends_one_trial_and_a_repeat_retries_only_that(sweep, monkeypatch):
     class Brittle(TextTask):
         broken = True
@@ -132,6 +136,7 @@ def test_a_sweep_whose_trials_all_fail_gives_up(sweep):
         sweep({"tune.metric": "val/los"})
 
 
+@pytest.mark.slow
 def test_a_stopped_sweep_goes_on_as_if_it_had_not_been(sweep, monkeypatch):
     values = {"tune.trials": 8, "tune.checks": 4, "tune.reduction": 2, "train.steps": 8}
     unbroken, check = sweep(values, "unbroken"), Sweep.check
@@ -149,6 +154,7 @@ def test_a_stopped_sweep_goes_on_as_if_it_had_not_been(sweep, monkeypatch):
     assert sweep(values).trials == unbroken.trials
 
 
+@pytest.mark.slow
 def test_a_budget_in_minutes_stops_in_the_middle_of_a_trial(sweep):
     result = sweep({"tune.minutes": 0.02, "train.steps": 10**6})
     assert result.stopped_by == "tune.minutes" and result.best is None
@@ -165,6 +171,7 @@ PBT = {
 }
 
 
+@pytest.mark.slow
 def test_a_population_passes_on_its_best_weights_also_across_a_crash(sweep, monkeypatch):
     result = sweep(PBT)
     assert [(trial.state, trial.step) for trial in result.trials] == [("finished", 9)] * 3
@@ -191,18 +198,21 @@ def test_a_population_passes_on_its_best_weights_also_across_a_crash(sweep, monk
     assert_same_run(folder(again, 0), folder(result, 0))
 
 
+@pytest.mark.slow
 def test_a_diverged_member_is_replaced(sweep):
     result = sweep(PBT | {"optim.lr": 1e38})
     assert by_number(result)[0].rounds[0]["loss"] is None
     assert {trial.state for trial in result.trials} == {"finished"}
 
 
+@pytest.mark.slow
 def test_a_sweep_of_music(tmp_path):
     result = raytrainer.tune(tiny_music(tmp_path / "sweep", {"tune.trials": 2, "tune.checks": 1}))
     assert [trial.state for trial in result.trials] == ["finished"] * 2
     assert raytrainer.load(result.dir).makes_sound
 
 
+@pytest.mark.slow
 def test_wandb_groups_the_trials(sweep, monkeypatch):
     import wandb
 
@@ -244,6 +254,7 @@ def test_a_mistake_is_refused_before_ray_starts_and_leaves_nothing(
     assert not (tmp_path / "sweep").exists()
 
 
+@pytest.mark.slow
 def test_a_folder_keeps_to_one_sweep(sweep, tiny, tmp_path):
     sweep({"tune.trials": 1})
     with pytest.raises(UserError, match=r"cannot change train.steps \(was 10, now 11\); start a new one"):

@@ -2,6 +2,7 @@ import dataclasses
 import tempfile
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -30,6 +31,7 @@ def test_a_window_is_three_stored_chunks_and_a_separator():
     assert windows.tolist() == [tokens[at : at + 6484].tolist() for at in (0, 2161, 4322)]
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=4), st.integers(1, 5), st.booleans())
 def test_windows_cover_each_track_and_never_join_two(lengths, chunk_groups, overlapping):
     stored = CodecLayout((1, 2), 16, chunk_groups=5)

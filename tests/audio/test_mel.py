@@ -29,6 +29,7 @@ def test_the_error_is_in_decibels(melody):
     assert log_mel_error(melody(1), melody(1) * 10 ** (3 / 20), 24_000) == pytest.approx(3, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_new_tune_comes_back(codec, melody):
     sound = melody(2.01)
     rebuilt = codec.decode(codec.encode(sound), samples=len(sound))
@@ -86,6 +87,7 @@ def test_fitting_is_deterministic_even_on_very_little(melody):
     assert prints[0] == prints[1] != prints[2]
 
 
+@pytest.mark.slow
 def test_coarse_and_fine_are_frames_by_codebooks(melody):
     sound, errors = melody(1), []
     for settings, shape in [(MelSettings.coarse(2, 16), (25, 2)), (MelSettings.fine(5, 32), (100, 5))]:

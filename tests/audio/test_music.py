@@ -48,6 +48,7 @@ def test_the_context_becomes_three_chunks_of_the_codec(preset, codec, context):
     assert MusicTask.complete(config, PublishedSnac(codec)) == config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("softmax", ["level", "full"])
 def test_losses_and_gradients_are_those_of_a_plain_softmax(softmax):
     task, model = untrained({"music.softmax": softmax})
@@ -90,6 +91,7 @@ def test_codes_that_sound_alike_start_alike():
         assert by_distance[:, 1:9].mean() > by_distance[:, -100:].mean() + 0.3
 
 
+@pytest.mark.slow
 def test_one_compiled_graph_serves_every_draw_of_the_curriculum():
     task, model = untrained({"music.curriculum": True, "train.compile": True})
     torch.compiler.reset()
@@ -123,6 +125,7 @@ def test_the_curriculum_scores_the_last_chunk_that_a_short_track_has():
     assert (targets != IGNORE).nonzero().flatten().tolist() == list(range(CHUNK, CHUNK + 7))
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.integers(0, 2**32), st.floats(0.001, 1.3), st.floats(0, 5))
 def test_every_sample_of_an_untrained_model_decodes(seed, seconds, temperature):
@@ -146,6 +149,7 @@ def test_past_the_context_whole_chunks_are_kept_as_in_the_reference(tmp_path):
     assert (len(cached.tokens), cached.start) == (7 * CHUNK, 4 * CHUNK)
 
 
+@pytest.mark.slow
 def test_a_run_reports_levels_and_chunks_and_writes_samples():
     run = music_run()
     last = json_lines(run)[-1]
@@ -161,6 +165,7 @@ def test_a_run_reports_levels_and_chunks_and_writes_samples():
         assert sample.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_run_with_a_rounded_context_goes_on_exactly(tmp_path):
     values = {"model.context": 100, "music.curriculum": True, "schedule.kind": "constant", "eval.every": 2}
     train(tiny_music(tmp_path / "whole", values | {"train.steps": 4}))

@@ -78,6 +78,7 @@ def cut_short(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 
 
+@pytest.mark.slow
 def test_a_messy_library_is_prepared_and_described(tmp_path, loudness, capsys):
     music = tmp_path / "music"
     for seed, suffix in enumerate([".WAV", ".flac", ".mp3", ".ogg", ".opus", ".m4a"]):

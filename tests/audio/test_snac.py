@@ -30,6 +30,7 @@ def saved(folder, name, **changes):
     return str(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "group", "per_s"), [("24khz", 2048, 82), ("32khz", 3072, 156), ("44khz", 3072, 215)]
 )
@@ -42,6 +43,7 @@ def test_rates_layout_and_length(tmp_path, melody, name, group, per_s):
     assert len(codec.decode(codes, samples=2 * group + 1)) == 2 * group + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["24khz", "44khz"])
 def test_pieces_match_the_package_on_the_whole(tmp_path, melody, name):
     folder = saved(tmp_path, name, noise=False)

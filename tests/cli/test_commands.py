@@ -8,6 +8,7 @@ from raytrainer import main
 from tests.support import TINY, flags
 
 
+@pytest.mark.slow
 def test_the_commands_work_in_turn(text_file, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
@@ -87,6 +88,7 @@ def test_a_folder_that_may_not_be_entered_is_one_line(tmp_path, monkeypatch, cap
     assert capsys.readouterr().err.startswith(f"error: cannot open {tmp_path} (Permission denied)")
 
 
+@pytest.mark.slow
 def test_one_process_trains_and_samples_without_ray_wandb_liger_or_pydantic(text_file, tmp_path):
     script = (
         "import sys; sys.modules.update(dict.fromkeys(['ray', 'wandb', 'liger_kernel', 'pydantic']));"

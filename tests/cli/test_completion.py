@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from raytrainer.cli.entry import COMMANDS
 
 LIGHT = "import sys, raytrainer; sys.modules.update(torch=None, ray=None, numpy=None, pydantic=None)"
@@ -16,6 +18,7 @@ done
 """
 
 
+@pytest.mark.slow
 def test_bash_completes_commands_flags_values_presets_and_files_with_no_heavy_import(tmp_path):
     command = tmp_path / "raytrainer"
     command.write_text(f"#!{sys.executable}\n{LIGHT}\nsys.exit(raytrainer.main())\n")

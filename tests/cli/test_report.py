@@ -12,6 +12,7 @@ from raytrainer.training.run_dir import command_lock
 from tests.reporting.support import plain_run, rewritten
 
 
+@pytest.mark.slow
 def test_it_needs_neither_torch_nor_ray_and_replaces_only_its_own_page(tmp_path, monkeypatch, capsys):
     script = "import sys, raytrainer; sys.modules.update(torch=None, ray=None); sys.exit(raytrainer.main())"
     command = [sys.executable, "-c", script, "report", plain_run()]

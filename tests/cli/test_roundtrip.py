@@ -17,6 +17,7 @@ def test_a_stored_codec_keeps_the_length_and_the_sound(tmp_path, capsys):
     assert not trip.fitted_here
 
 
+@pytest.mark.slow
 def test_with_no_data_the_codec_is_fitted_on_the_file_and_says_so(tmp_path, capsys):
     assert (
         main(["roundtrip", str(write_song(tmp_path / "a.wav", 0.5)), "--out", str(tmp_path / "b.mp3")]) == 0
@@ -24,6 +25,7 @@ def test_with_no_data_the_codec_is_fitted_on_the_file_and_says_so(tmp_path, caps
     assert "fitted on: this file alone" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_snac_from_the_hub_is_stored_whole_with_the_data(tmp_path, monkeypatch):
     folder = saved(tmp_path, "24khz")
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *args, **kwargs: folder)

@@ -15,6 +15,7 @@ def sample(*words):
     return main(["sample", str(music_run()), *map(str, words)])
 
 
+@pytest.mark.slow
 def test_sound_has_the_length_asked_for_and_follows_the_seed(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert [sample("--seconds", 0.25, "--seed", seed) for seed in (1, 1, 2)] == [0, 0, 0]
@@ -25,6 +26,7 @@ def test_sound_has_the_length_asked_for_and_follows_the_seed(tmp_path, monkeypat
         assert file.getparams()[:4] == (1, 2, 24_000, 6000)
 
 
+@pytest.mark.slow
 def test_a_prompt_comes_before_its_continuation(tmp_path):
     prompt = write_song(tmp_path / "prompt.flac", 1.5, rate=44_100)
     for name in ("out.flac", "out.npy"):
@@ -67,6 +69,7 @@ def test_text_and_sound_are_not_mixed_up(tmp_path, capsys):
         load(music_run()).generate()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["train"], ["tune", "--tune.trials", "1"]])
 def test_the_command_suggested_for_a_fine_model_works(command, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -79,6 +82,7 @@ def test_the_command_suggested_for_a_fine_model_works(command, tmp_path, monkeyp
     assert np.load("sample-1.npy").shape == (6, 3)
 
 
+@pytest.mark.slow
 def test_prompts_and_results_may_be_in_a_bucket(s3, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     bucket, options = Folder.at(s3), ("--seconds", 0.2, "--seed", 0)

@@ -86,6 +86,7 @@ def test_no_cell_of_the_table_of_trials_is_a_formula(tiny, capsys):
     assert is_inert(table + "".join(capsys.readouterr()))
 
 
+@pytest.mark.slow
 def test_nothing_prints_past_the_escaping():
     files = (ROOT / "raytrainer").rglob("*.py")
     names = ((file.name, node) for file in files for node in ast.walk(ast.parse(file.read_text("utf-8"))))

@@ -1,11 +1,13 @@
 import shlex
 
+import pytest
 import yaml
 
 from raytrainer import main
 from tests.support import TINY
 
 
+@pytest.mark.slow
 def test_the_last_words_are_commands_that_work(text_file, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     space = {"optim.lr": {"grid": [0.001, 0.002, 0.004]}, "optim.momentum": {"grid": [0.8, 0.9]}}

@@ -16,6 +16,7 @@ def from_yaml(tmp_path, text, encoding="utf-8"):
     return load_config(tmp_path / "mine.yaml")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", preset_names())
 def test_every_preset_settles_and_survives_yaml(name, tmp_path):
     config = resolve_defaults(load_config(name))
@@ -155,6 +156,7 @@ def test_every_key_has_help():
     assert [item.key for name in section_types() for item in section_help(name)] == list(key_types())
 
 
+@pytest.mark.slow
 def test_help_lists_every_key_without_importing_torch_or_ray():
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "raytrainer", "train", "--help"],

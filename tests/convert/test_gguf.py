@@ -76,6 +76,7 @@ def assert_same_greedy_text(post, stored, prompt, count):
     assert theirs == ours.tolist() and len(theirs) == count
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize("name", AS_LLAMA_CPP_HAS_THEM)
 def test_llama_cpp_computes_the_same_past_windows_and_original_lengths(tmp_path, name):
@@ -144,6 +145,7 @@ TOKENIZERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_llama_cpp_gives_the_same_ids_on_awkward_text(tmp_path, name):
     tokenizer, texts = TOKENIZERS[name](), AWKWARD
@@ -270,6 +272,7 @@ def test_what_stands_in_the_way_is_named_before_training_and_at_export(tmp_path,
     assert re.search(f"not in llama.cpp.*{said}", where_it_runs(stored.config, stored.tokenizer))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dry", [[], ["--dry-run"]])
 def test_train_says_where_the_model_will_run(tiny, capsys, tmp_path, dry):
     for style, line in (

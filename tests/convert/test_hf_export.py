@@ -47,6 +47,7 @@ def through_transformers(stored, folder, trust=True):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "keys"),
     [
@@ -85,6 +86,7 @@ def test_transformers_computes_the_same_and_we_read_it_back(tmp_path, model_type
     assert_same_weights(read_model(tmp_path / "out"), stored)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"style": "classic"}])
 def test_padding_rows_stay_behind(tmp_path, keys):
     stored = tiny_stored(ByteTokenizer(), pad_vocab=True, **keys)

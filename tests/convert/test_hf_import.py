@@ -27,6 +27,7 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(settings | changes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_computes_the_same_here_and_exported_again(tmp_path, name):
     reference = save_named(tmp_path / "in", name)
@@ -41,6 +42,7 @@ def test_a_model_computes_the_same_here_and_exported_again(tmp_path, name):
     assert_same_weights(read_model(tmp_path / "out"), stored)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "fields"),
     [
@@ -98,6 +100,7 @@ def test_special_tokens_beyond_the_weights_get_the_mean_row(tmp_path):
     assert_close(logits[..., -1], logits[..., :-1].mean(-1), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "changes", "said"),
     [
@@ -164,6 +167,7 @@ def test_a_tokenizer_larger_than_the_model_is_refused(tmp_path):
         read_model(tmp_path)
 
 
+@pytest.mark.slow
 def test_reading_imports_neither_transformers_nor_the_hub_client(tmp_path):
     save(tmp_path, "llama")
     script = (

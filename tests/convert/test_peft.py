@@ -69,6 +69,7 @@ def made_by_peft(base, folder, **settings):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "targets"), [*((family, None) for family in FAMILIES), ("llama", "q,v"), ("gpt2", "v,down")]
 )
@@ -80,6 +81,7 @@ def test_peft_loads_an_export_to_the_same_logits_and_so_do_we(home, tmp_path, fa
     assert_close(ours(adapter), ours(tuned))
 
 
+@pytest.mark.slow
 def test_an_adapter_on_an_adapter_becomes_one_for_the_first_base(home, tmp_path):
     first = tune(home, home / "llama", tmp_path / "first", {"lora.targets": "q,up"})
     second = tune(home, first, tmp_path / "second", {"lora.rank": 3, "lora.alpha": 1})
@@ -107,6 +109,7 @@ def test_a_dry_run_needs_no_weights(home, tmp_path):
     assert (planned.parameters, planned.parameters + planned.frozen) == model.get_nb_trainable_parameters()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["hf", "raytrainer"])
 def test_the_other_formats_merge_and_need_no_base(home, tmp_path, format):
     base = raytrainer.export(home / "llama", tmp_path / "base")
@@ -117,6 +120,7 @@ def test_the_other_formats_merge_and_need_no_base(home, tmp_path, format):
     assert read_model(merged).config.lora.rank is None
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, about tied and saved embeddings
 @pytest.mark.parametrize(
     ("family", "settings"),
@@ -133,6 +137,7 @@ def test_an_adapter_of_peft_loads_as_a_model(home, tmp_path, family, settings):
     assert_close(ours(adapter), theirs(adapter))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -155,6 +160,7 @@ def test_an_adapter_that_would_compute_something_else_is_refused(home, tmp_path,
         read_model(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "message"),
     [

@@ -99,6 +99,7 @@ def test_a_chat_follows_the_template_and_begins_as_a_served_prompt(template, exp
     assert ids[: scored.argmax()].tolist() == ChatTemplate.of(tokenizer).encode(MESSAGES[:2])
 
 
+@pytest.mark.slow
 def test_a_real_template_gives_the_ids_that_transformers_gives():
     from transformers import AutoTokenizer
 
@@ -164,6 +165,7 @@ def test_a_bad_chat_is_named(prepared, tmp_path, messages, said):
         )
 
 
+@pytest.mark.slow
 def test_a_model_tuned_on_chats_answers_them_when_served(tmp_path, tiny):
     chats = [
         [{"role": "user", "content": f"{number} {question}"}, {"role": "assistant", "content": answer}]

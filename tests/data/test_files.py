@@ -57,6 +57,7 @@ def test_links_are_followed_once_and_a_pipe_is_refused(tmp_path):
         find_files([tmp_path / "in" / "pipe"])
 
 
+@pytest.mark.slow
 def test_an_object_store_gives_the_files_that_a_disk_gives(s3, tmp_path, small_pieces, monkeypatch):
     names = ("groups.parquet", "frames.jsonl.zst", "excel.CSV", "stream.arrow", "little.txt")
     files = {name: (RECORDS | PLAIN)[name] for name in names}

@@ -95,6 +95,7 @@ def test_a_wrong_address_is_named(hub, location, said):
         sides(location)
 
 
+@pytest.mark.slow
 def test_a_run_trains_on_a_data_set_and_goes_on_when_it_is_gone(hub, tiny):
     publish(hub, SUBSETS)
     mix = {"notes": {"path": f"{NAME}/plain/a-*", "val_path": f"{NAME}/plain/b.jsonl"}}

@@ -39,6 +39,7 @@ def waste(windows, context, workers, count, bytes_so_far):
     return read / (rows.size * TOKENS.itemsize)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts the bytes that a process reads")
 @pytest.mark.parametrize("workers", [1, 8, 64, 512])
 @pytest.mark.parametrize(("context", "mixed"), [(64, False), (1024, False), (1024, True)])
@@ -49,6 +50,7 @@ def test_a_worker_reads_at_most_three_times_what_it_trains_on(tmp_path, workers,
     assert 1 <= waste(windows, context, workers, 1024, lambda: psutil.Process().io_counters().read_chars) <= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "count"), [(1, 512), (8, 128), (64, 256), (512, 256)])
 def test_and_so_it_does_from_a_bucket_with_the_headers_counted(s3, s3_relay, workers, count):
     assert 1 <= waste(windows_in(s3, 1024), 1024, workers, count, lambda: sum(s3_relay.answered)) <= 3

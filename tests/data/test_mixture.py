@@ -30,6 +30,7 @@ def test_batches_follow_the_weights_in_one_alphabet(tiny, sources):
     assert all(folder.has(name) for folder, name in job.corpus.probes()) and len(job.corpus.probes()) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("weighted", "share"), [(True, 0.75), (False, 0.5)])
 def test_validation_gives_each_source_and_their_mean(tmp_path, tiny, sources, weighted, share):
     run = train(tiny({"data.mix": sources, "eval.weighted": weighted, "eval.windows": None})).dir
@@ -55,6 +56,7 @@ def test_a_source_of_no_weight_is_only_validated(tmp_path, tiny, sources):
     assert len(series(job.folder.path, "val/digits/loss")) == 2
 
 
+@pytest.mark.slow
 def test_a_stop_changes_nothing_and_workers_next_to_nothing(tmp_path, tiny, sources):
     whole, stopped, shared = (spec_of(tiny({"data.mix": sources}, name)) for name in "abc")
     train_here(whole)
@@ -65,6 +67,7 @@ def test_a_stop_changes_nothing_and_workers_next_to_nothing(tmp_path, tiny, sour
         assert series(tmp_path / "c", key) == pytest.approx(series(tmp_path / "a", key), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_resume_names_the_source_that_changed(tmp_path, tiny, sources, text_file):
     story, digits = sources
     run = train(tiny({"data.mix": sources})).dir

@@ -109,6 +109,7 @@ def test_a_context_that_holds_no_answer_is_refused(tiny, tmp_path):
         train(tiny({"data.path": path}))
 
 
+@pytest.mark.slow
 def test_a_packed_mixture_resumes_exactly(tiny, sums, tmp_path):
     (story := tmp_path / "story.txt").write_text(made_up_text(4000))
     values = {"data.mix": {sums[1]["data.path"]: 1, str(story): 1}, "model.context": 64}

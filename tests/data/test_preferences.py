@@ -77,6 +77,7 @@ def parts(spec, pair):
     return tuple(decode(pair.tokens[places].tolist(), skip_special_tokens=False) for places in picks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_only_the_two_answers_are_scored(home, form, tmp_path):
     record, expected = FORMS[form]

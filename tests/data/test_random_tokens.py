@@ -19,6 +19,7 @@ def test_a_tokenizer_that_needs_data_gives_way_to_one_of_its_size(tiny):
     assert np.unique(corpus.stream("train").read(np.array([0]), 20_000)).tolist() == list(range(1000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "values"),
     [

@@ -44,6 +44,7 @@ def interrupted(plan, folder, tasks):
         plan.build(folder, mapper)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
 def test_after_a_kill_the_same_command_goes_on_to_the_same_files(tmp_path, caplog, name):
     raw = write(tmp_path / "in", {name: gzip.compress(RECORDS.encode()) if name.endswith("gz") else RECORDS})

@@ -19,6 +19,7 @@ def stream_of(path, parts):
     return TokenStream(folder, "tokens", tuple(shards))
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.integers(0, 700), min_size=1, max_size=4),
     st.lists(st.integers(-300, 2500), min_size=1, max_size=12),

@@ -22,6 +22,7 @@ def test_each_item_is_one_example_and_the_loss_is_torchs_own(config):
     assert series(status.dir, "speed/tokens_per_s") and not series(status.dir, "speed/mfu")  # work is skipped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form",
     [

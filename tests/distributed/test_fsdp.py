@@ -38,6 +38,7 @@ def samples(spec):
     return {name: folder.read(name) for name in folder.names()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("optimizer", "style"), [("muon", "modern"), ("adamw", "classic")])
 def test_two_sharded_workers_follow_ddp(tiny, optimizer, style):
     keys = {
@@ -67,6 +68,7 @@ def test_two_sharded_workers_follow_ddp(tiny, optimizer, style):
         assert samples(spec) == samples(ddp)
 
 
+@pytest.mark.slow
 def test_sharding_leaves_the_automatic_precision_as_it_is(tiny):
     keys = {"model.width": 128, "model.heads": 4, "eval.windows": 2}
     ddp, sharded = spec_of(tiny(keys)), spec_of(tiny(keys | FULL, "sharded"))
@@ -74,6 +76,7 @@ def test_sharding_leaves_the_automatic_precision_as_it_is(tiny):
     assert_follows(sharded, ddp, ["train/loss", "val/loss"])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_all_ways_and_numbers_of_workers(tiny):
     keys = {"train.batch_size": 7, "train.micro_batch_size": 1, "eval.windows": 2, "sample.count": 1}
     keys |= {"train.steps": 12, "sample.every": 7, "sample.max_tokens": 4}
@@ -103,6 +106,7 @@ def test_a_group_size_belongs_to_hybrid_sharding_alone(tiny):
         tiny(FULL | {"train.shard_group": 2})
 
 
+@pytest.mark.slow
 def test_every_guard_acts_as_in_one_process_and_a_kill_changes_no_bit(tiny):
     keys = EVERY_GUARD | FULL | {"train.steps": 56, "eval.windows": 4}
     alone, unbroken, killed = (spec_of(tiny(keys, name)) for name in ("alone", "unbroken", "killed"))
@@ -119,6 +123,7 @@ def test_every_guard_acts_as_in_one_process_and_a_kill_changes_no_bit(tiny):
     assert_follows(unbroken, alone, ["val/loss"], tolerance=0.02)
 
 
+@pytest.mark.slow
 def test_every_task_starts_trains_and_samples_alike(tiny, tmp_path):
     keys = FULL | {
         "train.steps": 3,
@@ -144,6 +149,7 @@ def test_every_task_starts_trains_and_samples_alike(tiny, tmp_path):
     assert_follows(sharded[0], alone[0], ["wave/mix"])
 
 
+@pytest.mark.slow
 def test_half_precision_follows_float32(tiny):
     keys = {"model.style": "classic", "train.steps": 4, "sample": {"count": 1, "max_tokens": 4}}
     full = spec_of(tiny(keys))
@@ -158,6 +164,7 @@ def test_half_precision_follows_float32(tiny):
         assert samples(half)
 
 
+@pytest.mark.slow
 def test_warm_starts_cross_between_sharded_and_whole(tiny, tmp_path):
     source = raytrainer.train(tiny({"model.style": "classic"}, "source")).dir
     init = {"model": source, "optimizer": True, "step": True}
@@ -184,6 +191,7 @@ def _train_with(world, spec, environment):
     train_in(world, spec)
 
 
+@pytest.mark.slow
 def test_workers_save_to_an_object_store_and_others_go_on_from_it(tiny, s3):
     keys = FULL | {"train.steps": 4, "eval.windows": 3}
     alone, spec = spec_of(tiny(keys)), spec_of(tiny(keys | {"run.dir": s3}))
@@ -209,6 +217,7 @@ def _fill_disk_of_second(world, spec):
         train_in(world, spec)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_counts_only_if_every_worker_wrote_its_files(tiny):
     spec = spec_of(tiny(FULL | {"train.steps": 2}))
     assert on_gloo(_fill_disk_of_second, 2, spec) == [0, 0]
@@ -223,6 +232,7 @@ def _fail_within_a_sample(world, spec):
     train_in(world, spec)
 
 
+@pytest.mark.slow
 def test_a_sample_that_fails_inside_a_block_leaves_the_run_as_it_was(tiny):
     keys = {"train.steps": 4, "model.layers": 2}
     alone, spec = (

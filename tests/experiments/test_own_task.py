@@ -30,6 +30,7 @@ def script(monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_the_example_trains_scores_and_samples(script, text_file, tmp_path, registered):
     run = tmp_path / "run"
     keys = TINY | {"data.path": text_file, "run.dir": run, "train.steps": 60, "task.name": "lookahead"}

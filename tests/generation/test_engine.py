@@ -36,6 +36,7 @@ def uncached(model, jobs):
     return jobs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_alone_and_in_a_crowd_equal_uncached_past_the_context(variant):
     model = tiny_model(**VARIANTS[variant])
@@ -54,6 +55,7 @@ def test_alone_and_in_a_crowd_equal_uncached_past_the_context(variant):
         assert_same(together, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_fixed_shapes_and_batched_draws_of_cuda_give_the_same_tokens(variant):
     model, together = tiny_model(**VARIANTS[variant]), crowd()
@@ -70,6 +72,7 @@ def test_the_fixed_shapes_and_batched_draws_of_cuda_give_the_same_tokens(variant
     assert_same(together[:1], expected[:1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", [1, 2, 3])
 def test_the_smallest_contexts(context):
     model, jobs = tiny_model(context=context), crowd()

@@ -45,6 +45,7 @@ def test_every_variant_stays_close_to_float32(variant):
     assert 0 < (exact.exp() * (exact - rough)).sum(-1).mean() < 2e-3
 
 
+@pytest.mark.slow
 def test_no_sequence_alters_another():
     model = Model(tiny_stored(width=64), quantize="int8").transformer
     alone, crowd = (

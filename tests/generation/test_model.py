@@ -88,6 +88,7 @@ def test_a_runs_samples_differ_from_each_other_and_repeat_by_seed():
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.slow
 def test_generation_imports_without_ray_pydantic_or_wandb():
     block = "import sys; sys.modules.update(ray=None, pydantic=None, wandb=None)"
     code = f"{block}; import raytrainer.generation.model, raytrainer.training.callbacks.samples"

@@ -47,6 +47,7 @@ def test_without_triton_it_warns_and_follows_torch_in_chunks(without_triton, cap
     assert caplog.text.count("Triton is not usable") == 1
 
 
+@pytest.mark.slow
 def test_it_compiles_to_one_graph(without_triton):
     assert_follows_torch(wrap=functools.partial(torch.compile, backend="aot_eager", fullgraph=True))
 

@@ -59,6 +59,7 @@ def test_each_document_of_a_window_is_read_as_if_it_stood_alone(keys):
         assert (changed != packed).any(-1).equal(inside)
 
 
+@pytest.mark.slow
 def test_other_document_borders_need_no_new_graph():
     graphs, model, ids = [], scrambled({"ngram_rows": 64}), torch.randint(49, (2, 12))
     compiled = torch.compile(

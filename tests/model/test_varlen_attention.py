@@ -55,6 +55,7 @@ def test_offsets_give_the_logits_of_the_mask(keys, has_flash, monkeypatch):
     assert [[0, 4, 5, 12, 24, 24, 24, 35, 36, 36]] * 2 * flashes == CALLS
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_one_graph_serves_any_number_of_documents(monkeypatch):
     monkeypatch.setattr(kernels, "has_flash_attention", lambda _: True)

@@ -10,6 +10,7 @@ from tests.training.support import new_trainer, spec_of, train_here, train_on_gl
 NAMES = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD".split()  # noqa: SIM905
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_a_torch_optimizer_learns_and_resumes_bit_for_bit(tiny, name):
     keys = {"optim": {"name": name, "lr": 0.01}, "train.steps": 6, "model.style": "classic"}

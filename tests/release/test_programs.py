@@ -55,12 +55,14 @@ def test_train_py_trains_to_the_recorded_curve(release):
     assert_matches(curves("again"), RESULTS["runs"]["text"]["curves"])
 
 
+@pytest.mark.slow
 def test_tune_py_runs_a_sweep_to_the_recorded_curves(release):
     run_here("tune.py", "runs/sweep/config.yaml", "--run.dir", "again")
     recorded = RESULTS["sweep"]["curves"]
     assert_matches({trial: curves(f"again/{trial}") for trial in recorded}, recorded)
 
 
+@pytest.mark.slow
 def test_own_task_py_trains_to_the_recorded_curve(release):
     run("own_task.py", "train", "runs/lookahead/config.yaml", "--run.dir", "again")
     assert_matches(curves("again"), RESULTS["runs"]["lookahead"]["curves"])

@@ -46,6 +46,7 @@ def test_repeating_prepare_gives_the_folder_that_it_made(name, release):
     assert Path("data", name, "manifest.json").read_bytes() == manifest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", STOPPED_RUNS)
 def test_a_stopped_run_gives_its_recorded_status_scores_and_sample(run):
     folder = f"runs/{run}"
@@ -57,17 +58,20 @@ def test_a_stopped_run_gives_its_recorded_status_scores_and_sample(run):
     assert_matches(found, {key: RESULTS["runs"][run][key] for key in found})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", STOPPED_RUNS)
 def test_a_stopped_run_resumes_to_the_recorded_curve(run):
     assert_resumed_as_recorded(raytrainer.resume(f"runs/{run}"), run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", FROM_RAW_DATA)
 def test_a_stopped_run_resumes_from_its_raw_data_once_the_cache_is_gone(run):
     shutil.rmtree("cache")
     assert_resumed_as_recorded(raytrainer.resume(f"runs/{run}"), run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", ["text", "chat", "mixture", "finetune_chat", "fine"])
 def test_a_stopped_run_resumes_from_the_cache_once_its_raw_data_and_first_model_are_gone(run):
     shutil.rmtree("raw")
@@ -75,17 +79,20 @@ def test_a_stopped_run_resumes_from_the_cache_once_its_raw_data_and_first_model_
     assert_resumed_as_recorded(raytrainer.resume(f"runs/{run}"), run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", ["text", "chat", "mixture", "finetune_chat", "wave", "music", "fine"])
 def test_repeating_the_command_that_began_a_run_resumes_it(run):
     assert_resumed_as_recorded(raytrainer.train(support.config_of(run)), run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", ["classic", "chat", "finetune", "wave", "music", "fine", "tilted"])
 def test_the_stored_config_of_a_run_trains_from_the_start_to_the_recorded_curve(run):
     config = raytrainer.load_config(f"runs/{run}/config.yaml", {"run.dir": "again"})
     assert_ends_as_recorded(raytrainer.train(config), run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", support.CONFIGS_ONLY)
 def test_a_task_or_codec_written_for_the_release_trains_and_generates_as_recorded(run):
     status = raytrainer.train(f"configs/{run}.yaml")
@@ -101,6 +108,7 @@ def test_a_checkpoint_is_a_model_and_its_run_starts_another():
     assert_matches(curves(warm.dir)["val/loss"]["0"], scores["val/loss"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("export", RESULTS["exports"])
 def test_an_export_gives_the_recorded_scores_and_sample(export):
     shutil.rmtree("runs")
@@ -109,6 +117,7 @@ def test_an_export_gives_the_recorded_scores_and_sample(export):
     assert generated(export) == recorded["generated"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("export", RESULTS["exports"])
 def test_a_stopped_run_exports_to_the_same_model_as_in_the_release(export):
     run, form = Path(export).name.split("-")
@@ -121,6 +130,7 @@ def test_a_sweep_stands_for_its_best_trial():
     assert_matches(evaluate("runs/sweep", "raw/story.jsonl"), RESULTS["sweep"]["scores"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["its config file", "the first command"])
 def test_a_half_done_sweep_goes_on_to_the_recorded_ranking(by):
     result = raytrainer.tune(
@@ -148,6 +158,7 @@ def test_the_commands_print_the_recorded_results():
     assert_resumed_as_recorded(raytrainer.status("runs/text"), "text")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", ["wave"])
 @pytest.mark.parametrize("name", support.TEXT_OPTIONS)
 def test_a_keyword_of_generate_keeps_its_meaning(name, run):

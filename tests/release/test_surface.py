@@ -19,6 +19,7 @@ POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
 pytestmark = pytest.mark.filterwarnings("ignore:Using extra keyword arguments on `Field`")  # in Ray Serve
 
 
+@pytest.mark.slow
 def test_every_offered_name_imports_from_its_old_path_in_a_new_process():
     lines = []
     # Ray Serve is slow to load, so `build_app` is left to the other tests.

@@ -82,6 +82,7 @@ def test_a_run_that_did_not_finish_says_so(state, said, tmp_path):
     assert any(f"{headline} {detail}".startswith(said) for _, headline, detail in found)
 
 
+@pytest.mark.slow
 def test_acts_of_guards_that_a_rollback_undid_are_not_counted():
     run, logged = record(guarded_run()), json_lines(guarded_run(), "events.jsonl")
     (rollback,) = (at for at, event in enumerate(logged) if event["kind"] == "rollback")
@@ -103,6 +104,7 @@ def test_an_overlay_names_a_winner_only_on_the_same_data(tmp_path):
     assert findings.of_overlay([slow, other])[0].headline == "The losses of these runs do not compare."
 
 
+@pytest.mark.slow
 def test_losses_on_earlier_data_do_not_count(tmp_path):
     (tmp_path / "other.txt").write_text(made_up_text(9000).upper()[::-1])
     run = raytrainer.train(config("moved", {"train.steps": 20, "eval.every": 2})).dir

@@ -46,6 +46,7 @@ def traces(page, title):
     return {trace.get("meta") or str(trace.get("text")): trace for trace in reversed(drawn)}
 
 
+@pytest.mark.slow
 def test_a_run_with_its_curves_marks_and_controls(opened):
     run = guarded_run()
     page, validated = opened(run), [line for line in json_lines(run) if "val/loss" in line]
@@ -81,6 +82,7 @@ def test_a_run_with_its_curves_marks_and_controls(opened):
     assert span("MFU") == span("Loss") < whole / 2
 
 
+@pytest.mark.slow
 def test_a_long_run_stays_small_and_shows_its_spikes_and_sources(opened, tmp_path):
     spikes = {12_345: 3.0, 40_001: 500.0}
     lines = [{"step": step, "train/loss": spikes.get(step, 2 + step % 7 / 100)} for step in range(1, 60_001)]
@@ -94,6 +96,7 @@ def test_a_long_run_stays_small_and_shows_its_spikes_and_sources(opened, tmp_pat
     expect(plot(page, "Loss").locator(".textpoint")).to_have_text("500")
 
 
+@pytest.mark.slow
 def test_an_overlay_shows_what_differs_and_names_and_samples_stay_text(opened, tmp_path):
     odd = rewritten(tmp_path / MARKUP, state="failed", reason=SAMPLE)
     state = json.loads((odd / "state.json").read_text())
@@ -113,6 +116,7 @@ def test_an_overlay_shows_what_differs_and_names_and_samples_stay_text(opened, t
     expect(plot(page, "Validation loss").locator(".hovertext")).to_contain_text(MARKUP)
 
 
+@pytest.mark.slow
 def test_music_gets_players_spectrograms_and_the_loss_of_each_level(opened):
     page = opened(music_run())
     expect(page.locator("#samples audio")).to_have_count(3)
@@ -123,6 +127,7 @@ def test_music_gets_players_spectrograms_and_the_loss_of_each_level(opened):
     assert drawn == pytest.approx(series(music_run(), "val/loss_level_1"), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_sweep_shows_curves_keys_and_the_ranking(opened):
     space = {"optim.lr": {"grid": [0.003, 0.03, 1e6]}, "model.dropout": {"uniform": [0, 0.2]}}
     result = raytrainer.tune(
@@ -145,6 +150,7 @@ def test_a_sweep_shows_curves_keys_and_the_ranking(opened):
     expect(plot(page, "optim.lr").locator(".xtick text")).to_have_count(4)
 
 
+@pytest.mark.slow
 def test_a_run_that_has_logged_nothing_yet(opened, tmp_path):
     run = rewritten(tmp_path / "run", state="running")
     for name in ("checkpoints", "samples"):

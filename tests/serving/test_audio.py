@@ -29,6 +29,7 @@ def post(server, upload=None, **fields):
     return server.http.post(ROUTE, data=fields, files=upload and {"prompt_audio": ("song", upload)})
 
 
+@pytest.mark.slow
 def test_the_route_gives_what_the_library_gives(music, tmp_path):
     song = write_song(tmp_path / "song.wav", 1)
     expected = raytrainer.load(music_run()).generate_sound(song, seconds=0.2, seed=3, top_k=50)
@@ -76,6 +77,7 @@ def test_refusals_say_why(music, upload, fields, status, message):
     assert message in response.json()["error"]["message"]
 
 
+@pytest.mark.slow
 def test_each_kind_of_request_is_sent_to_its_own_route(music, server):
     assert "use /v1/completions" in post(server).json()["error"]["message"]
     assert "use /v1/audio/generations" in music.complete(prompt="la").json()["error"]["message"]

@@ -79,6 +79,7 @@ def test_a_template_cannot_reach_into_python():
         ChatTemplate.of(chat_tokenizer("{{ messages.__class__.__mro__ }}")).encode(MESSAGES)
 
 
+@pytest.mark.slow
 def test_a_real_template_gives_the_ids_that_transformers_gives():
     from transformers import AutoTokenizer
 

@@ -109,6 +109,7 @@ def test_a_request_for_no_tokens_is_answered(server):
     assert reply.usage.completion_tokens == 0
 
 
+@pytest.mark.slow
 def test_a_request_gets_the_same_text_alone_and_in_a_crowd(server):
     bodies = [
         {

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 import raytrainer
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import best_first
@@ -13,6 +15,7 @@ def step(server):
     return server.openai.models.retrieve("tiny").step
 
 
+@pytest.mark.slow
 def test_new_requests_get_the_new_best_and_open_ones_keep_their_own(tiny):
     config = tiny({"train.steps": 3})
     raytrainer.train(config)
@@ -39,6 +42,7 @@ def test_new_requests_get_the_new_best_and_open_ones_keep_their_own(tiny):
     )
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_changes_nothing(tiny, caplog):
     config = tiny({"train.steps": 3})
     raytrainer.train(config)

@@ -114,6 +114,7 @@ def small(tmp_path):
         yield server
 
 
+@pytest.mark.slow
 def test_a_short_request_passes_long_ones_and_a_full_server_says_so(small):
     with contextlib.ExitStack() as clients:
         streams = [clients.enter_context(small.stream(**ENDLESS)) for _ in range(3)]
@@ -154,6 +155,7 @@ def test_a_step_that_raises_costs_its_requests_and_not_the_server(small):
     assert small.text(seed=1) == expected and not served.batcher.broken
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(server):
     schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
     cases = [

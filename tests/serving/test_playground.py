@@ -1,3 +1,4 @@
+import pytest
 from playwright.sync_api import expect
 
 import raytrainer
@@ -17,6 +18,7 @@ def generate(page):
     return page.locator("#written").text_content()
 
 
+@pytest.mark.slow
 def test_it_streams_the_models_text_as_text_with_no_outside_assets(page, tmp_path):
     backend = SubwordTokenizer.train([], 257).backend
     backend.add_tokens([f"{MARKUP}{number}" for number in range(300)])
@@ -38,6 +40,7 @@ def test_it_streams_the_models_text_as_text_with_no_outside_assets(page, tmp_pat
     assert all(url.startswith(server.url) for url in fetched) and not problems
 
 
+@pytest.mark.slow
 def test_it_asks_for_the_key_chats_and_shows_a_refusal(page, chat_model):
     with serving(chat_model, key="secret") as server:
         page.goto(server.url)
@@ -57,6 +60,7 @@ def test_it_asks_for_the_key_chats_and_shows_a_refusal(page, chat_model):
         expect(page.get_by_role("alert")).to_contain_text("limit is 64")
 
 
+@pytest.mark.slow
 def test_stop_frees_the_slot(page, tmp_path):
     sample = {"max_tokens": 10**6, "temperature": 0}
     model = write_tiny(tmp_path, tokenizer=CharTokenizer(map(chr, range(32, 500))), sample=sample)
@@ -69,6 +73,7 @@ def test_stop_frees_the_slot(page, tmp_path):
         expect(page.get_by_role("alert")).to_be_hidden()
 
 
+@pytest.mark.slow
 def test_a_sound_model_gets_an_upload_a_player_and_a_spectrogram(page, tmp_path):
     problems = []
     page.on("pageerror", lambda error: problems.append(error))

@@ -22,6 +22,7 @@ def refusing(times):
     return lambda request: next(left, None) is not None and (403, "AccessDenied")
 
 
+@pytest.mark.slow
 def test_a_passing_refusal_is_outlasted(s3, s3_relay):
     folder = Folder.at(s3)
     folder.write("file", b"old")
@@ -59,6 +60,7 @@ def test_expired_keys_in_the_environment_are_named_at_once(s3, s3_relay):
     assert folder.read("file") == b"text"
 
 
+@pytest.mark.slow
 def test_renewed_keys_in_a_profile_are_picked_up_by_an_open_file(s3, s3_relay, tmp_path, monkeypatch, caplog):
     def sign_in(key):
         (tmp_path / "keys").write_text(
@@ -82,6 +84,7 @@ def test_renewed_keys_in_a_profile_are_picked_up_by_an_open_file(s3, s3_relay, t
     assert "session keys have expired" in caplog.text
 
 
+@pytest.mark.slow
 def test_an_object_that_google_unpacks_is_read_whole(gs, gcs_emulator, tmp_path, monkeypatch):
     monkeypatch.setattr("raytrainer.data.readers.streams.BLOCK", 5000)
     monkeypatch.setattr("raytrainer.data.prepare.scan.SHARD_BYTES", 10_000)

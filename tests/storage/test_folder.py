@@ -15,6 +15,7 @@ def folder(request, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_files_are_written_listed_and_removed(folder):
     assert (folder.exists(), folder.names(), list(folder.walk())) == (False, [], [])
     contents = {"b é+#%.gz": b"not gzip", "a/deep/c": b"12345", "empty": b""}

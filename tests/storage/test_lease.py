@@ -17,6 +17,7 @@ def two(s3, monkeypatch):
     return folder, RemoteFolder(S3Bucket(folder.bucket.name), folder.key)
 
 
+@pytest.mark.slow
 def test_a_living_holder_keeps_others_out_for_longer_than_a_lease_lasts(two):
     first, second = two
     with first.lock(".lock", wait_s=0):
@@ -28,6 +29,7 @@ def test_a_living_holder_keeps_others_out_for_longer_than_a_lease_lasts(two):
         assert first.is_locked(".lock")
 
 
+@pytest.mark.slow
 def test_a_holder_that_was_cut_off_is_replaced_and_writes_no_more(two, monkeypatch):
     old, new = two
     connected, put = threading.Event(), old.bucket.put
@@ -47,6 +49,7 @@ def test_a_holder_that_was_cut_off_is_replaced_and_writes_no_more(two, monkeypat
     assert (new.read("file"), new.has("a.log")) == (b"new", False)
 
 
+@pytest.mark.slow
 def test_a_lease_that_lapsed_in_an_outage_is_kept_if_nobody_took_it(two, s3_relay):
     folder, _ = two
     with folder.lock(".lock", wait_s=0):

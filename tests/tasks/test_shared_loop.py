@@ -23,6 +23,7 @@ def config_of(request, tiny, tmp_path):
     return make
 
 
+@pytest.mark.slow
 def test_two_workers_are_killed_and_go_on_bit_for_bit(config_of):
     keys = {"run.workers": 2, "checkpoint.every": 2, "train.micro_batch_size": 2}
     alone, unbroken, killed = (spec_of(config_of(name, keys)) for name in ("alone", "unbroken", "killed"))
@@ -39,6 +40,7 @@ def test_two_workers_are_killed_and_go_on_bit_for_bit(config_of):
         assert series(run, key) == pytest.approx(series(alone.folder.path, key), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_sweep_searches_the_tasks_own_keys(config_of):
     space = {"wave": {"wave.fan_in": {"grid": [2, 4]}}, "fine": {"fine.delay": {"grid": [0, 2]}}}
     config = config_of("sweep", {"tune.checks": 2})

@@ -114,6 +114,7 @@ def chained_blocks(blocks):
     return "".join(f"{new}{old.upper()}.." for old, new in pairwise(letters))
 
 
+@pytest.mark.slow
 def test_it_wins_where_the_previous_block_decides_the_next(tiny, tmp_path):
     (tmp_path / "chain.txt").write_text(chained_blocks(5000))
     values = {"data.path": tmp_path / "chain.txt", "model.context": 4, "eval.windows": None, "log.every": 50}
@@ -128,6 +129,7 @@ def test_it_wins_where_the_previous_block_decides_the_next(tiny, tmp_path):
     assert series(wave, "wave/mix")[0] == 0 and abs(last["wave/mix"]) > 0.05
 
 
+@pytest.mark.slow
 def test_a_run_samples_scores_exports_serves_and_keeps_its_shape(tiny, tmp_path):
     run = raytrainer.train(tiny(WAVE | {"sample.count": 1})).dir
     assert list((tmp_path / "run" / "samples").glob("*text-1.txt"))

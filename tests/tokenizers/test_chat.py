@@ -52,6 +52,7 @@ def rendered_by(theirs, **options):
                 yield Chat(messages, {"tools": tools} if tools else {}), encoded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_template_gives_the_ids_of_transformers_and_only_answers_are_scored(family):
     ours, theirs = both_tokenizers((TEMPLATES / f"{family}.jinja").read_text())
@@ -68,6 +69,7 @@ def test_a_template_gives_the_ids_of_transformers_and_only_answers_are_scored(fa
         assert not re.search("Hi|Why|brief|Rain|3 mm|Thanks", "".join(learned))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ("glm4moe", "qwen3")])
 def test_the_mask_is_that_of_the_generation_tags_also_without_them(family):
     tagged = (TEMPLATES / f"{family}_training.jinja").read_text()

@@ -54,6 +54,7 @@ def test_the_fingerprint_follows_what_decides_ids(llama_like):
     assert fingerprint(normalizer={"type": "Lowercase"}) != llama_like.fingerprint()
 
 
+@pytest.mark.slow
 def test_gpt2s_fingerprint_survives_transformers(tmp_path):
     folder = cached_model("openai-community/gpt2")
     transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path)

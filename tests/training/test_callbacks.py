@@ -49,6 +49,7 @@ class OnOneWorker(raytrainer.Callback):
             trainer.stop("the last worker")
 
 
+@pytest.mark.slow
 def test_a_callback_sees_every_step_and_changes_nothing(tiny, tmp_path):
     keys, callback = {"eval.every": 4, "log.every": 5}, LossSum()
     status = raytrainer.train(tiny(keys), callbacks=[callback])
@@ -60,6 +61,7 @@ def test_a_callback_sees_every_step_and_changes_nothing(tiny, tmp_path):
     assert raytrainer.load(raytrainer.export(status.dir, tmp_path / "out", "hf")).generate("a", max_tokens=2)
 
 
+@pytest.mark.slow
 def test_a_callback_stops_the_run_and_its_state_survives_the_resume(tiny):
     whole = raytrainer.train(tiny(name="whole"), callbacks=[LossSum()])
     status = raytrainer.train(tiny(), callbacks=[LossSum(stop_at=4)])

@@ -180,6 +180,7 @@ def assert_refused(run, said, attempt):
     assert files(run) == before
 
 
+@pytest.mark.slow
 def test_without_its_optimizer_files_a_run_is_refused_and_then_goes_on_from_its_weights(run, tiny):
     twin = raytrainer.train(tiny({"checkpoint.every": 4}, "twin")).dir
     for file in run.glob("checkpoints/*/optimizer.safetensors"):
@@ -199,6 +200,7 @@ def test_a_run_does_not_go_back_to_its_start_for_want_of_an_optimizer(tiny):
     assert_refused(run, "--reset optimizer", lambda: raytrainer.resume(run))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", ["with its state", "without"])
 @pytest.mark.parametrize(("mount", "said"), [("absent", "link that leads nowhere"), ("empty", "are gone")])
 def test_a_run_whose_checkpoints_are_on_an_unmounted_disk_is_refused(run, tiny, tmp_path, mount, said, state):
@@ -214,6 +216,7 @@ def test_a_run_whose_checkpoints_are_on_an_unmounted_disk_is_refused(run, tiny, 
     assert events(run, "resume")[0]["step"] == 10
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_lost_its_manifest_is_never_deleted(run):
     weights = []
     for _ in range(2):
@@ -237,6 +240,7 @@ def test_what_a_kill_left_of_a_save_is_removed_without_a_warning(run):
     assert not [*run.glob("checkpoints/*2"), *run.glob("checkpoints/*/.unfinished")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", [delete, truncate])
 @pytest.mark.parametrize("name", ["state.json", "config.yaml"])
 def test_a_lost_state_or_config_is_rebuilt_and_changes_are_still_refused(run, tiny, name, harm):
@@ -253,6 +257,7 @@ def test_a_lost_state_or_config_is_rebuilt_and_changes_are_still_refused(run, ti
     assert json.loads((run / "state.json").read_text())["id"] == known_as
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored_dir", ["absent", "the original's, as the first release wrote it"])
 def test_the_config_of_a_copied_run_extends_the_copy(run, tmp_path, stored_dir):
     copy, before = Path(shutil.copytree(run, tmp_path / "copy")), files(run)

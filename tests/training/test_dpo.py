@@ -32,6 +32,7 @@ def assert_close_run(run, expected):
         assert series(run, key) == pytest.approx(series(expected, key), rel=1e-3, abs=1e-5), key
 
 
+@pytest.mark.slow
 @each_kind
 def test_it_starts_at_chance_and_learns_the_preference(home, kind):
     run = home / kind
@@ -48,6 +49,7 @@ def test_eval_finds_the_reference_again(home, kind):
         assert scores[key] == pytest.approx(series(home / kind, key)[-1], rel=1e-4)
 
 
+@pytest.mark.slow
 @each_kind
 def test_a_stopped_run_resumes_bit_for_bit(home, kind, tmp_path):
     config = tiny_dpo(home, tmp_path / "run", KINDS[kind])
@@ -56,6 +58,7 @@ def test_a_stopped_run_resumes_bit_for_bit(home, kind, tmp_path):
     assert_same_run(tmp_path / "run", home / kind)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["stopped", "lost", "damaged"])
 def test_a_full_tune_makes_the_log_probabilities_that_it_lacks_from_its_starting_weights(
     home, trouble, tmp_path
@@ -77,6 +80,7 @@ def test_a_full_tune_makes_the_log_probabilities_that_it_lacks_from_its_starting
     (assert_same_run if trouble == "stopped" else assert_close_run)(run, tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_short_run_computes_only_its_own_pairs_and_a_longer_one_refuses_another_reference(home, tmp_path):
     base, run = shutil.copytree(home / "base", tmp_path / "base"), tmp_path / "run"
     raytrainer.train(tiny_dpo(home, run, {"init.model": base, "train.steps": 2}))
@@ -88,6 +92,7 @@ def test_a_short_run_computes_only_its_own_pairs_and_a_longer_one_refuses_anothe
         raytrainer.evaluate(run)
 
 
+@pytest.mark.slow
 def test_an_adapter_learns_the_same_from_log_probabilities_computed_beforehand(home, tmp_path):
     flat = KINDS["lora"] | {"schedule": {"kind": "constant", "warmup_steps": 0}}
     for name, length in (("off", {"train.steps": 4}), ("beforehand", {"train.epochs": 2})):
@@ -109,6 +114,7 @@ def test_two_workers_with_unequal_shares_give_the_run_of_one(home, kind, shardin
     assert_close_run(tmp_path / "run", home / kind)
 
 
+@pytest.mark.slow
 def test_a_model_that_ranks_well_but_is_ruined_is_rolled_back_and_never_best(home, tmp_path):
     # The rejected answers go on as the chosen ones do, so the margin is bought with both.
     ruinous = {"optim.lr": 1, "dpo": {"sft_weight": 0, "beta": 0.01}, "rollback": {"lr_factor": 0.003}}
@@ -122,6 +128,7 @@ def test_a_model_that_ranks_well_but_is_ruined_is_rolled_back_and_never_best(hom
     assert scores["val/chosen_nll_rise"] < 2 and scores["val/reward_accuracy"] > 0.9
 
 
+@pytest.mark.slow
 def test_a_mixture_of_pairs_reports_each_source(home, tmp_path):
     other = write_records(tmp_path / "other.jsonl", made_up_pairs(40, seed=1))
     values = {"data.mix": {str(home / "pairs.jsonl"): 1, str(other): 1}, "eval.train_windows": 2}

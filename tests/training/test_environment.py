@@ -24,6 +24,7 @@ def test_with_its_standard_streams_closed_a_run_finishes(tiny):
     assert (done.returncode, raytrainer.status(config.run.dir).state) == (0, "finished")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("redirect", ["2>&-", "2>/dev/full"])
 def test_an_error_goes_to_standard_output_if_standard_error_cannot_take_it(redirect):
     done = subprocess.run(
@@ -32,6 +33,7 @@ def test_an_error_goes_to_standard_output_if_standard_error_cannot_take_it(redir
     assert (done.returncode, done.stdout[:7]) == (2, b"error: ")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", ["absent", "closed", "full"])
 def test_a_run_and_a_sweep_from_python_need_no_standard_error(tiny, monkeypatch, stream):
     broken = io.TextIOWrapper(io.FileIO("/dev/full", "w"), write_through=True)
@@ -82,6 +84,7 @@ def test_a_disk_that_fills_early_is_named_and_the_repeated_command_ends_alike(ti
         assert_same_run(unbroken, run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"log.every": 100}, {"sample": {"count": 1, "every": 6}}])
 def test_a_run_whose_folder_is_moved_says_so_and_goes_on_from_the_new_place(tiny, tmp_path, keys):
     class Move(raytrainer.Callback):
@@ -96,6 +99,7 @@ def test_a_run_whose_folder_is_moved_says_so_and_goes_on_from_the_new_place(tiny
     assert_same_run(raytrainer.resume(tmp_path / "moved").dir, raytrainer.train(tiny(keys, "unbroken")).dir)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tail",
     [b'{"note": 1}\n', b'[1]\n7\n{"step": null}\n', b'{"step": 99, "data/tokens": "x"}\n', b"\0" * 3_000_000],

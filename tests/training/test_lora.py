@@ -68,6 +68,7 @@ def trainer_of(config):
     return trainer
 
 
+@pytest.mark.slow
 def test_only_the_adapter_has_gradients_and_state_and_is_stored(home, tuned, tmp_path):
     trainer = trainer_of(tuning(home, tmp_path))
     trainer.train_step(trainer.batches.take(trainer.state))
@@ -142,6 +143,7 @@ def test_a_base_in_bfloat16_learns_nearly_the_same(home, tuned, tmp_path, shardi
     assert list(tmp_path.glob("samples/*"))
 
 
+@pytest.mark.slow
 def test_a_missing_or_changed_base_is_named(home, tmp_path):
     base, run = tmp_path / "base", tmp_path / "run"
     shutil.copytree(home / "base", base)
@@ -194,6 +196,7 @@ def test_music_is_tuned_and_plays(tmp_path):
     assert len(raytrainer.load(str(last(tmp_path))).generate_sound(seconds=0.2).samples)
 
 
+@pytest.mark.slow
 def test_every_guard_acts_on_an_adapter(home, tmp_path):
     raytrainer.train(tuning(home, tmp_path, EVERY_GUARD | {"optim.lr": 1e-3}))
     assert {"rollback", "skip", "grokfast"} <= {
@@ -204,6 +207,7 @@ def test_every_guard_acts_on_an_adapter(home, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_sweep_tries_ranks(home, tmp_path):
     tune = {"trials": 2, "search": "grid", "baseline": False, "space": {"lora.rank": {"grid": [1, 3]}}}
     result = raytrainer.tune(tuning(home, tmp_path, {"tune": tune}))

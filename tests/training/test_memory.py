@@ -53,6 +53,7 @@ def peak_of_a_step(config):
     return allocations.peak
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [
@@ -71,6 +72,7 @@ def test_the_estimate_is_near_what_a_step_allocates(tiny, keys):
     assert sum(parts.values()) == pytest.approx(peak_of_a_step(config), rel=0.25)
 
 
+@pytest.mark.slow
 def test_activation_checkpointing_saves_memory_and_changes_no_weight(tiny):
     keys = {"model": {"layers": 4, "context": 64, "dropout": 0.1}, "train.steps": 2}
     plain, again = tiny(keys), tiny(keys | {"train.activation_checkpointing": True}, "again")
@@ -110,6 +112,7 @@ def _start_save_and_load(world, first, warm):
     assert max(saving, loading, warming) < weights, (saving, loading, warming, weights)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_no_worker_holds_the_whole_model_to_start_save_load_or_warm_start(tiny):
     first = spec_of(tiny({"model": {"layers": 6, "width": 384}, "train.sharding": "full"}))
@@ -125,6 +128,7 @@ def run_dry(config, capsys, *words):
     return dict(re.split(r"\s{2,}", line.strip()) for line in capsys.readouterr().out.splitlines())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [{"train.epochs": 0.02}, {"train.tokens": 700}], ids=str)
 def test_a_dry_run_foretells_the_run(tiny, capsys, length):
     said = run_dry(tiny(length), capsys)

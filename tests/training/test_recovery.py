@@ -20,6 +20,7 @@ def names(run):
     return checkpoint_names(Folder.at(run))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_stopped_at_every_third_step_a_run_is_bit_for_bit_the_unbroken_one(tiny, optimizer):
     keys = EVERY_GUARD | {"optim": {"name": optimizer, "lr": 0.02}}
@@ -31,6 +32,7 @@ def test_stopped_at_every_third_step_a_run_is_bit_for_bit_the_unbroken_one(tiny,
     assert series(broken.folder.path, "step") == list(range(81))
 
 
+@pytest.mark.slow
 def test_killed_on_three_workers_a_run_is_bit_for_bit_the_unbroken_one(tiny):
     # Wide enough for DDP to use several buckets, which it regroups after each start.
     keys = EVERY_GUARD | {"model.width": 192, "train.steps": 45, "optim.name": "adamw"}
@@ -41,6 +43,7 @@ def test_killed_on_three_workers_a_run_is_bit_for_bit_the_unbroken_one(tiny):
     assert_same_run(unbroken.folder.path, broken.folder.path)
 
 
+@pytest.mark.slow
 def test_resumed_on_another_number_of_workers_a_run_sees_the_same_batches(tiny):
     keys = {"train.steps": 60, "model.dropout": 0.1}
     unbroken, moved = spec_of(tiny(keys)), spec_of(tiny(keys, "moved"))
@@ -51,6 +54,7 @@ def test_resumed_on_another_number_of_workers_a_run_sees_the_same_batches(tiny):
         assert series(moved.folder.path, key) == pytest.approx(series(unbroken.folder.path, key), rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_rollback_returns_to_the_anchor_lowers_the_rate_and_passes_over_the_batches(tiny):
     run = raytrainer.train(tiny(EVERY_GUARD | {"panic.enabled": False, "schedule.kind": "constant"})).dir
     (rollback,) = events(run, "rollback")
@@ -65,6 +69,7 @@ def test_a_rollback_returns_to_the_anchor_lowers_the_rate_and_passes_over_the_ba
     assert lines[80]["val/loss"] < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "said"),
     [
@@ -83,6 +88,7 @@ def test_a_run_that_cannot_heal_says_that_it_diverged(tiny, keys, said):
     assert said in status.reason
 
 
+@pytest.mark.slow
 def test_a_diverged_run_that_is_given_a_lower_rate_starts_from_healthy_weights(tiny):
     keys = {"train.steps": 30, "checkpoint.every": 5, "rollback.limit": 0}
     config = tiny(keys | {"optim.lr": 1e4})
@@ -92,6 +98,7 @@ def test_a_diverged_run_that_is_given_a_lower_rate_starts_from_healthy_weights(t
     assert_same_run(config.run.dir, raytrainer.train(tiny(keys, "healthy")).dir)
 
 
+@pytest.mark.slow
 def test_a_rollback_whose_anchor_is_damaged_takes_the_checkpoint_before(tiny):
     spec = spec_of(tiny(EVERY_GUARD | {"checkpoint.keep": 4}))
     train_here(spec, stop_at=47)
@@ -100,6 +107,7 @@ def test_a_rollback_whose_anchor_is_damaged_takes_the_checkpoint_before(tiny):
     assert events(spec.folder.path, "rollback")[0]["step"] == 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
 def test_a_signal_saves_even_when_it_has_ended_the_reader_of_the_output(tiny, number):
     config = tiny({"train.steps": 10**6, "checkpoint.every": 10**6})
@@ -112,6 +120,7 @@ def test_a_signal_saves_even_when_it_has_ended_the_reader_of_the_output(tiny, nu
     assert (status.state, status.saved_step) == ("stopped", json_lines(config.run.dir)[-1]["step"])
 
 
+@pytest.mark.slow
 def test_retention_keeps_each_kind_and_nothing_else(tiny):
     def kept(name, **keys):
         run = raytrainer.train(tiny({"train.steps": 50, "eval.every": 15, "checkpoint": keys}, name)).dir
@@ -124,6 +133,7 @@ def test_retention_keeps_each_kind_and_nothing_else(tiny):
     assert kept("timer", every=1000, keep=3, minutes=1e-9) == [0, 45, 48, 49, 50]
 
 
+@pytest.mark.slow
 def test_the_best_by_each_loss_and_each_epochs_end_are_kept_while_a_model_overfits(tiny, tmp_path):
     (tmp_path / "short.txt").write_text(
         bytes(range(33, 127)).decode() * 9 + "what comes last is unlike the rest " * 3
@@ -140,6 +150,7 @@ def test_the_best_by_each_loss_and_each_epochs_end_are_kept_while_a_model_overfi
     assert raytrainer.evaluate(status.dir)["step"] == best["step"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["weights.safetensors", "optimizer.safetensors", "manifest.json"])
 def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(tiny, file):
     keys = {"train.steps": 20, "checkpoint.every": 5}
@@ -154,6 +165,7 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(tiny, file):
     assert_same_run(unbroken, damaged)
 
 
+@pytest.mark.slow
 def test_a_disk_that_refuses_a_checkpoint_is_named_and_costs_none(tiny):
     run = raytrainer.train(tiny()).dir
     before, weights = names(run), last_weights(run)

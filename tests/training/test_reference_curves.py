@@ -30,6 +30,7 @@ def curve(config):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.03)])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_training_follows_its_recorded_curve(tiny, recipe, precision, tolerance):
@@ -37,6 +38,7 @@ def test_training_follows_its_recorded_curve(tiny, recipe, precision, tolerance)
     assert losses == pytest.approx(EVERY_FOURTH_LOSS[recipe], abs=tolerance)
 
 
+@pytest.mark.slow
 def test_ngrams_in_bfloat16_resume_bit_for_bit(tiny):
     keys = {"model.ngram_rows": 1024, "model.width": 128, "train.precision": "bfloat16"}
     unbroken, broken = spec_of(tiny(keys)), spec_of(tiny(keys, "broken"))

@@ -59,6 +59,7 @@ def waits_in_a_step(steps):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["modern", "classic", "wave", "fine", "music-full", "music-later"])
 def test_a_step_waits_for_the_device_once_and_attends_with_the_flash_kernel(config_of, kind):
     keys = {"train.micro_batch_size": 2, "model.dropout": 0.1, "clip.norm": 1e-3}
@@ -81,6 +82,7 @@ def graphs_by_step(spec, world=ALONE, whole=True):
         return [len(graphs) for _ in zip(range(4), started(spec, world), strict=False)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["classic", "wave", "fine", "music-level", "music-later"])
 def test_the_model_compiles_once_and_to_one_graph(config_of, kind):
     keys = {
@@ -100,6 +102,7 @@ def _check_spread_steps(world, *jobs):
         assert 2 <= first <= 3, first  # cut at DDP's buckets, or into FSDP's blocks and the head
 
 
+@pytest.mark.slow
 def test_spread_over_workers_a_step_still_waits_once_and_compiles_once(tiny):
     keys = {"model": {"layers": 2, "dropout": 0.1}, "train": {"batch_size": 4, "micro_batch_size": 1}}
     ddp = {"model.width": 192, "optim.name": "adamw"}  # wide enough for two buckets
@@ -107,6 +110,7 @@ def test_spread_over_workers_a_step_still_waits_once_and_compiles_once(tiny):
     assert on_gloo(_check_spread_steps, 2, *jobs) == [0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "expected"), [(10, [4, 5, 6]), (1, [1])])
 def test_a_profile_traces_some_steps_and_changes_nothing(tiny, steps, expected):
     config = tiny({"train.steps": steps})
@@ -119,6 +123,7 @@ def test_a_profile_traces_some_steps_and_changes_nothing(tiny, steps, expected):
     assert len(events(config.run.dir, "profile")) == 1
 
 
+@pytest.mark.slow
 def test_gradients_leave_during_the_last_backward_pass_and_in_no_other(tiny):
     keys = {"model.width": 192, "model.layers": 2, "optim.name": "adamw", "eval.windows": 2}
     spec = spec_of(tiny(keys | {"train": {"steps": 5, "micro_batch_size": 2, "profile": True}}))

@@ -15,6 +15,7 @@ def trained(config):
     return raytrainer.train(config).dir
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", ["modern", "classic"])
 def test_workers_and_micro_batches_only_divide_the_work(tiny, style):
     keys = {"model.style": style, "model.dropout": 0.2, "eval.windows": 25}
@@ -29,6 +30,7 @@ def test_workers_and_micro_batches_only_divide_the_work(tiny, style):
     assert series(without_dropout) != pytest.approx(series(whole), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_same_config_gives_the_same_bits_whatever_is_evaluated_or_sampled(tiny):
     first = trained(tiny({"model.dropout": 0.1}))
     assert_same_run(first, trained(tiny({"model.dropout": 0.1}, "again")))
@@ -56,6 +58,7 @@ def test_the_gradient_is_that_of_the_mean_over_scored_tokens_when_counts_differ(
     assert (loss, norm) == pytest.approx((plain.item(), torch.nn.utils.get_total_norm(expected).item()))
 
 
+@pytest.mark.slow
 def test_a_run_learns_and_its_folder_tells_all(tiny):
     keys = {
         "train.steps": 45,
@@ -103,6 +106,7 @@ def test_clipping_bounds_the_gradient_that_is_applied(tiny):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_half_precision_follows_float32(tiny, precision):
     full, half = trained(tiny()), trained(tiny({"train.precision": precision}, "half"))
@@ -111,6 +115,7 @@ def test_half_precision_follows_float32(tiny, precision):
         assert series(half, key) == pytest.approx(series(full, key), rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_model_compiles_to_one_graph(tiny):
     trainer = new_trainer(spec_of(tiny({"model.dropout": 0.1, "model.ngram_rows": 64})))
     torch.nn.init.normal_(trainer.model.head.out.weight)

@@ -20,6 +20,7 @@ def corpus(tmp_path_factory):
     return raytrainer.prepare(songs(), out, coarse="2x8", fine="3x10", workers=0)
 
 
+@pytest.mark.slow
 def test_audio_becomes_two_streams_of_the_same_instants(corpus):
     pair = corpus.tokenizer()
     assert (pair.coarse_rate, pair.fine.codec.groups_per_second, pair.ratio) == (25, 100, 4)
@@ -31,6 +32,7 @@ def test_audio_becomes_two_streams_of_the_same_instants(corpus):
     assert np.array_equal(window["fine"][0], pair.fine.codec.encode(sound)[120:160])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("coarse_as_fine", [False, True])
 def test_a_run_turns_an_audio_file_into_sound_of_its_length(coarse_as_fine, corpus, tmp_path):
     values = {"train.steps": 2, "sample.count": 1, "fine.coarse_as_fine": coarse_as_fine}
@@ -41,6 +43,7 @@ def test_a_run_turns_an_audio_file_into_sound_of_its_length(coarse_as_fine, corp
     assert len(read_audio(out, 24_000)) == len(read_audio(song, 24_000))
 
 
+@pytest.mark.slow
 def test_the_audio_route_refines_audio_and_codes_within_its_limits(corpus, tmp_path):
     run = raytrainer.train(tiny_fine(str(corpus.folder), tmp_path / "run", {"train.steps": 2})).dir
     short, long = write_song(tmp_path / "short.wav", 0.3), write_song(tmp_path / "long.wav", 0.6)

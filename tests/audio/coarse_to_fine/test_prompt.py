@@ -22,6 +22,7 @@ def stretch(codes, start, frames):
     return np.concatenate([codes[start:], np.full((frames, codes.shape[1]), NO_CODE)])[None, :frames]
 
 
+@pytest.mark.slow
 @given(st.integers(1, 14), st.integers(1, 4), st.integers(0, 5))
 def test_every_generated_window_is_what_training_would_make_of_the_result(length, hop, lag):
     """So windows agree where they overlap, and pads stand where training puts them."""
@@ -37,6 +38,7 @@ def test_every_generated_window_is_what_training_would_make_of_the_result(length
         assert tokens == task.batch(rows, None)["inputs"][0, : len(tokens)].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pair", "keys"),
     [

@@ -135,6 +135,7 @@ def test_impossible_keys_are_refused(options, said):
         fine_task(**options)
 
 
+@pytest.mark.slow
 def test_a_run_learns_the_fine_stream_and_generates_it_at_any_length(tmp_path, capsys):
     data = write_folders(tmp_path / "codes", made_up_tracks([400] * 4))
     values = {"train.steps": 200, "train.batch_size": 16, "log.every": 100, "sample.count": 1}

@@ -30,6 +30,7 @@ def listed(corpus):
     return corpus.folder.read("bad_records.txt").decode().splitlines()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "bad", "said"),
     [

@@ -68,6 +68,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "content", "said"), FAULTS, ids=[said for _, _, said in FAULTS])
 def test_a_fault_is_one_line_that_says_where(prepared, name, content, said):
     with pytest.raises(UserError, match=re.escape(said)) as caught:

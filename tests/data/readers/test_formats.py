@@ -111,6 +111,7 @@ def both_splits(corpus):
     return [tokens(corpus, split).tolist() for split in ("train", "val")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECORDS, ids=ascii)
 def test_records_give_the_tokens_of_a_folder_of_their_texts(prepared, small_pieces, name):
     corpus = prepared({name: RECORDS[name]}, val_fraction=0.3)
@@ -120,12 +121,14 @@ def test_records_give_the_tokens_of_a_folder_of_their_texts(prepared, small_piec
     assert documents(corpus) == sorted(TEXTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PLAIN)
 def test_a_text_gives_the_tokens_of_the_clean_file(prepared, small_pieces, name):
     corpus, clean = prepared({name: PLAIN[name]}), prepared({"clean.txt": STORY})
     assert (both_splits(corpus), corpus.fingerprint) == (both_splits(clean), clean.fingerprint)
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=25)
 @given(
     st.lists(st.text('ab \n",\\]é🙂', max_size=400).map("x{}".format), min_size=2, max_size=12),

@@ -44,6 +44,7 @@ def test_an_unnamed_codec_follows_the_levels(tmp_path, caplog, layout, rate):
     assert ("snac_32khz" in caplog.text) == (rate == 44_100)
 
 
+@pytest.mark.slow
 def test_shards_train_with_no_download_and_a_failed_sample_is_reported(tmp_path):
     write_shards(tmp_path / "in")
     values = {"data.path": tmp_path / "in", "run.dir": tmp_path / "run", "model.context": 48}
@@ -52,6 +53,7 @@ def test_shards_train_with_no_download_and_a_failed_sample_is_reported(tmp_path)
     assert "could not be fetched" in str(events(tmp_path / "run", "sample_failed"))
 
 
+@pytest.mark.slow
 def test_a_model_of_shards_fetches_its_codec_to_make_sound(tmp_path, monkeypatch):
     write_shards(tmp_path / "in", CodecLayout((1, 2, 4), 4096))
     values = {

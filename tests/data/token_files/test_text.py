@@ -105,6 +105,7 @@ def test_an_unnamed_tokenizer_is_guessed_aloud_unless_the_file_names_it(tmp_path
         opened(write_shards(tmp_path / "d", ids=IDS + np.int32(60_000)), None)
 
 
+@pytest.mark.slow
 def test_a_run_on_shards_in_a_bucket_equals_one_on_their_prepared_copy(tmp_path, tiny, s3):
     shards = write_shards(tmp_path / "in", llm_c())
     for file in shards.iterdir():
@@ -120,6 +121,7 @@ def test_a_run_on_shards_in_a_bucket_equals_one_on_their_prepared_copy(tmp_path,
     assert evaluate(runs[1], f"{s3}/web_val_0.bin") == evaluate(runs[1], windows=0)
 
 
+@pytest.mark.slow
 def test_moved_shards_resume_and_changed_ones_do_not(tmp_path, tiny):
     run = train(tiny({"data.path": write_nanogpt(tmp_path / "in", sorted(set(TEXT)))})).dir
     assert set(load(run).generate("The", max_tokens=9)) <= set(TEXT)

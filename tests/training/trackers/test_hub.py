@@ -26,6 +26,7 @@ def commits(hub):
     return [message for message, _ in hub.repos["ada/tiny"].commits[1:]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "private"), [("raytrainer", True), ("hf", False)])
 def test_milestones_are_pushed_and_the_best_ends_on_top(hub, tiny, tmp_path, format, private):
     raytrainer.train(tiny({**PUSHING, "hub.format": format, "hub.private": private}))

@@ -23,6 +23,7 @@ def losses(run):
     return [(line["step"], pytest.approx(line["train/loss"])) for line in json_lines(run)[1:]]
 
 
+@pytest.mark.slow
 def test_tensorboard_shows_the_curve_of_metrics_jsonl_across_a_rollback_and_a_resume(tiny):
     ruined = {"optim.lr": 30, "rollback": {"patience": 3, "lr_factor": 1e-4}}
     status = raytrainer.train(

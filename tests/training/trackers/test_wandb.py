@@ -28,6 +28,7 @@ def records(run):
                 payload = b""
 
 
+@pytest.mark.slow
 def test_wandb_gets_the_config_metrics_and_samples_under_one_id_and_an_alert_on_failure(tiny):
     names = {"wandb.project": "p", "wandb.entity": "e", "wandb.name": "n", "wandb.group": "g"}
     config = tiny(names | {"wandb.enabled": True, "sample.count": 1})
