@@ -22,7 +22,7 @@ from raytrainer.storage import Folder
 from raytrainer.storage.hub import absolute_location
 from raytrainer.tasks import make_task
 from raytrainer.tasks.preference import PreferenceTask
-from raytrainer.training.reference import reference_weights
+from raytrainer.training.callbacks.reference import reference_weights
 from raytrainer.training.run_dir import RunState
 
 

@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from raytrainer.config.schema import Config
+from raytrainer.config.schema import Config, flatten, key_types
+from raytrainer.config.train import RunConfig
+from raytrainer.config.values import convert
 from raytrainer.config.yaml_loader import MOST_CHARACTERS, parse_yaml
 from raytrainer.errors import UserError, did_you_mean
 from raytrainer.storage import Folder, is_uri
@@ -29,7 +31,13 @@ def load_config(
     source: str | os.PathLike[str] | None = None, values: Mapping[str, Any] | None = None
 ) -> Config:
     """A preset (by default quickstart), a YAML file or its URI, with `values` on top: {"optim.lr": 1}."""
-    return _load(_locate(str(source or "quickstart"), Folder.at(".")), ()).with_values(values or {})
+    config, values = _load(_locate(str(source or "quickstart"), Folder.at(".")), ()), flatten(values or {})
+    if source in preset_names() and config.init.model and "run.workers" in values:
+        # A preset that tunes has a laptop's batch, which grows to give each worker a window.
+        workers = RunConfig(workers=convert("run.workers", values["run.workers"], key_types()["run.workers"]))
+        if workers.most_workers > config.train.batch_size and not config.released:
+            values = {"train.batch_size": workers.most_workers} | values
+    return config.with_values(values)
 
 
 def as_config(given: ConfigLike) -> Config:

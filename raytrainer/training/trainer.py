@@ -15,19 +15,18 @@ from raytrainer.errors import Diverged, RunFailed, UserError
 from raytrainer.model.transformer import Batch, Transformer, skips_padding
 from raytrainer.storage.checkpoints import checkpoint_name
 from raytrainer.storage.folder import explaining_full_disk
-from raytrainer.tasks.preference import PreferenceTask
 from raytrainer.training import checkpoint_policy, memory
 from raytrainer.training.batches import MicroBatches
 from raytrainer.training.callbacks.base import CallbackList
 from raytrainer.training.callbacks.monitors import EnergyMonitor, GradientMonitor, SpeedMonitor
 from raytrainer.training.callbacks.profiler import Profiler
+from raytrainer.training.callbacks.reference import Reference
 from raytrainer.training.callbacks.samples import Samples
 from raytrainer.training.callbacks.validation import EarlyStopping, Validation
 from raytrainer.training.checkpoint import Checkpointer
 from raytrainer.training.guards import Guards, GuardState, StepDecision
 from raytrainer.training.messages import STOP, Ending, Started, WorkerChannel
 from raytrainer.training.recovery import find_anchor, find_resume_point
-from raytrainer.training.reference import Reference
 from raytrainer.training.run_dir import writer_lock
 from raytrainer.training.run_logger import RunLogger
 from raytrainer.training.spec import TrainSpec
@@ -85,12 +84,13 @@ class Trainer:
         task, float16 = spec.task, self.module.dtype == torch.float16
         self.guards = Guards(config, spec.schedule.warmup, task.uniform_loss, float16, task.loss_is_noisy)
         self.checkpointer = Checkpointer(spec, self.module, channel)
-        self.reference = Reference(self, task) if isinstance(task, PreferenceTask) else None
         self.logger = RunLogger(spec.folder, channel.send) if world.is_main else None
-        monitors = [Profiler(), SpeedMonitor(), EnergyMonitor(), GradientMonitor()]
-        self.callbacks = CallbackList([*monitors, *spec.callbacks, EarlyStopping(), Validation(), Samples()])
+        first = [Reference(), Profiler(), SpeedMonitor(), EnergyMonitor(), GradientMonitor()]
+        self.callbacks = CallbackList([*first, *spec.callbacks, EarlyStopping(), Validation(), Samples()])
         self.is_new = True
         """Whether the run starts from its beginning, and is not resumed."""
+        self.has_loaded = False
+        """Whether this process began from a checkpoint. After a reset, a new run does too."""
         self.last_step: StepReport | None = None
         """None until this process has taken a step."""
         self.resources = contextlib.ExitStack()
@@ -255,6 +255,7 @@ class Trainer:
             if left_out:
                 self.event("warm_start", f"not taken from init.model: {', '.join(left_out)}")
         self.batches.expect(self.state)
+        self.has_loaded = bool(newest)
         self.is_new = not newest or (self.step == 0 and self.state.best is None)  # as after a reset
         if self.logger:
             self.logger.cut_back(-1 if self.is_new else self.step)
@@ -268,18 +269,17 @@ class Trainer:
             self.channel.send(Started(self.step, self.spec.schedule.steps))
         if self.is_new:
             self.state.anchor = self._checkpoint_name
-        if self.reference:
-            self.reference.cover_validation(resumed=bool(newest))
         self.callbacks.on_start(self)
         if self.is_new:
             self._log_line(full=True)
             self._save_if_due()
             self.save()
-        self._precompute_reference()
+        self._get_ready()
 
-    def _precompute_reference(self) -> None:
-        """For DPO, before the steps that follow a start or a rollback. A stop request cuts it short."""
-        if self.reference and self.reference.cover_training():
+    def _get_ready(self) -> None:
+        """Let the callbacks prepare the steps to come, which a request to stop cuts short. A collective."""
+        self.callbacks.on_ready(self)
+        if self.world.any(self.channel.stop_wanted()):
             self._flags = ControlFlags(stop=True)
 
     def _finish_step(self, report: StepReport) -> str | None:
@@ -371,7 +371,7 @@ class Trainer:
             self.checkpointer.wait()  # the metrics may be cut only once no resume can land beyond the cut
         if self.logger:
             self.logger.cut_back(state.step)
-        self._precompute_reference()
+        self._get_ready()
 
     def _describe(self, resumed: bool) -> str:
         parameters = sum(parameter.numel() for parameter in self.module.optimizer.parameters.values())

@@ -187,3 +187,11 @@ def test_step_0_holds_its_weights_if_a_callback_has_changed_them(pretrained, fin
     finetune(pretrained, {}, [Halve()])
     stored, base = (read_model(place).weights["norm.weight"] for place in (tmp_path / "run", pretrained))
     assert torch.equal(stored, base / 2)
+
+
+@pytest.mark.parametrize("preset", ["lora", "dpo"])
+def test_a_tuning_preset_gives_each_worker_a_window_unless_a_batch_is_given(preset):
+    assert raytrainer.load_config(preset, {"run": {"workers": "2,6"}}).train.batch_size == 6
+    assert raytrainer.load_config(preset, {"run.workers": 1}).train == raytrainer.load_config(preset).train
+    with pytest.raises(UserError, match="cannot share"):
+        raytrainer.load_config(preset, {"run.workers": 4, "train.batch_size": 2})

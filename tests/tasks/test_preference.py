@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounter
 
 import raytrainer
 from raytrainer.convert.loading import read_model
+from raytrainer.training.callbacks.reference import Reference
 from tests.preferences import furnish, made_up_pairs, tiny_dpo, write_base, write_records
 from tests.support import series
 from tests.training.support import new_trainer, spec_of, train_here
@@ -45,8 +46,9 @@ def whole_batch(home, folder, records, values):
     windows = len(spec.task.training_dataset(spec.corpus))
     trainer = new_trainer(spec_of(config.with_values({"train.batch_size": windows, "train.steps": 1})))
     trainer.module.initialize()
-    trainer.reference.cover_validation(resumed=False)
-    trainer.reference.cover_training()
+    reference = Reference()
+    reference.on_start(trainer)
+    reference.on_ready(trainer)
     trainer.model.load_weights(read_model(home / "policy").weights)
     return trainer
 

@@ -9,7 +9,7 @@ import raytrainer
 from raytrainer.reporting.records import RunRecord
 from raytrainer.reporting.runs_page import charts_of
 from raytrainer.storage import Folder
-from raytrainer.training.reference import REFERENCE, read_reference
+from raytrainer.training.callbacks.reference import REFERENCE, read_reference
 from tests.preferences import furnish, made_up_pairs, tiny_dpo, user, write_base, write_records
 from tests.support import assert_same_run, events, made_up_text, series
 from tests.training.support import spec_of, train_here, train_on_gloo

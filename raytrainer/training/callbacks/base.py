@@ -21,6 +21,9 @@ class Callback:
     def on_start(self, trainer: "Trainer") -> None:
         """Called before a process's first step, so again after every resume. Any state is loaded by then."""
 
+    def on_ready(self, trainer: "Trainer") -> None:
+        """Called before the steps that follow a start or a rollback, once their checkpoint is being saved."""
+
     def on_step(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
         """Called after every step, with `step`, `train/loss`, `optim/lr` and `optim/grad_norm`."""
 
@@ -60,6 +63,10 @@ class CallbackList(Callback):
     def on_start(self, trainer: "Trainer") -> None:
         for callback in self._callbacks.values():
             callback.on_start(trainer)
+
+    def on_ready(self, trainer: "Trainer") -> None:
+        for callback in self._callbacks.values():
+            callback.on_ready(trainer)
 
     def on_step(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
         for callback in self._callbacks.values():

@@ -27,6 +27,7 @@ from raytrainer.model.lora import adapter_disabled
 from raytrainer.model.tensors import LazyTensors
 from raytrainer.storage import Folder
 from raytrainer.tasks.preference import PreferenceTask
+from raytrainer.training.callbacks.base import Callback
 from raytrainer.training.messages import Event
 from raytrainer.training.warm_start import find_base
 
@@ -72,41 +73,47 @@ def reference_weights(stored: StoredModel) -> Mapping[str, Tensor]:
     return weights
 
 
-class Reference:
-    """Fills `PreferenceTask.reference` with what a run is about to need. Every method is a collective."""
+class Reference(Callback):
+    """In a DPO run, fills `PreferenceTask.reference` with what is about to be needed. All are collectives."""
 
-    def __init__(self, trainer: "Trainer", task: PreferenceTask) -> None:
-        self._trainer, self._task = trainer, task
+    _trainer: "Trainer"
+    _task: PreferenceTask
+
+    def __init__(self) -> None:
         self._base: Base | None = None
         self._has_swapped = False
         """Whether the reference's weights have replaced those of the newest checkpoint."""
 
-    def cover_validation(self, resumed: bool) -> None:
-        """Call it once the model is filled, and before the first validation."""
-        trainer, task, config = self._trainer, self._task, self._trainer.config.eval
-        stored = read_reference(trainer.spec.folder) if resumed and trainer.is_main else (None, {})
+    def on_start(self, trainer: "Trainer") -> None:
+        """Cover the validation pairs."""
+        if not isinstance(task := trainer.spec.task, PreferenceTask):
+            return
+        self._trainer, self._task, config = trainer, task, trainer.config.eval
+        stored = read_reference(trainer.spec.folder) if trainer.has_loaded and trainer.is_main else (None, {})
         self._base, task.reference = trainer.world.all_gather(stored)[0]
         evaluator = self._evaluator(pick_precision(trainer.config.train.precision, trainer.world.device))
         caps = {"val": config.windows} | ({"train": config.train_windows} if config.train_windows else {})
         with trainer.clock("eval"), self._filling():
             add_scored(evaluator, trainer.spec.corpus, caps, self._as_reference)
 
-    def cover_training(self) -> bool:
-        """Call it where the model is its newest checkpoint. Returns whether a request to stop ended it."""
-        trainer, task, config = self._trainer, self._task, self._trainer.config
+    def on_ready(self, trainer: "Trainer") -> None:
+        """Cover the pairs that training will see."""
+        if not isinstance(task := trainer.spec.task, PreferenceTask):
+            return
+        config = trainer.config
         dataset, steps = task.training_dataset(trainer.spec.corpus), trainer.spec.schedule.steps
         # An adapter can be switched off in each step, so this pays only where pairs come more than once.
         task.precomputes = not config.lora.rank or (steps - 1) * config.train.batch_size >= len(dataset)
         if not task.precomputes or trainer.step >= steps:
-            return False
+            return
         batches = range(trainer.state.batch, trainer.state.batch + steps - trainer.step)
         windows = np.unique(trainer.batches.sampler.at(batches, range(config.train.batch_size)))
         passes = add_missing(self._evaluator(trainer.module.dtype), dataset, windows, self._as_reference)
         with trainer.clock("train"), self._filling():
-            return self._follow(passes, len(windows))
+            self._follow(passes, len(windows))
 
-    def _follow(self, passes: Iterator[int], windows: int) -> bool:
-        """Show progress, bound what a crash can cost, and say whether to stop."""
+    def _follow(self, passes: Iterator[int], windows: int) -> None:
+        """Show progress, bound what a crash can cost, and give way to a request to stop."""
         trainer, shown = self._trainer, 0.0
         saved = time.monotonic()
         for done in passes:
@@ -118,8 +125,7 @@ class Reference:
                 self._write()
                 saved = time.monotonic()
             if trainer.world.any(trainer.channel.stop_wanted()):
-                return True
-        return False
+                return
 
     @contextlib.contextmanager
     def _filling(self) -> Iterator[None]:
