@@ -50,6 +50,8 @@ class GenerationRequest:
         self.top_scores, self.score_prompt = top_scores, score_prompt
         self.finish: Finish | None = None if prompt.max_tokens or score_prompt else "length"
         self.error: Exception | None = None
+        self.cached_tokens = 0
+        """How many tokens of the prompt the engine found in its prefix cache."""
         self._random = np.random.default_rng(seed)
 
     @property
