@@ -365,6 +365,11 @@ class Transformer(nn.Module):
         """A window's extra inputs as the model uses them. Generation asks once a window, not once a token."""
         return extras
 
+    @property
+    def cached_arch(self) -> Architecture:
+        """The shape that a KV cache must have for this model."""
+        return self.arch
+
     def gauges(self) -> dict[str, float]:
         """Values of the model's own, for every line of metrics."""
         return {}
