@@ -21,7 +21,7 @@ from raytrainer.storage import Folder
 from raytrainer.storage.formats import DATA
 from raytrainer.storage.hub import is_dataset
 from raytrainer.tokenizers.base import Tokenizer
-from raytrainer.tokenizers.registry import PAIRED, codec_named
+from raytrainer.tokenizers.registry import PAIRED, codec_named, names_codec
 from raytrainer.tokenizers.text import TextTokenizer
 
 _TEXT_KINDS = ("byte", "char", "subword")
@@ -125,7 +125,7 @@ def _content(files: Sequence[InputFile], named: str | None, given: Tokenizer | N
         if is_token_file(file) or file.suffix in AUDIO_SUFFIXES
     }
     if not kinds:
-        return "audio" if named == "mel" else "text"
+        return "audio" if names_codec(named) else "text"
     sizes: Counter[str] = Counter()
     for file in files:
         if kind := kinds.get(file) or ("text" if seems_text(file) else None):
@@ -138,7 +138,7 @@ def _content(files: Sequence[InputFile], named: str | None, given: Tokenizer | N
         del sizes["tokens"]  # a stray .bin file, such as training_args.bin
     if sizes["text"] and (isinstance(given, TextTokenizer) or named in ("byte", "char", "bpe")):
         return "text"
-    if given is not None or named == "mel":
+    if given is not None or names_codec(named):
         del sizes["text"]
     return sizes.most_common(1)[0][0]
 
@@ -152,8 +152,9 @@ def _check_tokenizer(corpus: Corpus, named: str | None, required: Tokenizer | No
                 "give the raw files instead"
             )
     elif named is not None and not _is_named(entry, named):
+        kind = entry.get("alias", entry["kind"])
         raise UserError(
-            f"{corpus.folder} was prepared with a {entry['kind']} tokenizer, but data.tokenizer is {named}; "
+            f"{corpus.folder} was prepared with a {kind} tokenizer, but data.tokenizer is {named}; "
             "set it to null, or give the raw files"
         )
 
@@ -163,8 +164,9 @@ def _is_named(entry: Mapping[str, Any], named: str) -> bool:
     if PAIRED in (entry["kind"], named):
         return entry["kind"] == named
     if entry["kind"] in _TEXT_KINDS:
-        return entry["kind"] == (named if named in ("byte", "char") else "subword") and named != "mel"
-    if entry["kind"] == named:
+        kind = named if named in ("byte", "char") else "subword"
+        return entry["kind"] == kind and not names_codec(named)
+    if named in (entry["kind"], entry.get("alias")):
         return True
     codec = codec_named(named)
     if not isinstance(codec, Tokenizer):

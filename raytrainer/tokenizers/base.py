@@ -32,9 +32,18 @@ class Tokenizer(ABC):
         """About `count` random tokens by stream. `draw(size, below)` gives random whole numbers."""
         return {"tokens": draw(count, self.vocab_size)}
 
+    @property
+    def alias(self) -> str:
+        """A name by which a user may ask for it, where that says more than its kind."""
+        return self.kind
+
+    def checksums(self) -> dict[str, str]:
+        """The SHA-256 of each of its files."""
+        return {name: hashlib.sha256(content).hexdigest() for name, content in self.files().items()}
+
     def fingerprint(self) -> str:
         """Equal for two tokenizers that give the same ids."""
         digest = hashlib.sha256(self.kind.encode())
-        for name, content in sorted(self.files().items()):
-            digest.update(name.encode() + hashlib.sha256(content).digest())
+        for name, checksum in sorted(self.checksums().items()):
+            digest.update(name.encode() + bytes.fromhex(checksum))
         return digest.hexdigest()[:16]

@@ -182,9 +182,13 @@ class Codec(Tokenizer):
         """(levels, codes, any size), near each other for codes that sound alike. None if it has none."""
         return None
 
+    def first_levels(self, count: int) -> "Codec | None":
+        """The codec of this one's first `count` levels. None if they cannot stand alone."""
+        return None
+
     def describe(self) -> str:
         rate = self.groups_per_second * self.layout.group_tokens
-        return f"{self.kind}, mono at {self.sample_rate:,} Hz, {rate:.0f} tokens a second"
+        return f"{self.alias}, mono at {self.sample_rate:,} Hz, {rate:.0f} tokens a second"
 
     @property
     def vocab_size(self) -> int:

@@ -1,5 +1,6 @@
 """Finds a tokenizer or codec by its stored kind or by a user's name for it, and stores one."""
 
+import re
 from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -12,6 +13,17 @@ from raytrainer.tokenizers.codec import Codec
 from raytrainer.tokenizers.text import ByteTokenizer
 
 SNAC_24KHZ, SNAC_32KHZ, SNAC_44KHZ = (f"hubertsiuzdak/snac_{rate}khz" for rate in (24, 32, 44))
+PRETRAINED_CODECS = {
+    "mimi": "kyutai/mimi",
+    "encodec": "facebook/encodec_24khz",
+    "encodec_24khz": "facebook/encodec_24khz",
+    "encodec_32khz": "facebook/encodec_32khz",
+    "dac": "descript/dac_44khz",
+    "dac_16khz": "descript/dac_16khz",
+    "dac_24khz": "descript/dac_24khz",
+    "dac_44khz": "descript/dac_44khz",
+}
+"""The repositories of the codecs that transformers runs, by their short names."""
 PAIRED = "paired"
 """The kind of the tokenizer of paired coarse and fine codes."""
 # Named, not imported, so that text never waits for an audio library.
@@ -23,6 +35,9 @@ _BUILT_IN = {
     PAIRED: "raytrainer.audio.coarse_to_fine.pair:CodePair",
     "snac": "raytrainer.audio.codecs.snac:SnacCodec",
     "snac-hub": "raytrainer.audio.codecs.named:PublishedSnac",
+    "mimi": "raytrainer.audio.codecs.pretrained:MimiCodec",
+    "encodec": "raytrainer.audio.codecs.pretrained:EncodecCodec",
+    "dac": "raytrainer.audio.codecs.pretrained:DacCodec",
 }
 
 
@@ -51,6 +66,8 @@ def pack_tokenizer(tokenizer: Tokenizer) -> tuple[dict[str, Any], dict[str, byte
         "fingerprint": tokenizer.fingerprint(),
         "files": sorted(files),
     }
+    if tokenizer.alias != tokenizer.kind:
+        entry["alias"] = tokenizer.alias
     return entry, files
 
 
@@ -63,15 +80,27 @@ def codec_named(name: str) -> Codec | type[Codec]:
     return resolve_name(_CHOOSE_CODEC)(name)
 
 
+def split_codebooks(name: str) -> tuple[str, int | None]:
+    """The two parts of a codec's name such as mimi:8."""
+    match = re.fullmatch(r"(.+):(\d{1,9})", name)
+    return (match[1], int(match[2])) if match else (name, None)
+
+
+def names_codec(name: str | None) -> bool:
+    """Whether a name can only mean an audio codec."""
+    base = split_codebooks(name or "")[0]
+    return base == "mel" or base in PRETRAINED_CODECS or base in PRETRAINED_CODECS.values()
+
+
 def ready_made(name: str) -> Tokenizer | None:
     """None for one that is fitted to data."""
     if name == "byte":
         return ByteTokenizer()
-    if name == "bpe" or name in tokenizer_kinds():
+    if name == "bpe" or name in tokenizer_kinds() - PRETRAINED_CODECS.keys():
         return None
     path = Path(name).expanduser()
     is_codec = not (path / "tokenizer.json").exists() if path.is_dir() else "snac" in path.name.lower()
-    if is_codec:
+    if is_codec or names_codec(name):
         return codec if isinstance(codec := codec_named(name), Tokenizer) else None
     from raytrainer.tokenizers.subword import SubwordTokenizer
 

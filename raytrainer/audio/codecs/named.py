@@ -8,12 +8,22 @@ from typing import Self
 
 import numpy as np
 
+from raytrainer.audio.codecs.pretrained import CONFIG, FAMILIES, WEIGHTS
+from raytrainer.convert.loading import read_model
+from raytrainer.data.corpus import Corpus
 from raytrainer.errors import UserError, did_you_mean
+from raytrainer.storage import Folder
+from raytrainer.storage.checkpoints import is_run
+from raytrainer.storage.formats import DATA, MODEL
+from raytrainer.storage.hub import HubRepo
+from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.tokenizers.codec import Codec, CodecLayout
 from raytrainer.tokenizers.registry import (
+    PRETRAINED_CODECS,
     SNAC_24KHZ,
     SNAC_32KHZ,
     SNAC_44KHZ,
+    split_codebooks,
     tokenizer_class,
     tokenizer_kinds,
 )
@@ -33,23 +43,72 @@ _PUBLISHED_NAMES = {short: name for name in PUBLISHED for short in (name, name.s
 
 
 def choose_codec(name: str) -> Codec | type[Codec]:
-    """Resolve a user's name for a codec.
+    """Resolve a user's name for a codec, which may end in a number of codebooks, as mimi:8 does.
 
     A class stands for a codec that is still to be made for the data, with `for_recordings`.
     """
-    if Path(name).expanduser().is_dir() and name not in tokenizer_kinds():
+    base, codebooks = split_codebooks(name)
+    if folder := _transformers_folder(base):
+        return FAMILIES[_model_type(folder)].open(folder, base, codebooks)
+    chosen = _other_codec(base)
+    if codebooks is None:
+        return chosen
+    has_them = isinstance(chosen, Codec) and 0 < codebooks <= chosen.layout.levels
+    if has_them and isinstance(chosen, Codec) and (fewer := chosen.first_levels(codebooks)):
+        return fewer
+    raise UserError(f"{base} cannot be cut to {codebooks} codebooks; drop the :{codebooks}")
+
+
+def _other_codec(name: str) -> Codec | type[Codec]:
+    is_kind = name in tokenizer_kinds()
+    if not is_kind and (stored := _stored_in(name)):
+        if not isinstance(stored, Codec):
+            raise UserError(f"{name} holds a {stored.kind} tokenizer; name an audio codec, or music data")
+        return stored
+    if not is_kind and Path(name).expanduser().is_dir():
         return _fetch_snac(name)
     if name in _PUBLISHED_NAMES:
         return PublishedSnac(_PUBLISHED_NAMES[name])
     if "/" in name:
         return _fetch_snac(name)
-    if name in tokenizer_kinds() and not name.startswith("snac"):
-        chosen = tokenizer_class(name)
-        if issubclass(chosen, Codec):
-            return chosen
-    known = [DEFAULT_CODEC, *(short for short in _PUBLISHED_NAMES if "/" not in short)]
-    hint = did_you_mean(name, known) or f"; use {', '.join(known)} or a folder that holds a SNAC model"
+    if is_kind and not name.startswith("snac") and issubclass(chosen := tokenizer_class(name), Codec):
+        return chosen
+    known = [DEFAULT_CODEC, *PRETRAINED_CODECS, *(short for short in _PUBLISHED_NAMES if "/" not in short)]
+    hint = did_you_mean(name, known) or f"; use {', '.join(known)} or a folder that holds a codec"
     raise UserError(f"the data is audio, and {name} is not an audio codec{hint}")
+
+
+def _transformers_folder(name: str) -> Path | None:
+    """The folder of the Mimi, EnCodec or DAC model that `name` stands for, downloaded if need be."""
+    folder = Path(name).expanduser()
+    if name in PRETRAINED_CODECS or (not folder.is_dir() and "snac" not in name.lower()):
+        short = PRETRAINED_CODECS.get(name)
+        if not (repo := HubRepo(short) if short else HubRepo.named_by(name)):
+            return None
+        try:
+            if _model_type(folder := repo.fetch([CONFIG])) in FAMILIES:
+                folder = repo.fetch([CONFIG, WEIGHTS])
+        except UserError as error:
+            raise UserError(
+                f"cannot fetch the codec {repo}: {error}; name a folder that holds it, "
+                "or use the built-in codec, mel, which needs no download"
+            ) from None
+    return folder if _model_type(folder) in FAMILIES else None
+
+
+def _model_type(folder: Path) -> str:
+    try:
+        return str(json.loads((folder / CONFIG).read_bytes())["model_type"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return ""
+
+
+def _stored_in(location: str) -> Tokenizer | None:
+    """The tokenizer of a prepared folder, a run, a checkpoint or an export."""
+    folder = Folder.at(location)
+    if DATA.is_in(folder):
+        return Corpus.open(folder).tokenizer()
+    return read_model(location, lazy=True).tokenizer if is_run(folder) or MODEL.is_in(folder) else None
 
 
 def _fetch_snac(name: str) -> Codec:
