@@ -6,6 +6,11 @@ from raytrainer.cli.arguments import Parser
 from raytrainer.config import Config
 from raytrainer.stdio import echo
 
+_CODECS = (
+    "mimi, encodec or dac (mimi:4 for 4 codebooks), snac_24khz, snac_32khz, snac_44khz, a codec's folder, "
+    "or a prepared folder or model whose codec is reused"
+)
+
 
 def prepare_arguments(parser: Parser) -> None:
     data = Config().data
@@ -20,7 +25,7 @@ def prepare_arguments(parser: Parser) -> None:
         "--tokenizer",
         metavar="NAME",
         help="for text: byte (default), char, bpe, or a Hugging Face name or file; "
-        "for audio: mel (default), snac_24khz, snac_32khz, snac_44khz, or a SNAC folder; "
+        f"for audio: mel (default), {_CODECS}; "
         "for a coarse and a fine stream: paired",
     )
     parser.add_argument(
@@ -126,8 +131,7 @@ def roundtrip_arguments(parser: Parser) -> None:
         "--codec",
         default="mel",
         metavar="NAME",
-        help="a prepared folder or a model, snac_24khz, snac_32khz, snac_44khz, or a SNAC folder; "
-        "by default mel, fitted on FILE itself",
+        help=f"{_CODECS}; by default mel, fitted on FILE itself",
     )
     parser.add_device()
 
