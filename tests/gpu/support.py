@@ -5,6 +5,9 @@ import warnings
 import pytest
 import torch
 
+from tests.gpu import simulator
+
+IS_SIMULATED = not torch.backends.cuda.is_built()
 NEEDS_CUDA = [
     pytest.mark.gpu,
     pytest.mark.skipif(
@@ -13,8 +16,17 @@ NEEDS_CUDA = [
 ]
 
 
+def real(case):
+    """A case that the simulated device cannot run."""
+    return pytest.param(case, marks=pytest.mark.real_gpu)
+
+
 def waits_of(work):
     """The file and line of each wait for the device."""
+    if IS_SIMULATED:
+        with simulator.tracing() as trace:
+            work()
+        return trace.waits
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
@@ -26,6 +38,10 @@ def waits_of(work):
 
 
 def kernels_of(work):
+    if IS_SIMULATED:
+        with simulator.tracing() as trace:
+            work()
+        return trace.kernels
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         work()
         torch.cuda.synchronize()

@@ -10,7 +10,7 @@ import torch
 import raytrainer
 from raytrainer.distributed.world import World
 from raytrainer.training.callbacks.base import Callback
-from tests.gpu.support import NEEDS_CUDA, kernels_of, waits_of
+from tests.gpu.support import NEEDS_CUDA, kernels_of, real, waits_of
 from tests.pairs import tiny_fine, write_folders
 from tests.support import TINY, assert_same_run, json_lines, series
 from tests.training.support import on_nccl, spec_of, started, traced, train_in
@@ -27,7 +27,7 @@ def losses(config):
 
 @pytest.mark.parametrize(
     "keys",
-    [{"precision": "float32"}, {"precision": "bfloat16"}, {"precision": "float16"}, {"compile": True}],
+    [{"precision": "float32"}, {"precision": "bfloat16"}, {"precision": "float16"}, real({"compile": True})],
     ids=str,
 )
 def test_cuda_follows_the_cpu_with_dropout_on(tiny, keys):
@@ -38,6 +38,7 @@ def test_cuda_follows_the_cpu_with_dropout_on(tiny, keys):
 
 @pytest.mark.skipif(not find_spec("liger_kernel"), reason="Liger is not installed")
 @pytest.mark.parametrize("mlp", ["geglu", "swiglu"])
+@pytest.mark.real_gpu
 def test_ligers_kernels_follow_the_plain_ones(tiny, mlp, capsys):
     with_liger = losses(tiny({"model.mlp": mlp}))
     assert "Liger)" in capsys.readouterr().err
@@ -47,6 +48,7 @@ def test_ligers_kernels_follow_the_plain_ones(tiny, mlp, capsys):
 
 
 @pytest.mark.skipif(not find_spec("pynvml"), reason="nvidia-ml-py is not installed")
+@pytest.mark.real_gpu
 def test_energy_is_measured_and_a_checkpoint_moves_to_the_cpu(tiny):
     run = raytrainer.train(tiny({"train.steps": 300})).dir
     assert json_lines(run)[-1]["energy/kwh"] > 0
@@ -114,6 +116,7 @@ def test_a_step_waits_for_the_gpu_once_and_attends_with_a_fused_kernel(config_of
 
 
 @pytest.mark.parametrize("kind", ["packed", "lora"])
+@pytest.mark.real_gpu
 def test_packed_documents_compile_once_and_follow_eager(config_of, kind):
     keys = {"train": {"compile": True, "micro_batch_size": 2, "activation_checkpointing": kind == "lora"}}
     torch._dynamo.reset()
@@ -129,6 +132,7 @@ class StopAtFour(Callback):
 
 
 @pytest.mark.parametrize("kind", ["modern", "packed", "fine", "music-level"])
+@pytest.mark.real_gpu
 def test_a_deterministic_run_resumes_bit_for_bit(config_of, kind):
     keys = {"train.deterministic": True} | ({} if kind == "fine" else {"model.context": 1024})
     broken = config_of(kind, keys)
@@ -141,12 +145,14 @@ def test_a_run_writes_its_samples(tiny):
     assert len(list(Path(run).glob("samples/*.txt"))) == 2
 
 
+@pytest.mark.real_gpu
 def test_a_profile_shows_kernels_and_batches_that_come_from_pinned_memory(tiny):
     spans = traced(raytrainer.train(tiny({"train.profile": True})).dir)
     assert any(span.get("cat") == "kernel" for span in spans)
     assert any("Pinned -> Device" in span["name"] for span in spans)
 
 
+@pytest.mark.real_gpu
 def test_running_out_of_memory_names_the_keys(tiny):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(2e8 / torch.cuda.get_device_properties(0).total_memory)

@@ -3,7 +3,7 @@
 import pytest
 
 import raytrainer
-from tests.gpu.support import NEEDS_CUDA, kernels_of
+from tests.gpu.support import NEEDS_CUDA, kernels_of, real
 from tests.preferences import furnish, tiny_dpo
 from tests.support import series
 
@@ -13,7 +13,7 @@ pytestmark = NEEDS_CUDA
 @pytest.mark.parametrize("rank", [None, 4])
 @pytest.mark.parametrize(
     "keys",
-    [{"precision": "float32"}, {"precision": "bfloat16"}, {"precision": "bfloat16", "compile": True}],
+    [{"precision": "float32"}, {"precision": "bfloat16"}, real({"precision": "bfloat16", "compile": True})],
     ids=str,
 )
 def test_a_run_follows_the_cpu_and_eval_repeats_its_validation(tmp_path, rank, keys):

@@ -17,6 +17,7 @@ pytestmark = NEEDS_CUDA
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 2e-3), (torch.float16, 5e-3), (torch.bfloat16, 0.03)], ids=str
 )
+@pytest.mark.real_gpu
 def test_the_loss_and_its_gradients(rows, vocab, dtype, tolerance, monkeypatch):
     monkeypatch.setattr(cuda_loss, "CHUNK_BYTES", 2**27)
     assert_follows_torch(rows, vocab, dtype, "cuda", tolerance)
@@ -34,6 +35,7 @@ def test_the_loss_and_its_gradients(rows, vocab, dtype, tolerance, monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.real_gpu
 def test_attention_within_documents_and_its_gradients(heads, kv_heads, size, spec):
     torch.manual_seed(0)
     documents = (torch.rand(3, 1000) < torch.tensor([[0.0], [0.003], [0.3]])).cumsum(1)
@@ -48,6 +50,7 @@ def test_attention_within_documents_and_its_gradients(heads, kv_heads, size, spe
         assert (ours.double() - exact).norm() < 0.01 * exact.double().norm()
 
 
+@pytest.mark.real_gpu
 def test_attention_within_documents_holds_no_mask():
     batch = to_device({"documents": torch.arange(2**15)[None] // 1000}, torch.device("cuda"))
     queries = torch.randn(1, 2, 2**15, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)

@@ -3,14 +3,16 @@
 import pytest
 
 import raytrainer
-from tests.gpu.support import NEEDS_CUDA
+from tests.gpu.support import NEEDS_CUDA, real
 from tests.support import series
 
 pytestmark = NEEDS_CUDA
 
 
 @pytest.mark.parametrize(
-    "keys", [{}, {"precision": "float16"}, {"compile": True}, {"activation_checkpointing": True}], ids=str
+    "keys",
+    [{}, {"precision": "float16"}, real({"compile": True}), {"activation_checkpointing": True}],
+    ids=str,
 )
 def test_an_adapter_follows_the_cpu_samples_and_loads_merged(tiny, tmp_path, keys):
     base = raytrainer.train(tiny({"run.device": "cpu", "model.mlp": "swiglu"}, "base")).dir
