@@ -1,6 +1,8 @@
 """The failures that a user sees as one line, without a traceback."""
 
 import difflib
+import functools
+import logging
 from collections.abc import Iterable
 
 from raytrainer.stdio import one_line, printable
@@ -26,6 +28,12 @@ class RunFailed(Exception):
 
 class Diverged(RunFailed):
     """A run whose loss went wrong, and that no rollback healed."""
+
+
+@functools.lru_cache(maxsize=1024)
+def warn_once(message: str) -> None:
+    """Log a warning that every request or turn would otherwise repeat."""
+    logging.getLogger(__name__).warning(message)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

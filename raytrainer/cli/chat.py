@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from raytrainer.cli.arguments import MODEL_HELP, Parser
-from raytrainer.cli.generate import add_generation_arguments, sampler_options
+from raytrainer.cli.generate import add_generation_arguments, json_object, sampler_options
 from raytrainer.errors import UserError
 from raytrainer.stdio import echo, echo_generated, say
 
@@ -26,6 +26,12 @@ def chat_arguments(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--prompt", metavar="TEXT", help="print the answer to this message, and leave")
     parser.add_argument("--system", metavar="TEXT", help="the system message")
+    parser.add_argument(
+        "--chat-template-kwargs",
+        metavar="JSON",
+        type=json_object,
+        help="""variables for the chat template, as in '{"enable_thinking": false}'""",
+    )
     add_generation_arguments(parser)
     parser.epilog = _HELP
 
@@ -34,7 +40,8 @@ def run_chat(args: argparse.Namespace) -> None:
     from raytrainer.generation.model import load
 
     model = load(args.model, args.device, args.quantize, args.context)
-    conversation = Conversation(model, args.system, sampler_options(args))
+    options = sampler_options(args) | {"chat_template_kwargs": args.chat_template_kwargs}
+    conversation = Conversation(model, args.system, options)
     if args.prompt is not None:
         conversation.answer(args.prompt)
     elif sys.stdin.isatty():
@@ -69,8 +76,10 @@ class Conversation:
     def _fitting(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
         """Drop the oldest exchanges until a quarter of the context is left for the answer."""
         model, first = self._model, 0
+        variables = model.template_variables(self._options["chat_template_kwargs"])
         while first < len(turns) - 1:
-            if len(model.chat_template.encode([*self._system, *turns[first:]])) <= model.context * 3 // 4:
+            ids = model.chat_template.encode([*self._system, *turns[first:]], **variables)
+            if len(ids) <= model.context * 3 // 4:
                 break
             first += 2
         if first:

@@ -1,8 +1,10 @@
 """The commands that generate from a model: `sample` and `serve`."""
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
+import json
 import signal
 import sys
 import time
@@ -33,6 +35,22 @@ _SAMPLE_KEYS = {
 }
 
 
+def json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text.removeprefix("\ufeff")), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"""it takes a JSON object, as in '{{"key": 1}}', not {text!r:.80}""")
+
+
+_TEXT_OPTIONS = {
+    "frequency_penalty": (float, "X", "lower a token's logit by this for each time that it has been written"),
+    "presence_penalty": (float, "X", "lower a token's logit by this once it has been written"),
+    "repetition_penalty": (float, "X", "above 1 discourages the tokens of the prompt and the output"),
+    "logit_bias": (json_object, "JSON", """add to the logits of token ids, as in '{"504": -100}'"""),
+    "json_schema": (json_object, "JSON", "write only JSON that is valid for this schema"),
+}
+
+
 def sample_arguments(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--prompt", metavar="TEXT", default="", help="the text to continue")
@@ -56,12 +74,13 @@ def add_generation_arguments(parser: Parser) -> None:
         "--context", metavar="N", type=int, help="read at most this many tokens at a time, which saves memory"
     )
     sampler = parser.add_argument_group("sampler", "The defaults are the model's own sample keys.")
-    for key, (kind, metavar, text) in _SAMPLE_KEYS.items():
-        sampler.add_argument(f"--{key.replace('_', '-')}", type=kind, metavar=metavar, help=text)
+    for group, options in ((sampler, _SAMPLE_KEYS), (parser.add_argument_group("text only"), _TEXT_OPTIONS)):
+        for key, (kind, metavar, text) in options.items():
+            group.add_argument(f"--{key.replace('_', '-')}", type=kind, metavar=metavar, help=text)
 
 
 def sampler_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {key: getattr(args, key) for key in (*_SAMPLE_KEYS, "seed", "stop")}
+    return {key: getattr(args, key) for key in (*_SAMPLE_KEYS, *_TEXT_OPTIONS, "seed", "stop")}
 
 
 def run_sample(args: argparse.Namespace) -> None:
@@ -78,6 +97,11 @@ def _write_sound(model: "Model", args: argparse.Namespace, options: dict[str, An
 
     if options.pop("stop") or args.prompt:
         raise UserError("this model makes sound, so it takes no --prompt or --stop; use --prompt-audio")
+    for key in _TEXT_OPTIONS:
+        if options.pop(key) is not None:
+            raise UserError(
+                f"this model makes sound, and --{key.replace('_', '-')} is for text; leave it out"
+            )
     codec = model.sound_task.output_codec
     numbered = (f"sample-{n}{'.wav' if codec else '.npy'}" for n in itertools.count(1))
     unused = (name for name in numbered if not output_folder(name).exists())

@@ -16,13 +16,15 @@ from raytrainer.config.values import Count, convert
 from raytrainer.convert.loading import read_model
 from raytrainer.data.prepare.chat import ResponseEncoder
 from raytrainer.data.readers.examples import Chat
-from raytrainer.errors import UserError
+from raytrainer.errors import UserError, warn_once
 from raytrainer.generation import int8
 from raytrainer.generation.cuda import to_bfloat16
 from raytrainer.generation.engine import Engine
+from raytrainer.generation.grammar import GrammarCompiler, GrammarMatcher, Schema
 from raytrainer.generation.mkldnn_linear import lay_out_for_one_row
+from raytrainer.generation.reply import THINK, THINK_END, ReplyFormat, reply_token_bytes
 from raytrainer.generation.request import GenerationRequest, Seed, TextRequest
-from raytrainer.generation.sampling import Sampler
+from raytrainer.generation.sampling import Penalties, Sampler
 from raytrainer.model.devices import choose_device, inference_precision
 from raytrainer.model.io import StoredModel
 from raytrainer.storage.folder import local_file
@@ -39,7 +41,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _ANSWER_TOKENS = 1024
-_OPTIONS = ("max_tokens", "temperature", "top_k", "top_k_start", "top_k_tokens", "top_p", "min_p", "seed")
+_SAMPLE_KEYS = ("max_tokens", "temperature", "top_k", "top_k_start", "top_k_tokens", "top_p", "min_p")
+_OPTIONS = (*_SAMPLE_KEYS, *Penalties.__annotations__, "seed", "stop", "json_schema", "chat_template_kwargs")
+_OWN_VARIABLES = {"self", "messages", "tools", "add_generation_prompt", "mark_generation"}
 
 Tools = Sequence[Mapping[str, Any]]
 
@@ -122,6 +126,11 @@ class Model:
         min_p: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
+        frequency_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        repetition_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        json_schema: Schema | None = None,
     ) -> str:
         """Continue `prompt`, and return the new text. An empty prompt starts a new document.
 
@@ -137,9 +146,14 @@ class Model:
             min_p: Keep tokens with at least this share of the top token's probability.
             seed: Makes the result repeatable. By default each call differs.
             stop: End before this string, or before any of these.
+            frequency_penalty: Lower a token's logit by this for each time that it has been generated.
+            presence_penalty: Lower a token's logit by this once it has been generated.
+            repetition_penalty: Above 1 discourages the tokens of the prompt and of the output.
+            logit_bias: Add these amounts, from -100 to 100, to the logits of these token ids.
+            json_schema: Write only JSON that is valid for this schema. `max_tokens` may still cut it short.
         """
         options = _options(locals())
-        return "".join(self.stream_request(self._text_request(prompt, stop=stop, **options)))
+        return "".join(self.stream_request(self._text_request(prompt, **options)))
 
     def stream(
         self,
@@ -154,10 +168,15 @@ class Model:
         min_p: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
+        frequency_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        repetition_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        json_schema: Schema | None = None,
     ) -> Iterator[str]:
         """Yield the text of `generate` piece by piece, as it is written. The arguments are the same."""
         options = _options(locals())
-        return self.stream_request(self._text_request(prompt, stop=stop, **options))
+        return self.stream_request(self._text_request(prompt, **options))
 
     def generate_many(
         self,
@@ -172,12 +191,17 @@ class Model:
         min_p: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
+        frequency_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        repetition_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        json_schema: Schema | None = None,
     ) -> list[str]:
         """Return what `generate` gives for each prompt, computed in shared batches."""
         options = _options(locals())
         if isinstance(prompts, str):
             raise UserError("generate_many takes a list of prompts; give a single one to generate")
-        requests = [self._text_request(prompt, stop=stop, **options) for prompt in prompts]
+        requests = [self._text_request(prompt, **options) for prompt in prompts]
         self._engine(requests).run()
         return [request.text for request in requests]
 
@@ -186,6 +210,7 @@ class Model:
         messages: Messages | str,
         *,
         tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         max_tokens: int | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
@@ -195,6 +220,11 @@ class Model:
         min_p: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
+        frequency_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        repetition_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        json_schema: Schema | None = None,
     ) -> str:
         """Return the assistant's answer to a conversation, written in the model's chat template.
 
@@ -203,16 +233,18 @@ class Model:
         Args:
             messages: Such as [{"role": "user", "content": "Hello"}]. A string is one message of the user.
             tools: The functions that the model may call, as JSON schemas. A call comes back as text.
+            chat_template_kwargs: Variables for the template, such as {"enable_thinking": False}.
             max_tokens: By default what the context has left, up to 1,024.
         """
         options = _options(locals())
-        return "".join(self.stream_request(self.chat_request(messages, tools, stop=stop, **options)))
+        return "".join(self.stream_request(self.chat_request(messages, tools, **options)))
 
     def stream_chat(
         self,
         messages: Messages | str,
         *,
         tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         max_tokens: int | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
@@ -222,10 +254,15 @@ class Model:
         min_p: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
+        frequency_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        repetition_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        json_schema: Schema | None = None,
     ) -> Iterator[str]:
         """Yield the answer of `chat` piece by piece, as it is written. The arguments are the same."""
         options = _options(locals())
-        return self.stream_request(self.chat_request(messages, tools, stop=stop, **options))
+        return self.stream_request(self.chat_request(messages, tools, **options))
 
     def logprobs(self, prompt: Messages | str, completion: str | None = None) -> list[TokenLogprob]:
         """Return the log-probability of each token of `completion`, given `prompt` and the tokens before it.
@@ -292,13 +329,16 @@ class Model:
         tools: Tools | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
+        json_schema: Schema | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         **keys: Any,
     ) -> TextRequest:
         """Check the arguments of `chat`, and make its request."""
         sample = self._sample_keys(seed, keys)
         if tools and not self.chat_template.reads("tools"):
             raise UserError("this model's chat template has no place for tools; leave them out")
-        ids = self.chat_template.encode(_checked_messages(messages), tools=tools)
+        variables = self.template_variables(chat_template_kwargs)
+        ids = self.chat_template.encode(_checked_messages(messages), tools=tools, **variables)
         room = self.context - len(ids)
         if room < 0:
             log.warning(
@@ -306,7 +346,57 @@ class Model:
             )
         length = min(room if room > 0 else self.context, _ANSWER_TOKENS)
         length = length if keys.get("max_tokens") is None else sample.max_tokens
-        return self.answer_request(ids, length, Sampler.from_config(sample), seed, _stops(stop))
+        return self.answer_request(
+            ids,
+            length,
+            Sampler.from_config(sample),
+            seed,
+            _stops(stop),
+            penalties=Penalties.from_options(keys, self.tokenizer.vocab_size),
+            grammar=self.grammar(self.reply_format(ids, schema=json_schema)),
+        )
+
+    def template_variables(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Check `chat_template_kwargs`, and warn of those that the template never reads."""
+        variables = convert("chat_template_kwargs", given or {}, dict[str, Any])
+        for name in variables:
+            if name in _OWN_VARIABLES or not isinstance(name, str):
+                raise UserError(f"chat_template_kwargs cannot set {name!r}; leave it out")
+            if not self.chat_template.reads(name):
+                warn_once(f"the chat template has no variable {name!r:.80}, so it changes nothing")
+        return variables
+
+    def reply_format(self, ids: Sequence[int], **fields: Any) -> ReplyFormat:
+        """Make the format of the answer to an encoded chat, with these fields of `ReplyFormat`."""
+        form = ReplyFormat(end_text=self._answer_end.text, **fields)
+        ending = b"".join(self._reply_bytes[token] for token in ids[-32:]).rstrip()
+        if ending.endswith(THINK.encode()):
+            return dataclasses.replace(form, reasoning="begun")
+        # Offered the choice between JSON and a tag, a model that knows neither could think forever.
+        reasons = THINK_END in self.chat_template.source and not self.text_task.tokenizer.has_plain_template
+        if ending.endswith(THINK_END.encode()) or (
+            not reasons and (form.schema is not None or form.must_call)
+        ):
+            return form
+        return dataclasses.replace(form, reasoning="possible")
+
+    def grammar(self, form: ReplyFormat) -> GrammarMatcher | None:
+        """Compile the grammar of a format, if it needs one."""
+        return None if (lark := form.grammar()) is None else self._grammar_compiler.compile(lark)
+
+    def completion_request(
+        self,
+        ids: list[int],
+        max_tokens: int,
+        sampler: Sampler,
+        seed: Seed,
+        stop: Sequence[str],
+        **options: Any,
+    ) -> TextRequest:
+        """Make the request that continues an encoded prompt. `options` are those of `TextRequest`."""
+        task, spelling = self.text_task, self._reply_bytes if options.get("grammar") else None
+        prompt = task.prompt(ids, max_tokens)
+        return TextRequest(task.tokenizer, prompt, sampler, seed, stop, token_bytes=spelling, **options)
 
     def answer_request(
         self,
@@ -315,7 +405,7 @@ class Model:
         sampler: Sampler,
         seed: Seed,
         stop: Sequence[str],
-        **scoring: Any,
+        **options: Any,
     ) -> TextRequest:
         """Make the request for the answer to an encoded chat. It also ends where the template ends a turn."""
         task, end = self.text_task, self._answer_end
@@ -323,7 +413,16 @@ class Model:
         if end.token is not None:
             prompt = dataclasses.replace(prompt, ends=prompt.ends | {end.token})
         stop = [*stop, end.text] if end.text else stop
-        return TextRequest(task.tokenizer, prompt, sampler, seed, stop, end.after_space, **scoring)
+        return TextRequest(
+            task.tokenizer,
+            prompt,
+            sampler,
+            seed,
+            stop,
+            end.after_space,
+            token_bytes=self._reply_bytes,
+            **options,
+        )
 
     def sound_request(
         self,
@@ -345,6 +444,14 @@ class Model:
     @cached_property
     def _answer_end(self) -> AnswerEnd:
         return answer_end(self.chat_template, self.text_task.tokenizer)
+
+    @cached_property
+    def _reply_bytes(self) -> list[bytes]:
+        return reply_token_bytes(self.text_task.tokenizer)
+
+    @cached_property
+    def _grammar_compiler(self) -> GrammarCompiler:
+        return GrammarCompiler(self.text_task.tokenizer, self._reply_bytes)
 
     def _continuation_ids(self, prompt: str, completion: str) -> tuple[list[int], list[int]]:
         """Split the ids of the joined text where they part from the prompt's, as a token may span the two."""
@@ -368,7 +475,7 @@ class Model:
         return Engine.for_requests(self.transformer, requests, context=self.context)
 
     def _sample_keys(self, seed: int | None, keys: Mapping[str, Any]) -> SampleConfig:
-        given = {key: value for key, value in keys.items() if value is not None}
+        given = {key: keys[key] for key in (*_SAMPLE_KEYS, "seconds") if keys.get(key) is not None}
         if "top_k" in given:
             given.setdefault("top_k_start", None)  # a stored schedule would override the user's top-k
         if seed is not None and seed < 0:
@@ -376,16 +483,23 @@ class Model:
         return self.config.with_values({"sample": given}).sample
 
     def _text_request(
-        self, prompt: str, seed: int | None, stop: str | Sequence[str] | None, **keys: Any
+        self,
+        prompt: str,
+        seed: int | None,
+        stop: str | Sequence[str] | None,
+        json_schema: Schema | None,
+        **keys: Any,
     ) -> TextRequest:
         task, sample = self.text_task, self._sample_keys(seed, keys)
         ids = task.encode_prompt(_checked_text(prompt))
-        return TextRequest(
-            task.tokenizer,
-            task.prompt(ids, sample.max_tokens),
+        return self.completion_request(
+            ids,
+            sample.max_tokens,
             Sampler.from_config(sample),
             seed,
             _stops(stop),
+            penalties=Penalties.from_options(keys, task.tokenizer.vocab_size),
+            grammar=self.grammar(ReplyFormat(schema=json_schema)),
         )
 
 
@@ -417,7 +531,7 @@ def _stops(stop: str | Sequence[str] | None) -> list[str]:
 
 def _options(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Pick the sampler's keywords from all the arguments of a method."""
-    return {name: arguments[name] for name in _OPTIONS}
+    return {name: arguments[name] for name in _OPTIONS if name in arguments}
 
 
 def load(

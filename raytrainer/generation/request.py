@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrainer.generation.sampling import BrokenLogits, Draw, Sampler
+from raytrainer.generation.grammar import GrammarMatcher
+from raytrainer.generation.sampling import BrokenLogits, Draw, Penalties, PenaltyState, Sampler
 from raytrainer.tasks.base import Prompt, Token
 from raytrainer.tokenizers.text import TextTokenizer
 
@@ -19,7 +20,7 @@ Seed = int | tuple[int, ...] | None
 
 @dataclass(frozen=True)
 class TokenScore:
-    """Log-probabilities as the model gives them, before temperature and the cuts."""
+    """Log-probabilities as the model gives them, before penalties, temperature and the cuts."""
 
     logprob: float
     top: dict[int, float]
@@ -115,10 +116,14 @@ class GenerationRequest:
             self.finish, self.error = finish, error
 
     def _choose(self, logits: Tensor) -> Token:
-        allowed = self.prompt.restrict(logits, len(self.tokens)).numpy()
+        allowed = self._allowed(logits)
         if allowed.ndim == 1:
             return self.sampler.choose(allowed, self.generated_count, self._random)
         return [self.sampler.choose(row, self.generated_count, self._random) for row in allowed]
+
+    def _allowed(self, logits: Tensor) -> np.ndarray:
+        """The logits that the sampler sees."""
+        return self.prompt.restrict(logits, len(self.tokens)).numpy()
 
 
 def _score(logits: Tensor, token: int, count: int) -> TokenScore:
@@ -140,13 +145,23 @@ class TextRequest(GenerationRequest):
         seed: Seed = None,
         stop: Sequence[str] = (),
         drop_space: bool = False,
+        *,
+        penalties: Penalties | None = None,
+        grammar: GrammarMatcher | None = None,
+        token_bytes: Sequence[bytes] | None = None,
         **scoring: Any,
     ) -> None:
-        """With `drop_space`, a space before the first word is left out of the text."""
+        """With `drop_space`, a space before the first word is left out of the text.
+
+        `token_bytes` is the text of each token, if not the tokenizer's. It must be that of the `grammar`.
+        """
         super().__init__(prompt, sampler, seed, **scoring)
         self.text = ""
         """The continuation so far. It only ever grows."""
-        self._pieces, self._stop = tokenizer.token_bytes, stop
+        self._pieces, self._stop = token_bytes or tokenizer.token_bytes, stop
+        self._penalties = None if penalties == Penalties() else penalties
+        self._penalty_state: PenaltyState | None = None
+        self._grammar = grammar and grammar.copy()
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self._taken = 0
@@ -161,18 +176,25 @@ class TextRequest(GenerationRequest):
         new, self._taken = self.text[self._taken :], len(self.text)
         return new
 
+    def plain_draw(self) -> Draw | None:
+        return None if self._penalties or self._grammar else super().plain_draw()
+
     def append(self, token: int) -> None:
         super().append(token)
         if token in self.prompt.ends:
             return
+        if self._penalty_state:
+            self._penalty_state.accept(token)
+        stops = self._stop if self._advance_grammar(token) else ()
         pending = self._held + self._decoder.decode(self._pieces[token])
         if self._drop_space and pending:
             pending, self._drop_space = pending.removeprefix(" "), False
-        if found := [at for stop in self._stop if (at := pending.find(stop)) >= 0]:
+        if found := [at for stop in stops if (at := pending.find(stop)) >= 0]:
             self.text += pending[: min(found)]
             super().end("stop")
             return
-        safe = next((at for at in range(len(pending)) if self._may_stop(pending[at:])), len(pending))
+        starts = (at for at in range(len(pending)) if any(stop.startswith(pending[at:]) for stop in stops))
+        safe = next(starts, len(pending))
         self.text += pending[:safe]
         self._held = pending[safe:]
 
@@ -181,5 +203,19 @@ class TextRequest(GenerationRequest):
             self.text += self._held + self._decoder.decode(b"", final=True)
         super().end(finish, error)
 
-    def _may_stop(self, tail: str) -> bool:
-        return any(stop.startswith(tail) for stop in self._stop)
+    def _allowed(self, logits: Tensor) -> np.ndarray:
+        allowed = super()._allowed(logits)
+        if self._penalties:  # made only now, so that a request in a queue holds nothing large
+            self._penalty_state = self._penalty_state or PenaltyState(
+                self._penalties, self.prompt.tokens, len(allowed)
+            )
+            allowed = self._penalty_state.apply(allowed)
+        return self._grammar.mask(allowed, self.prompt.ends) if self._grammar else allowed
+
+    def _advance_grammar(self, token: int) -> bool:
+        """Say whether a stop string may cut this token's text. None may cut JSON or a tool call short."""
+        if self._grammar is None:
+            return True
+        was_complete = self._grammar.is_complete
+        self._grammar.accept(token)
+        return was_complete and self._grammar.is_complete

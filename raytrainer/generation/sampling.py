@@ -1,9 +1,9 @@
 """From one sequence's logits to its next token. Nothing here ever sees another sequence's row."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raytrainer.config.outputs import SampleConfig
+from raytrainer.config.values import Range, convert
 from raytrainer.errors import RunFailed
 from raytrainer.model.devices import send
 
@@ -69,6 +70,52 @@ class Sampler:
         if self.min_p > 0:
             weights *= weights >= self.min_p
         return weights
+
+
+@dataclass(frozen=True)
+class Penalties:
+    """What is added to a text's logits before it is sampled: a fixed bias, then penalties for repeating."""
+
+    frequency_penalty: Annotated[float, Range(-2, 2)] = 0.0
+    """Taken from a token's logit for each time that it has been generated."""
+    presence_penalty: Annotated[float, Range(-2, 2)] = 0.0
+    """Taken from a token's logit once it has been generated."""
+    repetition_penalty: Annotated[float, Range(0.1, 10)] = 1.0
+    """Divides a positive logit and multiplies a negative one, if the prompt or the output has its token."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any], vocab_size: int) -> Self:
+        """Pick and check the penalties among a user's options, in which None is the default."""
+        given = {name: options[name] for name in cls.__annotations__ if options.get(name) is not None}
+        ids, amounts = Annotated[int, Range(0, vocab_size - 1)], Annotated[float, Range(-100, 100)]
+        bias = {
+            convert("a token id in logit_bias", token, ids): convert("a value in logit_bias", amount, amounts)
+            for token, amount in convert("logit_bias", given.pop("logit_bias", {}), dict[Any, Any]).items()
+        }
+        numbers = {name: convert(name, value, cls.__annotations__[name]) for name, value in given.items()}
+        return cls(**numbers, logit_bias=bias)
+
+
+class PenaltyState:
+    """One sequence's penalties. They are kept for the whole vocabulary, so a long text costs no more."""
+
+    def __init__(self, penalties: Penalties, prompt: Sequence[int], vocab_size: int) -> None:
+        self._penalties = penalties
+        self._bias, self._counts = np.zeros((2, vocab_size), np.float32)
+        self._bias[list(penalties.logit_bias)] = list(penalties.logit_bias.values())
+        self._repetition = np.ones(vocab_size, np.float32)
+        self._repetition[list(prompt)] = penalties.repetition_penalty
+
+    def apply(self, logits: np.ndarray) -> np.ndarray:
+        penalties, logits = self._penalties, logits + self._bias
+        logits = np.where(logits > 0, logits / self._repetition, logits * self._repetition)
+        logits -= np.float32(penalties.frequency_penalty) * self._counts
+        return logits - np.float32(penalties.presence_penalty) * (self._counts > 0)
+
+    def accept(self, token: int) -> None:
+        self._counts[token] += 1
+        self._repetition[token] = self._penalties.repetition_penalty
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,9 @@ class TextTask(Task):
         }
 
     def encode_prompt(self, text: str) -> list[int]:
-        return [*self.tokenizer.start_of_text, *self.tokenizer.encode(text).tolist()]
+        """Encode a raw prompt. The spelling of a special token is that token, and a BOS is not doubled."""
+        start, ids = list(self.tokenizer.start_of_text), self.tokenizer.encode_markup(text).tolist()
+        return ids if ids[: len(start)] == start else start + ids
 
     def prompt(self, ids: Sequence[int], max_tokens: int) -> Prompt:
         """With no ids, the model starts a new document."""

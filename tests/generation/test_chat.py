@@ -164,3 +164,43 @@ def test_a_conversation_that_outgrows_the_context_drops_its_oldest_turns(folder,
 def test_a_model_without_a_template_says_what_it_can_do(tmp_path, capsys):
     assert raytrainer.main(["chat", write_tiny(tmp_path), "--prompt", "Hello"]) == 2
     assert "no chat template; continue text with raytrainer sample" in capsys.readouterr().err
+
+
+def test_the_repetition_penalty_and_the_bias_are_those_of_transformers(model, theirs):
+    network, tokenizer = theirs
+    given = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt")
+    first = their_answer(network, tokenizer, CHAT)[0].item()
+    bias, options = {first: -100.0, 70: 0.3}, {"repetition_penalty": 1.7}
+    ids = network.generate(
+        **given,
+        do_sample=False,
+        max_new_tokens=40,
+        sequence_bias=[[[i], x] for i, x in bias.items()],
+        **options,
+    )
+    expected = model.tokenizer.decode(ids[0, given["input_ids"].shape[1] :].tolist())
+    assert model.chat(CHAT, temperature=0, max_tokens=40, logit_bias=bias, **options) == expected
+    assert model.chat(CHAT, temperature=0, max_tokens=40, logit_bias=bias) != expected
+
+
+def test_a_raw_prompt_may_spell_special_tokens_and_a_message_may_not(model):
+    rendered = model.chat_template.render(CHAT, add_generation_prompt=True)
+    assert model.text_task.encode_prompt(rendered) == model.chat_template.encode(CHAT)
+    end = model.tokenizer.backend.token_to_id("<|end|>")
+    assert model.chat_request("<|end|>").tokens.count(end) == 1
+
+
+def test_variables_reach_the_template_from_python_and_the_command(tmp_path, capsys, caplog):
+    folder = write_chat_model(tmp_path, chat_tokenizer().with_chat_template(TEMPLATE + "{{ opening }}"))
+    model, variables = raytrainer.load(folder), {"opening": "It was"}
+    assert model.tokenizer.decode(model.chat_request("a", chat_template_kwargs=variables).tokens).endswith(
+        "It was"
+    )
+    expected = model.chat("a", chat_template_kwargs=variables, presence_penalty=2, **GREEDY)
+    flags = ["--chat-template-kwargs", json.dumps(variables), "--presence-penalty", "2", *GREEDY_FLAGS]
+    assert raytrainer.main(["chat", folder, "--prompt", "a", *flags]) == 0
+    assert capsys.readouterr().out == f"{expected}\n" != f"{model.chat('a', **GREEDY)}\n"
+    with pytest.raises(UserError, match="cannot set 'messages'"):
+        model.chat("a", chat_template_kwargs={"messages": []})
+    model.chat_request("a", chat_template_kwargs={"openning": 1})
+    assert "no variable 'openning'" in caplog.text
