@@ -7,9 +7,10 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 quickstart: install
 	$(BIN)/raytrainer train
 
-# The tests on Ray need every core, so they run alone.
+# The GPU tests run alone since they may simulate a GPU, and those on Ray since they need every core.
 test: install-dev
 	$(BIN)/pytest -m 'not ray' --numprocesses 2 --dist loadfile
+	$(BIN)/pytest tests/gpu --numprocesses 2
 	$(BIN)/pytest -m ray
 
 test-fast: install-dev

@@ -67,7 +67,7 @@ MODES = {
     "dpo": Mode(
         "dpo",
         {
-            "learning_rate": 2e-4,
+            "learning_rate": 3e-4,
             "loss_type": ["sigmoid", "sft"],
             "loss_weights": [1, 0.2],
             "pad_to_multiple_of": None,  # by default it pads to 128 tokens

@@ -55,7 +55,8 @@ def estimate(config: Config, model: Transformer, placement: Placement) -> dict[s
     tokens = windows * model.arch.context
     kept, passing = _activations(config, model.arch, placement)
     in_a_pass = {
-        "activations": tokens * kept + max(tokens * passing, _loss(model, tokens, placement)),
+        "activations": tokens * kept,
+        "temporaries": max(tokens * passing, _loss(model, tokens, placement)),
         "working copies": _working_copies(config, model, placement),
     }
     turn = min(muon // placement.shards, max(TURN_VALUES[placement.device], *sizes.values()))
@@ -71,8 +72,12 @@ def _activations(config: Config, arch: Architecture, placement: Placement) -> tu
     size, width = placement.dtype.itemsize, arch.width
     queries, keys = arch.heads * arch.head_size, arch.kv_heads * arch.head_size
     before_each_half = (4 + size + 8 * arch.token_shift + bool(arch.dropout)) * width
-    normed_and_turned = 8 * arch.qk_norm + size * (arch.positions == "rotary")
+    normed_and_turned = (4 if placement.device == "cuda" else 8) * arch.qk_norm + size * (
+        arch.positions == "rotary"
+    )
     attention = (2 * size + normed_and_turned) * (queries + keys)
+    if config.task.name == "dpo":  # it attends over rows of twice the length, with the prompt in each answer
+        attention += 2 * size * (queries + keys)
     if arch.attention_softcap:  # the scores' tanh and softmax in float32, and in half precision a copy
         attention += (8 + size % 4) * arch.heads * arch.context
     elif (placement.device, placement.dtype) == (

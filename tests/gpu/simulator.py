@@ -18,7 +18,6 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from raytrainer.model import cuda_loss
 from raytrainer.model.attention import causal_mask
@@ -29,6 +28,7 @@ DEVICE = torch.device("cuda", 0)
 
 _COPIES = (aten._to_copy.default, aten.copy_.default)
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+_AUTOCAST = torch._C.DispatchKey.AutocastCUDA
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -60,6 +60,11 @@ def _record_wait():
 def _record_kernel(name):
     for trace in _traces:
         trace.kernels.append(name)
+
+
+def _one_kernel(name):
+    _record_kernel(name)
+    return _disable_current_modes()
 
 
 class SimulatedTensor(torch.Tensor):
@@ -96,32 +101,37 @@ class _Device(TorchDispatchMode):
 
 
 def _dispatch(op, args, kwargs):
-    leaves, structure = tree_flatten((args, kwargs))
-    here = [leaf for leaf in leaves if isinstance(leaf, SimulatedTensor)]
-    stays = kwargs["device"].type == "cuda" if kwargs.get("device") else bool(here)
+    tensors = []
+    host_args = _mapped(lambda tensor: tensors.append(tensor) or _on_host(tensor), [*args, *kwargs.values()])
+    here = any(isinstance(tensor, SimulatedTensor) for tensor in tensors)
+    stays = kwargs["device"].type == "cuda" if kwargs.get("device") else here
     if not here and not stays:
         return op(*args, **kwargs)
     if op.namespace == "raytrainer":  # look inside the product's own operations
         with _Device():
             return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
-    with _Device():  # inference mode leaves composite operations whole
-        if (
-            torch.is_inference_mode_enabled()
-            and (done := op.decompose(*args, **kwargs)) is not NotImplemented
-        ):
-            return done
-    _check(op, args, kwargs, [leaf for leaf in leaves if type(leaf) is torch.Tensor and leaf.ndim], stays)
+    if torch.is_inference_mode_enabled() and op._can_decompose():  # that mode leaves composites whole
+        with _Device():
+            return op.decompose(*args, **kwargs)
+    _check(op, args, kwargs, [tensor for tensor in tensors if tensor.is_cpu and tensor.ndim], stays)
 
-    host_args, host_kwargs = tree_unflatten([_on_host(leaf) for leaf in leaves], structure)
-    result = _CUDA_ONLY.get(op, op)(*host_args, **host_kwargs)
+    host_kwargs = dict(zip(kwargs, map(_on_host, host_args[len(args) :]), strict=True))
+    result = _CUDA_ONLY.get(op, op)(*host_args[: len(args)], **host_kwargs)
     if not stays and op is not aten.copy_.default:
         return result
-    given = {id(_on_host(leaf)): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}
     if op._schema.is_mutable:
-        return tree_map_only(torch.Tensor, lambda values: given[id(values)], result)
+        given = {id(_on_host(tensor)): tensor for tensor in tensors}
+        return _mapped(lambda values: given[id(values)], result)
     # A view must be of its base's kind, whichever mode it is taken in.
     with torch.inference_mode(args[0].is_inference()) if op.is_view else contextlib.nullcontext():
-        return tree_map_only(torch.Tensor, SimulatedTensor, result)
+        return _mapped(SimulatedTensor, result)
+
+
+def _mapped(change, value):
+    """`value` with each tensor in it changed. Torch's own pytrees would take most of the time."""
+    if type(value) in (list, tuple):
+        return type(value)([_mapped(change, item) for item in value])
+    return change(value) if isinstance(value, torch.Tensor) else value
 
 
 def _on_host(value):
@@ -185,22 +195,9 @@ def _flash_backward(upstream, queries, keys, values, output, sums, offsets, *_, 
     return tuple(gradient[0].transpose(0, 1).to(values.dtype) for gradient in gradients)
 
 
-def _rms_norm_forward(x, shape, weight, eps):
-    scale = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
-    return (x * scale * (1 if weight is None else weight)).to(x.dtype), scale
-
-
-def _rms_norm_backward(upstream, x, shape, scale, weight, wanted):
-    normed, inner = x * scale, upstream.float() * (1 if weight is None else weight)
-    x_grad = scale * (inner - normed * (inner * normed).mean(-1, keepdim=True))
-    return x_grad.to(x.dtype), (upstream * normed).flatten(0, -2).sum(0).to(x.dtype) if wanted[1] else None
-
-
 _CUDA_ONLY = {
     aten._flash_attention_forward.default: _flash_forward,
     aten._flash_attention_backward.default: _flash_backward,
-    aten._fused_rms_norm.default: _rms_norm_forward,
-    aten._fused_rms_norm_backward.default: _rms_norm_backward,
     aten._log_softmax.default: lambda x, dim, widen: (x.float() if widen else x).log_softmax(dim),
     aten._softmax.default: lambda x, dim, widen: (x.float() if widen else x).softmax(dim),
     aten._log_softmax_backward_data.default: lambda upstream, y, dim, dtype: (
@@ -227,10 +224,41 @@ def _fused_attention(queries, keys, values, attn_mask=None, is_causal=False, sca
     )[0]
 
 
+class _FusedRMSNorm(torch.autograd.Function):
+    """One launch each way, which keeps its input and one scale a row. A CPU build makes many of it."""
+
+    @staticmethod
+    def forward(ctx, x, weight, eps):
+        with _one_kernel("rms_norm"):
+            scale = (_on_host(x).float().square().mean(-1, keepdim=True) + eps).rsqrt()
+            y = (_on_host(x) * scale * _on_host(weight)).to(x.dtype)
+        ctx.save_for_backward(x, weight, SimulatedTensor(scale))
+        return SimulatedTensor(y)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        upstream, x, weight, scale = map(_on_host, (upstream, *ctx.saved_tensors))
+        with _one_kernel("rms_norm_backward"):
+            normed, inner = x * scale, upstream.float() * weight
+            x_grad = scale * (inner - normed * (inner * normed).mean(-1, keepdim=True))
+            gradients = (x_grad, (upstream * normed).flatten(0, -2).sum(0))
+            return *(SimulatedTensor(gradient.to(x.dtype)) for gradient in gradients), None
+
+
+def _fused_rms_norm(x, shape, weight=None, eps=None):
+    if not x.is_cuda:
+        return torch.rms_norm(x, shape, weight, eps)
+    widens = torch.is_autocast_enabled("cuda") and aten.rms_norm.default.has_kernel_for_dispatch_key(
+        _AUTOCAST
+    )
+    x = x.float() if widens else x
+    weight = x.new_ones(shape) if weight is None else weight.to(x.dtype)
+    return _FusedRMSNorm.apply(x, weight, eps or torch.finfo(torch.float32).eps)
+
+
 def _triton_cross_entropy_(*arguments):
     """One launch. tests/model runs the real kernel under Triton's interpreter."""
-    _record_kernel("cross_entropy")
-    with _disable_current_modes():
+    with _one_kernel("cross_entropy"):
         cuda_loss._plain_cross_entropy_(*map(_on_host, arguments))
 
 
@@ -272,6 +300,7 @@ def install():
     torch.Tensor.pin_memory = lambda tensor: tensor
     torch.nn.Parameter.data = SimulatedTensor.data = property(torch.Tensor.detach, _set_data)
     F.scaled_dot_product_attention = _fused_attention
+    F.rms_norm = _fused_rms_norm
     cuda_loss._cross_entropy_for = lambda device: _triton_cross_entropy_
     monitors.peak_flops = lambda device, dtype: 1e15
     torch.__future__.set_swap_module_params_on_conversion(True)

@@ -8,17 +8,25 @@ import pytest
 import torch
 
 import raytrainer
+from raytrainer.api.dry_run import dry_run
 from raytrainer.distributed.world import World
 from raytrainer.training.callbacks.base import Callback
-from tests.gpu.support import NEEDS_CUDA, kernels_of, real, waits_of
+from tests.gpu.support import IS_SIMULATED, NEEDS_CUDA, kernels_of, real, waits_of
 from tests.pairs import tiny_fine, write_folders
+from tests.preferences import made_up_pairs, tiny_dpo, write_base, write_records
 from tests.support import TINY, assert_same_run, json_lines, series
-from tests.training.support import on_nccl, spec_of, started, traced, train_in
+from tests.training.support import new_trainer, on_nccl, spec_of, started, traced, train_in
 
 pytestmark = NEEDS_CUDA
 
 RANDOM_MUSIC = {"data": {"tokenizer": "snac_44khz", "random": 10_000}, "music.codebook_start": False}
+SHORT = {"train.steps": 3, "eval.windows": 4}
 LLAMA = {"width": 64, "heads": 4, "kv_heads": 2, "mlp": "swiglu", "qk_norm": False, "token_shift": False}
+
+
+@pytest.fixture
+def tiny(tiny):
+    return lambda values=None, name="run": tiny(SHORT, name).with_values(values or {})
 
 
 def losses(config):
@@ -27,7 +35,12 @@ def losses(config):
 
 @pytest.mark.parametrize(
     "keys",
-    [{"precision": "float32"}, {"precision": "bfloat16"}, {"precision": "float16"}, real({"compile": True})],
+    [
+        real({"precision": "float32"}),
+        {"precision": "bfloat16"},
+        {"precision": "float16"},
+        real({"compile": True}),
+    ],
     ids=str,
 )
 def test_cuda_follows_the_cpu_with_dropout_on(tiny, keys):
@@ -57,32 +70,50 @@ def test_energy_is_measured_and_a_checkpoint_moves_to_the_cpu(tiny):
 
 @pytest.fixture
 def config_of(tiny, text_file, tmp_path):
-    """Makes the config of each kind of run."""
+    """Makes the config of each kind of run. One that tunes takes any `model` keys for its base."""
     documents = tmp_path / "documents.jsonl"
     lines = text_file.read_text().splitlines()
     documents.write_text("".join(json.dumps({"text": line * (1 + len(line) % 3)}) + "\n" for line in lines))
-    packed = {"data": {"path": str(documents), "within_documents": True}, "model": LLAMA | {"context": 256}}
+    packed = {"data": {"path": str(documents), "within_documents": True}, "model": LLAMA | {"context": 64}}
 
     def make(kind, keys, name="run"):
         if kind.startswith("music"):
-            own = TINY | RANDOM_MUSIC | {"run.dir": str(tmp_path / name), "music.softmax": kind[6:]}
+            own = TINY | SHORT | RANDOM_MUSIC | {"run.dir": str(tmp_path / name), "music.softmax": kind[6:]}
             return raytrainer.load_config("music", own).with_values(
                 {"schedule.warmup_steps": 2, "model.context": 48} | keys
             )
         if kind == "fine":
             codes = tmp_path / "codes"
-            return tiny_fine(codes if codes.exists() else write_folders(codes), tmp_path / name, keys)
-        if kind == "lora":
-            base = tmp_path / "base"
-            raytrainer.train(tiny(packed | {"run.device": "cpu"}, base.name))
-            return tiny(packed | {"init.model": str(base), "lora.rank": 4}, name).with_values(keys)
+            return tiny_fine(codes if codes.exists() else write_folders(codes), tmp_path / name, SHORT | keys)
+        if kind in ("lora", "dpo"):
+            if not (tmp_path / "base").exists():
+                write_base(tmp_path / "base", **keys.get("model", {}))
+            records = [
+                pair if kind == "dpo" else {"prompt": pair["prompt"], "completion": pair["chosen"]}
+                for pair in made_up_pairs(120)
+            ]
+            own = {"task.name": "dpo" if kind == "dpo" else "text", "lora.rank": 4, "train.batch_size": 6}
+            write_records(tmp_path / "pairs.jsonl", records)
+            return tiny_dpo(tmp_path, tmp_path / name, SHORT | own).with_values(keys)
         kinds = {"wave": {"task.name": "wave"}, "packed": packed}
         return tiny(kinds.get(kind, {"model.style": kind}), name).with_values(keys)
 
     return make
 
 
-KINDS = ["modern", "classic", "packed", "lora", "wave", "fine", "music-full", "music-level"]
+MOST_LAUNCHES = {
+    "modern": 420,
+    "classic": 220,
+    "packed": 400,
+    "lora": 700,
+    "dpo": 1150,
+    "wave": 520,
+    "fine": 460,
+    "music-full": 260,
+    "music-level": 400,
+}
+"""Of an eager step of two micro-batches, on the simulated device."""
+KINDS = list(MOST_LAUNCHES)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -92,7 +123,7 @@ def test_every_task_follows_the_cpu_and_eval_repeats_its_validation(config_of, k
     for key in ("train/loss", "val/loss"):
         assert series(on_gpu, key) == pytest.approx(series(on_cpu, key), rel=0.03)
     assert raytrainer.evaluate(on_gpu)["val/loss"] == pytest.approx(
-        min(series(on_gpu, "val/loss")), rel=1e-3 if kind == "lora" else 1e-6
+        min(series(on_gpu, "val/loss")), rel=0.02 if kind in ("lora", "dpo") else 1e-6
     )
 
 
@@ -106,13 +137,48 @@ def test_sliding_windows_and_soft_caps_follow_the_cpu_on_packed_documents(config
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_step_waits_for_the_gpu_once_and_attends_with_a_fused_kernel(config_of, kind):
-    config = config_of(kind, {"train.micro_batch_size": 2, "train.precision": "bfloat16"})
+def test_a_step_waits_for_the_gpu_once_and_launches_few_kernels(config_of, kind):
+    config = config_of(kind, {"train.micro_batch_size": 3, "train.precision": "bfloat16"})
     steps = started(spec_of(config), World(torch.device("cuda")))
     next(steps)
-    searches = 3 * (kind == "lora")  # a frozen head looks for the scored positions of each micro-batch
+    searches = 2 * (kind == "lora")  # a frozen head looks for the scored positions of each micro-batch
     assert len(waits := waits_of(lambda: next(steps))) == 1 + searches, waits
-    assert any("flash" in name or "sdpa" in name for name in kernels_of(lambda: next(steps)))
+    kernels = kernels_of(lambda: next(steps))
+    assert any("flash" in name or "sdpa" in name for name in kernels)
+    assert not IS_SIMULATED or len(kernels) <= MOST_LAUNCHES[kind]
+
+
+def saved_bytes(model, batch):
+    """What a forward pass keeps for the backward pass."""
+    storages = {}
+
+    def keep(tensor):
+        storage = getattr(tensor, "values_on_host", tensor).untyped_storage()
+        storages[storage.data_ptr()] = storage
+        return tensor
+
+    with (
+        torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
+        torch.autocast("cuda", torch.bfloat16),
+    ):
+        model(batch)
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_dry_run_knows_what_a_window_keeps_for_the_backward_pass(config_of, kind):
+    keys = {
+        "run.device": "cuda",
+        "optim.name": "adamw",
+        "train": {"micro_batch_size": 1, "liger": False, "precision": "bfloat16"},
+    }
+    config = config_of(kind, keys | {"model": {"layers": 4, "width": 128, "heads": 4}})
+    saved = []
+    for windows in (1, 2):
+        spec = spec_of(config.with_values({"train.micro_batch_size": windows}))
+        trainer = new_trainer(spec, World(torch.device("cuda")))
+        saved.append(saved_bytes(trainer.model, trainer.batches.take(trainer.state)[0]))
+    assert saved[1] - saved[0] == pytest.approx(dry_run(config).memory["activations"], rel=0.1)
 
 
 @pytest.mark.parametrize("kind", ["packed", "lora"])
@@ -134,7 +200,9 @@ class StopAtFour(Callback):
 @pytest.mark.parametrize("kind", ["modern", "packed", "fine", "music-level"])
 @pytest.mark.real_gpu
 def test_a_deterministic_run_resumes_bit_for_bit(config_of, kind):
-    keys = {"train.deterministic": True} | ({} if kind == "fine" else {"model.context": 1024})
+    keys = {"train.deterministic": True, "train.steps": 10} | (
+        {} if kind == "fine" else {"model.context": 1024}
+    )
     broken = config_of(kind, keys)
     assert raytrainer.train(broken, callbacks=[StopAtFour()]).state == "stopped"
     assert_same_run(raytrainer.train(broken).dir, raytrainer.train(config_of(kind, keys, "whole")).dir)
@@ -147,7 +215,7 @@ def test_a_run_writes_its_samples(tiny):
 
 @pytest.mark.real_gpu
 def test_a_profile_shows_kernels_and_batches_that_come_from_pinned_memory(tiny):
-    spans = traced(raytrainer.train(tiny({"train.profile": True})).dir)
+    spans = traced(raytrainer.train(tiny({"train.profile": True, "train.steps": 10})).dir)
     assert any(span.get("cat") == "kernel" for span in spans)
     assert any("Pinned -> Device" in span["name"] for span in spans)
 

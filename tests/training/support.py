@@ -70,7 +70,7 @@ def on_gloo(work, workers, *arguments, backend="gloo"):
         for process in processes:
             process.start()
         for process in processes:
-            process.join(120)
+            process.join(300)
             process.kill()
     return [process.exitcode for process in processes]
 

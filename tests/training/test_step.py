@@ -110,6 +110,25 @@ def test_spread_over_workers_a_step_still_waits_once_and_compiles_once(tiny):
     assert on_gloo(_check_spread_steps, 2, *jobs) == [0, 0]
 
 
+def _check_inductor(world, *jobs):
+    from torch._inductor import config, metrics
+
+    config.fx_graph_cache = False  # or nothing would be generated on a second run
+    for spec in jobs:
+        compiled = dataclasses.replace(spec, config=spec.config.with_values({"train.compile": True}))
+        before = metrics.generated_kernel_count
+        ours, eager = ([report.loss for report in started(one, world)] for one in (compiled, spec))
+        assert ours == pytest.approx(eager, rel=1e-4)
+        assert metrics.generated_kernel_count > before
+
+
+@pytest.mark.slow
+def test_inductors_kernels_give_the_eager_losses_under_ddp_and_fsdp(tiny):
+    keys = {"model.style": "classic", "optim.lr": 1e-2, "train": {"steps": 3, "batch_size": 4}}
+    jobs = [spec_of(tiny(keys | {"train.sharding": sharding})) for sharding in ("none", "full")]
+    assert on_gloo(_check_inductor, 2, *jobs) == [0, 0]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("steps", "expected"), [(10, [4, 5, 6]), (1, [1])])
 def test_a_profile_traces_some_steps_and_changes_nothing(tiny, steps, expected):
