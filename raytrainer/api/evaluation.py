@@ -23,6 +23,7 @@ from raytrainer.storage.hub import absolute_location
 from raytrainer.tasks import make_task
 from raytrainer.tasks.preference import PreferenceTask
 from raytrainer.training.callbacks.reference import reference_weights
+from raytrainer.training.callbacks.samples import measure_generation
 from raytrainer.training.run_dir import RunState
 
 
@@ -31,6 +32,7 @@ def evaluate(
     data: str | os.PathLike[str] | None = None,
     *,
     windows: int | None = None,
+    prompts: int | None = None,
     device: str = "auto",
     precision: str = "auto",
 ) -> dict[str, float]:
@@ -38,6 +40,7 @@ def evaluate(
 
     On its own data, a prepared folder or token files, the validation split is scored; other files whole.
     `windows` caps their number, 0 for no cap; on its own data the default is the run's `eval.windows`.
+    Of music, `prompts` held-out continuations are measured as `music/*`, and the real ones as `music_real/*`.
     The precision auto scores as validation did on this kind of GPU; bfloat16 converts the weights.
     """
     stored = read_model(model)
@@ -64,6 +67,8 @@ def evaluate(
     if is_own and windows is None:
         config = dataclasses.replace(config, eval=stored.config.eval)
 
+    if prompts is not None:
+        config = config.with_values({"eval.prompts": prompts})
     if config.task.name == "dpo" and not corpus.heaviest.has_stream(BRANCH):
         config = config.with_values({"task.name": "text"})
     task = make_task(config, stored.tokenizer)
@@ -81,7 +86,8 @@ def evaluate(
         network.load_weights(reference_weights(stored))
         add_scored(evaluator, corpus, dict.fromkeys(splits, config.eval.windows))
         network.load_weights(stored.weights)
-    return {"step": stored.step, **evaluate_corpus(evaluator, "val", corpus, splits, config.eval.windows)}
+    scores = {"step": stored.step, **evaluate_corpus(evaluator, "val", corpus, splits, config.eval.windows)}
+    return scores | measure_generation(task, network.eval(), corpus)
 
 
 def _own_corpus(model: str | os.PathLike[str], config: Config) -> Corpus | None:

@@ -5,11 +5,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from raytrainer.audio.guidance import TaggedTransformer
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.attention import AttentionContext
 from raytrainer.model.loss import IGNORE, head_loss
 from raytrainer.model.tensors import fill
-from raytrainer.model.transformer import Batch, Embedding, Linear, LMHead, LossOutput, Transformer
+from raytrainer.model.transformer import Batch, Embedding, Linear, LMHead, LossOutput
 from raytrainer.tokenizers.codec import SEPARATOR_LEVEL, CodecLayout
 
 UNUSED = 0
@@ -116,11 +117,11 @@ class CodebookHeads(nn.Module):
         return LossOutput(torch.stack(losses), (targets != IGNORE).sum(1))
 
 
-class CodebookTransformer(Transformer):
+class CodebookTransformer(TaggedTransformer):
     """A transformer whose token embeddings start from the codec's code vectors."""
 
-    def __init__(self, arch: Architecture, head: LevelHead, code_vectors: np.ndarray) -> None:
-        super().__init__(arch, head=head)
+    def __init__(self, arch: Architecture, head: LevelHead, code_vectors: np.ndarray, tags: int) -> None:
+        super().__init__(arch, None, head, tags)
         self._code_vectors = code_vectors
 
     @torch.no_grad()

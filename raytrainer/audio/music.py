@@ -4,90 +4,36 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from raytrainer.audio.continuation import ContinuationPrompt, ContinuationTask
+from raytrainer.audio.dataset import WINDOW_CHUNKS, ChunkDataset
+from raytrainer.audio.guidance import TaggedTransformer
 from raytrainer.audio.heads import CodebookTransformer, LevelHead, pick
-from raytrainer.audio.io import AudioSource, require_within, stream_audio
-from raytrainer.audio.sound import Sound, read_codes
+from raytrainer.audio.sound import Sound
 from raytrainer.config import Config
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.dataset import BLOCK, Dataset, Examples, TokenStream
+from raytrainer.data.dataset import Dataset, Examples
 from raytrainer.data.rng import KeyedRNG, hashed
 from raytrainer.errors import UserError
 from raytrainer.model.loss import IGNORE
 from raytrainer.model.transformer import Batch, Transformer
 from raytrainer.tasks.base import Prompt, Token
-from raytrainer.tasks.sound import SoundRequest, SoundTask
+from raytrainer.tasks.sound import SoundRequest
 from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.tokenizers.codec import Codec, CodecLayout
-
-WINDOW_CHUNKS = 3
 
 _SAMPLE_NAMES = {2: "after-two-chunks", 1: "after-one-chunk", 0: "from-nothing"}
 
 
-@dataclass(frozen=True, eq=False)
-class ChunkDataset:
-    """The dataset of windows of whole chunks, each from one track.
-
-    A window is its chunks and the separator after them, padded with -1 where its track has ended.
-
-    A model's chunks may be shorter than the stored ones, so separators are dropped and placed anew.
-    """
-
-    stream: TokenStream
-    stored: CodecLayout
-    layout: CodecLayout
-    hop: int
-    """Chunks from the start of one window to that of the next."""
-    track_starts: np.ndarray
-    track_groups: np.ndarray
-    first_windows: np.ndarray
-    """The index of each track's first window, and then the number of all."""
-
-    @classmethod
-    def of(cls, stream: TokenStream, stored: CodecLayout, layout: CodecLayout, overlapping: bool) -> Self:
-        """Windows start at every chunk if `overlapping`; else each code is in exactly one."""
-        starts = stream.document_starts()
-        groups = stored.group_count(np.diff(starts, append=len(stream)))
-        chunks, hop = -(-groups // layout.chunk_groups), 1 if overlapping else WINDOW_CHUNKS
-        counts = np.where(groups > 0, 1 + np.maximum(0, -((WINDOW_CHUNKS - chunks) // hop)), 0)
-        return cls(stream, stored, layout, hop, starts, groups, np.cumsum([0, *counts]))
-
-    def __len__(self) -> int:
-        return int(self.first_windows[-1])
-
-    @property
-    def block(self) -> int:
-        return max(1, BLOCK // (self.hop * self.layout.chunk_tokens))
-
-    def read(self, indices: np.ndarray) -> Examples:
-        track = np.searchsorted(self.first_windows, indices, side="right") - 1
-        chunk_codes, stored_codes = self.layout.chunk_tokens - 1, self.stored.chunk_tokens - 1
-        first = (indices - self.first_windows[track]) * self.hop * chunk_codes
-        # (windows, codes): each code's number in its track, then its place among the stored tokens.
-        numbers = first[:, None] + np.arange(WINDOW_CHUNKS * chunk_codes)
-        places = self.track_starts[track, None] + numbers + numbers // stored_codes + 1
-        offsets = places - places[:, :1]
-        spans = self.stream.read(places[:, 0], int(offsets.max(initial=0)) + 1)
-        present = numbers < self.track_groups[track, None] * self.layout.group_tokens
-        codes = np.where(present, np.take_along_axis(spans, offsets, axis=1), -1)
-        tokens = np.insert(codes, np.arange(WINDOW_CHUNKS + 1) * chunk_codes, self.layout.separator, axis=1)
-        tokens[:, 1:][tokens[:, :-1] < 0] = -1  # a separator follows only a whole chunk
-        return {"tokens": tokens}
-
-
 @dataclass(frozen=True)
-class MusicPrompt(Prompt):
+class MusicPrompt(ContinuationPrompt):
     """A prompt that restricts each position to its level's codes, and moves on by whole chunks."""
 
     layout: CodecLayout = field(kw_only=True)
-    samples: int = field(kw_only=True)
-    """The length of the prompt's sound and the new sound together."""
 
     def restrict(self, logits: Tensor, index: int) -> Tensor:
         ids = self.layout.ids_of(self.layout.level_at(index))
@@ -103,11 +49,8 @@ class MusicPrompt(Prompt):
         return ((len(tokens) - 1) // size + 1 - context // size) * size
 
 
-class MusicTask(SoundTask):
+class MusicTask(ContinuationTask):
     """Predicts the next codec token, on windows of three chunks."""
-
-    reads = Codec
-    tokenizer: Codec
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
@@ -131,11 +74,11 @@ class MusicTask(SoundTask):
     def build_model(self) -> Transformer:
         head = LevelHead(self.architecture, self.layout, self._restricted)
         if self.config.music.codebook_start and (vectors := self.tokenizer.code_vectors()) is not None:
-            return CodebookTransformer(self.architecture, head, vectors)
-        return Transformer(self.architecture, head=head)
+            return CodebookTransformer(self.architecture, head, vectors, len(self.tags))
+        return TaggedTransformer(self.architecture, None, head, len(self.tags))
 
     def windows(self, corpus: Corpus, split: str, training: bool) -> Dataset:
-        return ChunkDataset.of(corpus.stream(split), self.tokenizer.layout, self.layout, overlapping=training)
+        return ChunkDataset(self.tracks(corpus, split), self.layout, overlapping=training)
 
     def batch(self, rows: Examples, draws: KeyedRNG | None, warmup_done: float = 1.0) -> dict[str, Tensor]:
         tokens = rows["tokens"].astype(np.int64)  # (B, T + 1), -1 past the end of the track
@@ -156,6 +99,7 @@ class MusicTask(SoundTask):
             "targets": torch.tensor(np.where(scored, targets, IGNORE)),
             "levels": torch.tensor(levels).repeat(len(tokens), 1),
             **pick(wanted, levels, self.layout, self._restricted),
+            **self.tag_inputs(rows, draws),
         }
 
     def _scored_chunks(self, draws: KeyedRNG, warmup_done: float) -> np.ndarray:
@@ -182,59 +126,31 @@ class MusicTask(SoundTask):
             **{f"loss{part}": totals[f"loss{part}"] / totals[f"tokens{part}"] for part in parts},
         }
 
-    @property
-    def output_codec(self) -> Codec:
-        return self.tokenizer
-
     def sample_prompts(self, corpus: Corpus, seed: int) -> dict[str, Prompt]:
         self.tokenizer.with_weights()
         held_out, prompts = self.windows(corpus, "val", training=True), {}
         chosen = hashed(seed, np.arange(self.config.sample.count)) % len(held_out)
-        for number, window in enumerate(held_out.read(chosen.astype(np.int64))["tokens"]):
+        rows, size = held_out.read(chosen.astype(np.int64)), self.tokenizer.group_samples
+        for number, window in enumerate(rows["tokens"]):
             codes = self.layout.unflatten(window[window >= 0])
             for chunks, name in _SAMPLE_NAMES.items():
                 start = codes[: chunks * self.layout.chunk_groups]
-                length = len(start) * self.tokenizer.group_samples
-                prompts[f"{name}-{number + 1}"] = self._prompt(
-                    start, length + self._new_samples(SoundRequest())
-                )
+                samples = len(start) * size + self.new_samples(SoundRequest())
+                if self.config.sample.fill_window:
+                    samples = WINDOW_CHUNKS * self.layout.chunk_groups * size
+                prompts[f"{name}-{number + 1}"] = self.prompt(start, samples, self.own_steering(rows, number))
         return prompts
 
-    def sound_prompt(self, request: SoundRequest) -> Prompt:
-        codes, samples = np.empty((0, self.layout.group_tokens), np.int32), 0
-        if request.source is not None:
-            codes, samples = self._read(request.source, request.max_source_seconds)
-        return self._prompt(codes, samples + self._new_samples(request))
+    def prompt(self, codes: np.ndarray, samples: int, steering: Mapping[str, Tensor]) -> Prompt:
+        tokens = self.layout.flatten(codes).tolist() or [self.layout.separator]
+        new = self.layout.token_count(self.tokenizer.groups_in(samples)) - len(tokens)
+        return MusicPrompt(tokens, new, layout=self.layout, samples=samples, steering=steering)
 
     def sound(self, prompt: Prompt, generated: Sequence[Token]) -> Sound:
         """Decoded as one stream, so the prompt and its continuation have no seam, and share their gain."""
         assert isinstance(prompt, MusicPrompt)
         codes = self.layout.unflatten(np.array([*prompt.tokens, *generated]))
         return Sound(codes, self.tokenizer, prompt.samples)
-
-    def _prompt(self, codes: np.ndarray, samples: int) -> Prompt:
-        tokens = self.layout.flatten(codes).tolist() or [self.layout.separator]
-        total = self.layout.token_count(self.tokenizer.groups_in(samples))
-        return MusicPrompt(tokens, total - len(tokens), layout=self.layout, samples=samples)
-
-    def _new_samples(self, request: SoundRequest) -> int:
-        if request.max_tokens:
-            return -(-request.max_tokens // self.layout.group_tokens) * self.tokenizer.group_samples
-        seconds = request.seconds or min(self.config.sample.seconds, request.max_seconds or math.inf)
-        return max(1, round(seconds * self.tokenizer.sample_rate))
-
-    def _read(self, source: AudioSource, max_seconds: float | None) -> tuple[np.ndarray, int]:
-        """The codes to go on from, and the source's length in samples."""
-        codec = self.tokenizer
-        if (codes := read_codes(source)) is not None:
-            self.layout.check_codes(codes, str(source))
-            require_within(source, len(codes) / codec.groups_per_second, max_seconds)
-            return codes, len(codes) * codec.group_samples
-        codes, samples = codec.encode_counting(
-            stream_audio(source, codec.sample_rate, max_seconds=max_seconds)
-        )
-        # The last codes describe the silence after the recording too, and a model would continue that.
-        return codes[: max(0, samples // codec.group_samples - 1)], samples
 
 
 def _layout_within(context: int, codec: Codec) -> CodecLayout:

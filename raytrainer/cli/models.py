@@ -16,6 +16,9 @@ def eval_arguments(parser: Parser) -> None:
         help="raw files to score whole, or a prepared folder; by default the model's own validation split",
     )
     parser.add_argument("--windows", type=int, metavar="N", help="score only this many windows; 0 for all")
+    parser.add_argument(
+        "--prompts", type=int, metavar="N", help="of music, measure this many continuations; 0 for none"
+    )
     parser.add_device()
     parser.add_argument(
         "--precision",
@@ -32,13 +35,21 @@ def run_eval(args: argparse.Namespace) -> None:
     from raytrainer.api.evaluation import evaluate
 
     scores = evaluate(
-        args.model, args.data, windows=args.windows, device=args.device, precision=args.precision
+        args.model,
+        args.data,
+        windows=args.windows,
+        prompts=args.prompts,
+        device=args.device,
+        precision=args.precision,
     )
     if args.json:
         echo(json.dumps({key: value if math.isfinite(value) else None for key, value in scores.items()}))
         return
     for key, value in scores.items():
-        echo(f"{key:<24}{value}" if key == "step" else f"{key:<23} {value:.4f}")
+        real = scores.get(key.replace("music/", "music_real/")) if key.startswith("music/") else None
+        beside = "" if real is None else f"  (real music through the codec: {real:.4f})"
+        if not key.startswith("music_real/"):
+            echo(f"{key:<24}{value}" if key == "step" else f"{key:<23} {value:.4f}{beside}")
 
 
 def export_arguments(parser: Parser) -> None:

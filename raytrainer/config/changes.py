@@ -17,6 +17,7 @@ _FREE = (
     "tune.",
     "data.max_bad_records",
     "eval.patience",
+    "eval.prompts",
     "fine.hop",
     "train.micro_batch_size",
     "train.sharding",
@@ -32,6 +33,7 @@ _FIXED = (
     "task.",
     "music.softmax",
     "music.codebook_start",
+    "music.tags",
     "wave.fan_in",
     "fine.frames",
     "fine.delay",
@@ -65,7 +67,7 @@ def is_fixed(key: str) -> bool:
 
 def inherit(config: Config, stored: Config) -> Config:
     """`config`, with the keys that it leaves unset as the stored run resolved them."""
-    inherited = ("model.", "optim.", "data.tokenizer", "schedule.warmup_steps", *RELEASE_VALUES)
+    inherited = ("model.", "optim.", "data.tokenizer", "music.tags", "schedule.warmup_steps", *RELEASE_VALUES)
     was = stored.flat()
     unset = [key for key, value in config.flat().items() if value is None and key.startswith(inherited)]
     # Its own values too, or an inherited model.size would replace them.

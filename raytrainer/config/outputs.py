@@ -24,6 +24,8 @@ class EvalConfig:
     """Early stopping: finish once this many validations in a row have not beaten the best loss."""
     weighted: bool = True
     """Of a mixture, val/loss weighs the sources' losses as training does. If false, it is their mean."""
+    prompts: Annotated[int, Range(0, 1024)] = 8
+    """Of music, the held-out prompts whose continuations are measured, by `eval` and at the end of a run."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,10 @@ class SampleConfig:
     """The length of a sample of text."""
     seconds: Annotated[float, Range(0, 3600, open_low=True)] = 10.0
     """The length of the new sound in a sample of music."""
+    fill_window: bool = False
+    """With task.name music, a run's samples go on to the end of the window, and not for `seconds`."""
+    guidance: Annotated[float, Range(0, 20)] = 2.0
+    """Classifier-free guidance for music with tags: 0 ignores them, 1 is plain, and more exaggerates them."""
     temperature: NonNegative = 0.8
     """Below 1 favours likely tokens; 0 is greedy."""
     top_k: Natural = 0

@@ -43,6 +43,10 @@ class MusicConfig:
     """As warm-up passes, score only the later chunks of a window, which have more before them."""
     last_chunk_share: Fraction = 0.8
     """With the curriculum, how often the last chunk alone is scored, and not the last two."""
+    tags: tuple[str, ...] | None = None
+    """The tags that the model can be steered by. By default all of the training tracks'; [] for none."""
+    tag_dropout: Fraction = 0.15
+    """The share of windows that training shows without their tags, which guidance needs."""
 
 
 @dataclass(frozen=True)

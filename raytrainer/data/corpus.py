@@ -121,6 +121,16 @@ class Corpus:
     def stream(self, split: str, name: str = "tokens") -> TokenStream:
         return TokenStream(self.folder, name, self.shards(split))
 
+    def tags(self) -> list[str]:
+        """The distinct tags of the training documents, sorted."""
+        return sorted(
+            {tag for part in self.parts().values() for own in part.document_tags("train") for tag in own}
+        )
+
+    def document_tags(self, split: str) -> list[list[str]]:
+        """The tags of each document in turn, or nothing if the data has none."""
+        return self.manifest.get("tags", {}).get(split, [])
+
     def probes(self) -> list[tuple[Folder, str]]:
         """One file of tokens for each source. A node that has these can train; it needs no manifest."""
         return [part.shards("val")[0].files(part.folder)[0] for part in self.parts().values()]

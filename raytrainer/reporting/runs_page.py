@@ -33,6 +33,7 @@ def runs_page(folders: Sequence[Folder]) -> bytes:
             "description": tables.description(run),
             "figures": tables.figures(run),
             "shares": tables.time_shares(run),
+            "music": tables.music_measures(run),
             "gallery": gallery(run, len(runs)),
             "events": tables.event_rows(run),
             "event_count": len(run.events),

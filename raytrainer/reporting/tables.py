@@ -13,6 +13,16 @@ from raytrainer.reporting.records import ACTIVITIES, LoggedEvent, RunRecord
 _MOST_EVENTS = 200
 _FREQUENT = ("skip", "panic", "overflow", "optimizer_reset")
 _BESIDE_BEST = {"val/bits_per_byte": "{:.3f} bits/byte", "val/reward_accuracy": "{:.1%} accuracy"}
+_MUSIC = {
+    "beat": ("Regularity of the beat", "{:.2f}"),
+    "beat_at_tempo": ("The same, at the prompt's tempo", "{:.2f}"),
+    "tempo_agreement": ("Tempo agreement with the prompt", "{:.2f}"),
+    "chroma_agreement": ("Chroma agreement with the prompt", "{:.2f}"),
+    "silent_or_frozen": ("Silent or frozen time", "{:.1%}"),
+    "frechet_distance": ("Fréchet distance from the real continuations", "{:.1f}"),
+    "copied_s": ("Longest stretch copied from training", "{:.1f} s"),
+    "repeated_s": ("Longest stretch repeated from the prompt, on average", "{:.1f} s"),
+}
 
 
 class Figure(NamedTuple):
@@ -63,6 +73,15 @@ def figures(run: RunRecord) -> dict[str, Figure]:
         else nothing,
         "Time": Figure(duration(status.total_s), f"{duration(status.train_s)} training"),
         "Energy": Figure(energy(status.kwh), watts),
+    }
+
+
+def music_measures(run: RunRecord) -> dict[str, list[str]]:
+    """Each measure of a music run's continuations: the model's, and that of the real music."""
+    return {
+        label: [form.format(run.metrics.last(f"{side}/{name}")) for side in ("music", "music_real")]
+        for name, (label, form) in _MUSIC.items()
+        if run.metrics.last(f"music/{name}") is not None
     }
 
 

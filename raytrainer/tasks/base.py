@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -51,6 +51,10 @@ class Prompt:
     def extra_inputs(self, tokens: Sequence[Token], start: int) -> Mapping[str, Tensor]:
         """What the model takes beside `inputs` for the window that begins at `start`, with no batch axis."""
         return {}
+
+
+Generate = Callable[[Sequence[Prompt]], list[list[Token]]]
+"""Continues prompts with the model and its default sampler, and returns the new tokens of each."""
 
 
 class Task(ABC):
@@ -142,6 +146,10 @@ class Task(ABC):
 
     def sample_prompts(self, corpus: Corpus, seed: int) -> dict[str, Prompt]:
         """What a run's samples continue, by name."""
+        return {}
+
+    def generation_metrics(self, corpus: Corpus, generate: Generate) -> dict[str, float]:
+        """Measures of what the model generates, by full name, for `eval` and the last step of a run."""
         return {}
 
     def render(self, prompt: Prompt, generated: Sequence[Token]) -> tuple[str, dict[str, bytes]]:

@@ -26,10 +26,17 @@ class SoundRequest:
     """A longer source must be refused, without being read to its end."""
     max_seconds: float | None = None
     """The most that the task may choose to add, where the request leaves the length to it."""
+    tags: str | Sequence[str] = ()
+    guidance: float | None = None
 
 
 class SoundTask(Task):
     """A task whose output is sound, as `sample`, the Python API and the server need it."""
+
+    @property
+    def tags(self) -> Sequence[str]:
+        """Those that a request may steer by."""
+        return ()
 
     @property
     @abstractmethod

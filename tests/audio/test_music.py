@@ -176,6 +176,14 @@ def test_a_run_with_a_rounded_context_goes_on_exactly(tmp_path):
         resume(tmp_path / "parts", {"music.softmax": "full"}, allow_change=["music"])
 
 
+def test_samples_can_fill_the_window():
+    task, _ = untrained({"sample.count": 1, "sample.fill_window": True})
+    prompts = task.sample_prompts(prepared_songs(), 0).values()
+    assert [round(prompt.max_tokens / CHUNK) for prompt in prompts] == [1, 2, 3]
+    assert {len(prompt.tokens) + prompt.max_tokens for prompt in prompts} == {3 * CHUNK}
+    assert load_config("music").sample.fill_window
+
+
 def test_the_wrong_kind_of_data_is_refused(tmp_path, tiny, text_file):
     with pytest.raises(UserError, match=r"holds mel tokens.*music-tiny"):
         train(tiny({"data.path": songs()}))

@@ -222,6 +222,7 @@ CASES = {
     "music.codebook_start": falls(False, music, lambda it: it.model.embed.tokens.weight.norm()),
     "music.curriculum": falls(True, music, scored),
     "music.last_chunk_share": rises(0, music, scored, {"music.curriculum": True}),
+    "music.tags": becomes(["b", "A"], music, lambda it: list(it.task.tags), ["a", "b"]),
     "fine.frames": becomes(3, fine, lambda it: it.examples["coarse"].shape[1], 3),
     "fine.delay": becomes(1, fine, lambda it: it.batch["targets"].shape[1], 8 + 2),
     "fine.last_weight": rises(1, fine, lambda it: it.model.head.loss_weights[-1]),
@@ -464,6 +465,10 @@ CASES = {
 
 # These need a real cluster or service. The test that is named must set the key in its own body.
 SHOWN_ELSEWHERE = {
+    "eval.prompts": "audio/test_metrics.py::test_the_end_of_a_run_eval_and_the_report_give_the_measures",
+    "music.tag_dropout": "audio/test_guidance.py::test_training_hides_tags_at_times",
+    "sample.fill_window": "audio/test_music.py::test_samples_can_fill_the_window",
+    "sample.guidance": "audio/test_guidance.py::test_guidance_extrapolates_from_the_untagged_logits",
     "model.max_context": "api/test_chat_templates.py::test_a_rotary_model_keeps_its_own_length",
     "data.chat_template": "api/test_chat_templates.py::"
     "test_the_template_of_a_file_or_another_model_is_trained_with_and_exported",

@@ -10,4 +10,4 @@ clip: {mode: adaptive}
 panic: {enabled: true}
 eval: {every: 200, every_in_warmup: 50, tiers: [[5.09, 100], [4.99, 50]], windows: 512}
 checkpoint: {milestone: 2500}
-sample: {every: 0, temperature: 0.96, min_p: 0.0515}
+sample: {every: 0, fill_window: true, temperature: 0.96, min_p: 0.0515}

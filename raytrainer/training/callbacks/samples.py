@@ -1,6 +1,6 @@
 """The callback that writes samples of the model in training to the run folder."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,7 @@ from raytrainer.generation.request import GenerationRequest
 from raytrainer.generation.sampling import Sampler
 from raytrainer.model.transformer import Transformer
 from raytrainer.tasks import Task
+from raytrainer.tasks.base import Prompt, Token
 from raytrainer.training.callbacks.base import Callback
 from raytrainer.training.checkpoint_policy import at_multiple, is_milestone
 from raytrainer.training.messages import Sampled
@@ -21,7 +22,10 @@ if TYPE_CHECKING:
 
 
 class Samples(Callback):
-    """Generates samples on rank 0 every `sample.every` steps, at milestones and at the end."""
+    """Generates samples on rank 0 every `sample.every` steps, at milestones and at the end.
+
+    At the end it also logs the task's `generation_metrics`.
+    """
 
     def on_step(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
         config, step = trainer.config, trainer.step
@@ -35,6 +39,10 @@ class Samples(Callback):
         try:
             with evaluating(trainer.model):
                 samples = make_samples(spec.task, trainer.model, spec.corpus.heaviest, spec.config.run.seed)
+                if trainer.is_finished:
+                    trainer.log(
+                        measure_generation(spec.task, trainer.model, spec.corpus, trainer.channel.heartbeat)
+                    )
         except Exception as error:  # a sample is never worth the run
             trainer.event("sample_failed", f"warning: sampling failed ({error}); the run goes on")
             return
@@ -59,12 +67,27 @@ class RenderedSample:
 
 def make_samples(task: Task, model: Transformer, corpus: Corpus, seed: int) -> list[RenderedSample]:
     """Generate what `task.config.sample` asks for. It touches neither the model nor any global generator."""
-    sampler = Sampler.from_config(task.config.sample)
-    prompts = enumerate(task.sample_prompts(corpus, seed).items())
-    requests = {
-        name: GenerationRequest(prompt, sampler, (seed, number)) for number, (name, prompt) in prompts
-    }
-    Engine.for_requests(model, list(requests.values())).run()
+    prompts = task.sample_prompts(corpus, seed)
+    made = _generate(task, model, list(prompts.values()), seed, lambda: None)
     return [
-        RenderedSample(name, *task.render(done.prompt, done.generated)) for name, done in requests.items()
+        RenderedSample(name, *task.render(prompt, tokens))
+        for (name, prompt), tokens in zip(prompts.items(), made, strict=True)
     ]
+
+
+def measure_generation(
+    task: Task, model: Transformer, corpus: Corpus, heartbeat: Callable[[], object] = lambda: None
+) -> dict[str, float]:
+    """The task's `generation_metrics`, with the seed of its run."""
+    seed = task.config.run.seed
+    return task.generation_metrics(corpus, lambda prompts: _generate(task, model, prompts, seed, heartbeat))
+
+
+def _generate(
+    task: Task, model: Transformer, prompts: Sequence[Prompt], seed: int, heartbeat: Callable[[], object]
+) -> list[list[Token]]:
+    sampler = Sampler.from_config(task.config.sample)
+    requests = [GenerationRequest(prompt, sampler, (seed, number)) for number, prompt in enumerate(prompts)]
+    for _ in Engine.for_requests(model, requests).steps():
+        heartbeat()
+    return [request.generated for request in requests]

@@ -1,0 +1,175 @@
+"""What the tasks that continue music share, whatever their layout: prompts, tags, samples and measures."""
+
+import logging
+import math
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raytrainer.audio import metrics
+from raytrainer.audio.dataset import EncodedTracks
+from raytrainer.audio.io import AudioSource, require_within, stream_audio
+from raytrainer.audio.sound import read_codes
+from raytrainer.audio.tags import parse_tags
+from raytrainer.data.corpus import Corpus
+from raytrainer.data.dataset import Examples
+from raytrainer.data.rng import KeyedRNG
+from raytrainer.errors import UserError, did_you_mean
+from raytrainer.tasks.base import Generate, Prompt, Token
+from raytrainer.tasks.sound import SoundRequest, SoundTask
+from raytrainer.tokenizers.codec import Codec
+
+log = logging.getLogger(__name__)
+
+_MEASURED_SECONDS = 10.0
+_LISTED_TAGS = 12
+
+
+@dataclass(frozen=True)
+class ContinuationPrompt(Prompt):
+    """The start of some music, with the tags that steer the rest."""
+
+    samples: int = field(kw_only=True)
+    """The length of the prompt's sound and the new sound together."""
+    steering: Mapping[str, Tensor] = field(default_factory=dict, kw_only=True, compare=False)
+
+    def extra_inputs(self, tokens: Sequence[Token], start: int) -> Mapping[str, Tensor]:
+        return self.steering
+
+
+class ContinuationTask(SoundTask):
+    """The base of the tasks that go on from a codec's codes, or make them from nothing."""
+
+    reads = Codec
+    tokenizer: Codec
+
+    @cached_property
+    def tags(self) -> Sequence[str]:
+        return parse_tags(self.config.music.tags or ())
+
+    @property
+    def output_codec(self) -> Codec:
+        return self.tokenizer
+
+    @abstractmethod
+    def prompt(self, codes: np.ndarray, samples: int, steering: Mapping[str, Tensor]) -> Prompt:
+        """The prompt that goes on from `codes` until there are `samples` in all."""
+
+    def tracks(self, corpus: Corpus, split: str) -> EncodedTracks:
+        return EncodedTracks.of(corpus, split, self.tokenizer.layout, self.tags)
+
+    def tag_inputs(self, rows: Examples, draws: KeyedRNG | None) -> dict[str, Tensor]:
+        """Training hides all of a window's tags at times, for guidance, and single ones, as users do."""
+        if not self.tags:
+            return {}
+        shown, dropout = rows["tags"], self.config.music.tag_dropout
+        if draws is not None:
+            chance = draws.uniform("single tags", len(self.tags)) * shown
+            shown = shown & ((chance >= dropout) | (chance == chance.max(1, keepdims=True)))
+            shown &= draws.uniform("all tags", 1) >= dropout
+        return {"tags": torch.from_numpy(shown).float()}
+
+    def steering(self, marks: np.ndarray | None, guidance: float | None = None) -> dict[str, Tensor]:
+        """What the model takes beside its tokens, for the tags that `marks` has true."""
+        if marks is None or not self.tags:
+            return {}
+        scale = self.config.sample.guidance if guidance is None else guidance
+        return {"tags": torch.tensor(marks, dtype=torch.float32), "guidance": torch.tensor(float(scale))}
+
+    def own_steering(self, rows: Examples, number: int, guidance: float | None = None) -> dict[str, Tensor]:
+        """`steering` for the tags of one of `rows`."""
+        return self.steering(rows["tags"][number] if self.tags else None, guidance)
+
+    def sound_prompt(self, request: SoundRequest) -> Prompt:
+        steering = self.steering(self._marks(request), request.guidance)
+        codes, samples = np.empty((0, self.tokenizer.layout.group_tokens), np.int32), 0
+        if request.source is not None:
+            codes, samples = self._read(request.source, request.max_source_seconds)
+        return self.prompt(codes, samples + self.new_samples(request), steering)
+
+    def new_samples(self, request: SoundRequest) -> int:
+        codec = self.tokenizer
+        if request.max_tokens:
+            return -(-request.max_tokens // codec.layout.group_tokens) * codec.group_samples
+        seconds = request.seconds or min(self.config.sample.seconds, request.max_seconds or math.inf)
+        return max(1, round(seconds * codec.sample_rate))
+
+    def _marks(self, request: SoundRequest) -> np.ndarray:
+        asked = parse_tags(request.tags)
+        for tag in (tag for tag in asked if tag not in self.tags):
+            more = f" and {len(self.tags) - _LISTED_TAGS:,} more" if len(self.tags) > _LISTED_TAGS else ""
+            listed = f"; it has {', '.join(self.tags[:_LISTED_TAGS])}{more}"
+            raise UserError(f"the model has no tag {tag[:80]!r}{did_you_mean(tag[:80], self.tags) or listed}")
+        return np.isin(self.tags, asked)
+
+    def _read(self, source: AudioSource, max_seconds: float | None) -> tuple[np.ndarray, int]:
+        """The codes to go on from, and the source's length in samples."""
+        codec = self.tokenizer
+        if (codes := read_codes(source)) is not None:
+            codec.layout.check_codes(codes, str(source))
+            require_within(source, len(codes) / codec.groups_per_second, max_seconds)
+            return codes, len(codes) * codec.group_samples
+        codes, samples = codec.encode_counting(
+            stream_audio(source, codec.sample_rate, max_seconds=max_seconds)
+        )
+        # The last codes describe the silence after the recording too, and a model would continue that.
+        return codes[: max(0, samples // codec.group_samples - 1)], samples
+
+    def generation_metrics(self, corpus: Corpus, generate: Generate) -> dict[str, float]:
+        """The measures of continuations of held-out prompts, and of how those tracks really go on."""
+        codec, seconds = self.tokenizer, min(self.config.sample.seconds, _MEASURED_SECONDS)
+        groups = codec.groups_in(round(seconds * codec.sample_rate))
+        if not self.config.eval.prompts or seconds < metrics.LEAST_SECONDS:
+            return {}
+        rows = _spread_stretches(self.tracks(corpus.heaviest, "val"), 2 * groups, self.config.eval.prompts)
+        if not len(real := rows["codes"]):
+            log.warning(f"no held-out track lasts {2 * seconds:g} s, so no continuation is measured")
+            return {}
+        try:
+            codec.with_weights()
+        except UserError as error:
+            log.warning(f"no continuation is measured: {error}")
+            return {}
+        size = groups * codec.group_samples
+        prompts = [
+            self.prompt(codes[:groups], 2 * size, self.own_steering(rows, number))
+            for number, codes in enumerate(real)
+        ]
+        made = np.stack([self.sound(*pair).codes for pair in zip(prompts, generate(prompts), strict=True)])
+
+        def clips(sounds: np.ndarray) -> list[metrics.Clip]:
+            return [metrics.Clip(sound, codec.sample_rate, codec.group_samples) for sound in sounds]
+
+        whole = np.stack([codec.decode(codes) for codes in real])
+        given, true = clips(whole[:, :size]), clips(whole[:, size:])
+        new = clips(np.stack([codec.decode(codes)[size:] for codes in made]))
+        training = (self.tracks(part, "train") for part in corpus.parts().values())
+        sources = (codes[:, 0] for tracks in training for codes in tracks.scan(groups))
+        copies = metrics.longest_copies([*made[:, groups:, 0], *real[:, groups:, 0]], sources).reshape(2, -1)
+
+        def measures(clips: list[metrics.Clip], codes: np.ndarray, copied: np.ndarray) -> dict[str, float]:
+            repeated = [metrics.longest_copies([row[groups:]], [row[:groups]]) for row in codes[..., 0]]
+            return metrics.continuation_measures(given, clips) | {
+                # The real music has no distance from itself, so its prompts stand in for it.
+                "frechet_distance": metrics.texture_distance(given if clips is true else clips, true),
+                "copied_s": float(copied.max() / codec.groups_per_second),
+                "repeated_s": float(np.mean(repeated) / codec.groups_per_second),
+            }
+
+        sides = {"music": measures(new, made, copies[0]), "music_real": measures(true, real, copies[1])}
+        return {f"{side}/{name}": value for side, values in sides.items() for name, value in values.items()}
+
+
+def _spread_stretches(tracks: EncodedTracks, groups: int, count: int) -> Examples:
+    """Up to `count` stretches that do not overlap, evenly spread over the tracks and within each."""
+    fitting = tracks.groups // groups
+    ends, count = fitting.cumsum(), min(count, fitting.sum())
+    chosen = (2 * np.arange(count) + 1) * fitting.sum() // max(1, 2 * count)
+    track = ends.searchsorted(chosen, "right")
+    firsts = (chosen - (ends - fitting)[track]) * groups + tracks.groups[track] % groups // 2
+    return {"codes": tracks.codes(track, firsts, groups), **tracks.tag_rows(track)}
