@@ -22,7 +22,7 @@ from raytrainer.generation.cuda import to_bfloat16
 from raytrainer.generation.engine import Engine
 from raytrainer.generation.grammar import GrammarCompiler, GrammarMatcher, Schema
 from raytrainer.generation.mkldnn_linear import lay_out_for_one_row
-from raytrainer.generation.reply import THINK, THINK_END, ReplyFormat, reply_token_bytes
+from raytrainer.generation.reply import THINK, THINK_END, CallSyntax, ReplyFormat, reply_token_bytes
 from raytrainer.generation.request import GenerationRequest, Seed, TextRequest
 from raytrainer.generation.sampling import Penalties, Sampler
 from raytrainer.model.devices import choose_device, inference_precision
@@ -102,6 +102,10 @@ class Model:
                 "this model has no chat template; continue text with raytrainer sample, or tune it on chats"
             )
         return template
+
+    @cached_property
+    def call_syntax(self) -> CallSyntax:
+        return CallSyntax.of(self.chat_template)
 
     @property
     def makes_sound(self) -> bool:

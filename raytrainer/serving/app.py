@@ -8,14 +8,16 @@ from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Response
 from fastapi.security import HTTPBearer
+from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric
 
 from raytrainer.serving import protocol
 from raytrainer.serving.audio import audio_routes
 from raytrainer.serving.completions import answer, require_model
+from raytrainer.serving.errors import add_error_handlers
 from raytrainer.serving.metrics import metrics_page
-from raytrainer.serving.middleware import AuthMiddleware, add_error_handlers
-from raytrainer.serving.pages import add_playground
+from raytrainer.serving.middleware import AuthMiddleware, BodyLimitMiddleware
+from raytrainer.serving.pages import API_PAGE_ASSETS, add_playground
 from raytrainer.serving.protocol import ChatRequest, CompletionRequest
 from raytrainer.serving.service import Service
 
@@ -43,9 +45,16 @@ def create_app(
         if following:
             following.cancel()
 
-    app = FastAPI(title="raytrainer", version=version("raytrainer"), lifespan=lifespan, redoc_url=None)
+    app = FastAPIOffline(
+        title="raytrainer",
+        version=version("raytrainer"),
+        lifespan=lifespan,
+        redoc_url=None,
+        static_url=API_PAGE_ASSETS,
+    )
     add_error_handlers(app)
-    app.add_middleware(AuthMiddleware, key_digest, service.settings, service.metrics)
+    app.add_middleware(BodyLimitMiddleware, service.settings)
+    app.add_middleware(AuthMiddleware, key_digest, service.metrics)
     documented_key = [Depends(HTTPBearer(auto_error=False))] if key_digest else []  # the middleware checks it
     for routes in (_openai_routes(service), audio_routes(service)):
         app.include_router(routes, dependencies=documented_key, responses=_ERRORS)

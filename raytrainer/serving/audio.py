@@ -15,7 +15,8 @@ from raytrainer.audio.sound import require_decodable
 from raytrainer.errors import UserError
 from raytrainer.generation.request import GenerationRequest
 from raytrainer.serving.completions import require_model
-from raytrainer.serving.middleware import UPLOAD_PATH, ApiError
+from raytrainer.serving.errors import ApiError
+from raytrainer.serving.middleware import UPLOAD_PATH
 from raytrainer.serving.scheduler import RequestGroup
 from raytrainer.serving.service import ServedModel, Service
 
@@ -80,7 +81,7 @@ def _require_servable(served: ServedModel, request: Request, form: AudioForm) ->
         raise ApiError(400, "send the options as form fields, such as curl -F seconds=5", code="not_a_form")
     if form.seconds and form.seconds > (limit := served.limits.max_seconds):
         raise ApiError(400, f"seconds is above this server's limit of {limit:g}", "seconds", "invalid_value")
-    served.batcher.require_room(1)
+    served.batcher.require_room()
 
 
 def _sequence(served: ServedModel, form: AudioForm) -> GenerationRequest:

@@ -1,11 +1,10 @@
 """The completion and chat routes' work: from a request to sequences, and from their tokens to a reply."""
 
 import asyncio
-import codecs
+import contextlib
 import json
 import time
 import uuid
-from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,112 +13,26 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from raytrainer.errors import UserError
+from raytrainer.errors import UserError, warn_once
+from raytrainer.generation.reply import ReplyFormat
 from raytrainer.generation.request import TextRequest
-from raytrainer.generation.sampling import Sampler
-from raytrainer.serving.middleware import UPLOAD_PATH, ApiError
+from raytrainer.generation.sampling import Penalties, Sampler
+from raytrainer.serving.choices import ChatWriter, ChoiceWriter, CompletionWriter
+from raytrainer.serving.errors import ApiError
+from raytrainer.serving.middleware import UPLOAD_PATH
 from raytrainer.serving.protocol import (
-    ChatChoice,
-    ChatMessage,
     ChatRequest,
-    ChosenLogprob,
-    CompletionChoice,
-    CompletionLogprobs,
     CompletionRequest,
     Envelope,
-    FinishReason,
     GenerationParams,
-    TopLogprob,
+    Tool,
     Usage,
 )
 from raytrainer.serving.scheduler import RequestGroup, RequestOutput
 from raytrainer.serving.service import ServedModel
-from raytrainer.tokenizers.text import TextTokenizer
+from raytrainer.serving.tools import callable_functions, shown_tools, template_messages
 
-
-class ChoiceWriter(ABC):
-    """Turns one sequence's progress into one of OpenAI's choices: a piece of a stream, or the whole."""
-
-    def __init__(self, tokenizer: TextTokenizer, sequence: TextRequest) -> None:
-        self.sequence, self._tokenizer = sequence, tokenizer
-        self._tokens_sent, self._characters_sent = len(sequence.prompt.tokens), 0
-
-    def write(self, progress: RequestOutput) -> Mapping[str, Any]:
-        """The choice with all that the sequence has gained since the last call."""
-        text = self.sequence.text[self._characters_sent : progress.output_size]
-        indices = range(self._tokens_sent, progress.tokens)
-        self._tokens_sent, self._characters_sent = progress.tokens, progress.output_size
-        finish: Any = progress.finish
-        return self._choice(progress.choice, text, indices, finish)
-
-    @abstractmethod
-    def _choice(self, index: int, text: str, indices: range, finish: FinishReason) -> Mapping[str, Any]: ...
-
-
-class CompletionWriter(ChoiceWriter):
-    """Writes a choice of /v1/completions."""
-
-    def __init__(self, tokenizer: TextTokenizer, sequence: TextRequest, prompt: str, echo: bool) -> None:
-        super().__init__(tokenizer, sequence)
-        self._echo = prompt if echo else ""
-        self._tokens_sent = 0 if echo else self._tokens_sent
-        self._offset = 0 if echo else len(prompt)
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-
-    def _choice(self, index: int, text: str, indices: range, finish: FinishReason) -> CompletionChoice:
-        text, self._echo = self._echo + text, ""
-        logprobs = None if self.sequence.top_scores is None else self._logprobs(indices)
-        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish}
-
-    def _logprobs(self, indices: range) -> CompletionLogprobs:
-        logprobs = CompletionLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
-        for at in indices:
-            token, score = (
-                self.sequence.tokens[at],
-                self.sequence.scores.get(at),
-            )  # nothing predicts the first token
-            top = None
-            if score:
-                top = {
-                    self._tokenizer.spell(id_): value
-                    for id_, value in (score.top | {token: score.logprob}).items()
-                }
-            logprobs["tokens"].append(self._tokenizer.spell(token))
-            logprobs["token_logprobs"].append(score.logprob if score else None)
-            logprobs["top_logprobs"].append(top)
-            logprobs["text_offset"].append(self._offset)
-            self._offset += len(self._decoder.decode(self._tokenizer.token_bytes[token]))
-        return logprobs
-
-
-class ChatWriter(ChoiceWriter):
-    """Writes a choice of /v1/chat/completions."""
-
-    def __init__(self, tokenizer: TextTokenizer, sequence: TextRequest, stream: bool) -> None:
-        super().__init__(tokenizer, sequence)
-        self._stream = stream
-
-    def _choice(self, index: int, text: str, indices: range, finish: FinishReason) -> ChatChoice:
-        message = ChatMessage(content=text)
-        if indices.start == len(self.sequence.prompt.tokens):
-            message["role"] = "assistant"
-        choice = ChatChoice(index=index, logprobs=None, finish_reason=finish)
-        choice["delta" if self._stream else "message"] = message
-        if self.sequence.top_scores is not None:
-            choice["logprobs"] = {"content": [self._chosen(at) for at in indices]}
-        return choice
-
-    def _chosen(self, at: int) -> ChosenLogprob:
-        score = self.sequence.scores[at]
-        top = [self._entry(token, logprob) for token, logprob in score.top.items()]
-        return {**self._entry(self.sequence.tokens[at], score.logprob), "top_logprobs": top}
-
-    def _entry(self, token: int, logprob: float) -> TopLogprob:
-        return {
-            "token": self._tokenizer.spell(token),
-            "logprob": logprob,
-            "bytes": [*self._tokenizer.token_bytes[token]],
-        }
+_MOST_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -139,18 +52,20 @@ class RequestProcessor:
         if prompts * request.n > (limit := served.limits.max_choices):
             message = f"n times the number of prompts is above this server's limit of {limit}"
             raise ApiError(400, message, "n" if request.n > 1 else "prompt", "too_many_choices")
-        served.batcher.require_room(prompts * request.n)
+        if isinstance(request, CompletionRequest) and request.best_of not in (None, 1, request.n):
+            raise ApiError(400, "best_of is not supported; leave it out", "best_of", "unsupported_parameter")
+        served.batcher.require_room()
 
     def writers(self) -> list[ChoiceWriter]:
         """A writer for each choice, which holds its sequence."""
         request = self.request
-        try:
+        for name in sorted(set(request.unknown_fields()))[:_MOST_NAMED]:
+            warn_once(f"a request has the unknown field {name!r:.80}, which is ignored")
+        with _blaming(self._prompt_param):
             if isinstance(request, ChatRequest):
                 return list(self._chat(request))
             assert isinstance(request, CompletionRequest)
             return list(self._completions(request))
-        except UserError as error:
-            raise ApiError(400, str(error), self._prompt_param, "invalid_value") from None
 
     @property
     def _prompt_param(self) -> str:
@@ -159,32 +74,51 @@ class RequestProcessor:
     def _completions(self, request: CompletionRequest) -> Iterator[ChoiceWriter]:
         task, limits = self.served.model.text_task, self.served.limits
         tokenizer, score_prompt = task.tokenizer, request.echo and request.logprobs is not None
+        options = self._options(ReplyFormat(**self._schema), request.logprobs)
         for prompt in request.prompts():
             ids = task.encode_prompt(prompt) if isinstance(prompt, str) else prompt
             self._require_length(ids, min(limits.context, limits.max_prompt_tokens) if score_prompt else None)
             if max(ids, default=0) >= tokenizer.vocab_size:
                 raise UserError(f"the prompt's token ids must be below {tokenizer.vocab_size}")
             text = prompt if isinstance(prompt, str) else tokenizer.decode(ids)
-            for sequence in self._sequences(
-                ids, request.max_tokens, top_scores=request.logprobs, score_prompt=score_prompt
-            ):
+            for sequence in self._sequences(ids, request.max_tokens, score_prompt=score_prompt, **options):
                 yield CompletionWriter(tokenizer, sequence, text, request.echo)
 
     def _chat(self, request: ChatRequest) -> Iterator[ChoiceWriter]:
-        served = self.served
-        if served.chat is None:
+        served, model = self.served, self.served.model
+        if (template := served.chat) is None:
             message = f"{served.name} has no chat template; use /v1/completions"
             raise ApiError(400, message, "model", "no_chat_template")
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs", "invalid_value")
-        ids = served.chat.encode([message.for_template() for message in request.messages])
+        with _blaming("chat_template_kwargs"):
+            variables = _reasoning_variables(request) | model.template_variables(request.chat_template_kwargs)
+        syntax = model.call_syntax
+        functions, must_call = callable_functions(request, template)
+        tools = shown_tools(request, template, syntax)
+        ids = template.encode(template_messages(request, template), tools=tools, **variables)
         self._require_length(ids, None)
         left = min(served.limits.context - len(ids), served.limits.max_tokens)
         max_tokens = request.max_completion_tokens or request.max_tokens or max(left, 1)
-        for sequence in self._sequences(
-            ids, max_tokens, top_scores=request.top_logprobs if request.logprobs else None
-        ):
-            yield ChatWriter(served.model.text_task.tokenizer, sequence, request.stream)
+        parallel = request.parallel_tool_calls and not isinstance(request.tool_choice, Tool)
+        form = model.reply_format(
+            ids, functions=functions, syntax=syntax, must_call=must_call, parallel=parallel, **self._schema
+        )
+        options = self._options(form, request.top_logprobs if request.logprobs else None)
+        for sequence in self._sequences(ids, max_tokens, **options):
+            yield ChatWriter(model.text_task.tokenizer, sequence, form, request.stream)
+
+    @property
+    def _schema(self) -> dict[str, Any]:
+        return {"schema": self.request.response_format.required_schema(), "schema_name": "response_format"}
+
+    def _options(self, form: ReplyFormat, top_scores: int | None) -> dict[str, Any]:
+        """Check and compile what all of the request's sequences share."""
+        model = self.served.model
+        with _blaming("logit_bias"):
+            penalties = Penalties.from_options(vars(self.request), model.tokenizer.vocab_size)
+        with _blaming("response_format" if form.schema is not None else "tools"):
+            return {"penalties": penalties, "grammar": model.grammar(form), "top_scores": top_scores}
 
     def _require_length(self, ids: list[int], limit: int | None) -> None:
         limit = limit or self.served.limits.max_prompt_tokens
@@ -192,22 +126,35 @@ class RequestProcessor:
             message = f"the prompt has {len(ids)} tokens, and this server's limit is {limit}; shorten it"
             raise ApiError(400, message, self._prompt_param, "context_length_exceeded")
 
-    def _sequences(self, ids: list[int], max_tokens: int, **scoring: Any) -> Iterator[TextRequest]:
-        request, task = self.request, self.served.model.text_task
+    def _sequences(self, ids: list[int], max_tokens: int, **options: Any) -> Iterator[TextRequest]:
+        request, model = self.request, self.served.model
         if max_tokens > (limit := self.served.limits.max_tokens):
             raise ApiError(
                 400, f"max_tokens is above this server's limit of {limit}", "max_tokens", "invalid_value"
             )
         sampler = Sampler(request.temperature, request.top_k, request.top_p, request.min_p)
         stop = [request.stop] if isinstance(request.stop, str) else request.stop
+        make = model.answer_request if isinstance(request, ChatRequest) else model.completion_request
         for number in range(request.n):
             seed = None if request.seed is None else (request.seed % 2**64, number)
-            if isinstance(request, ChatRequest):
-                yield self.served.model.answer_request(ids, max_tokens, sampler, seed, stop, **scoring)
-            else:
-                yield TextRequest(
-                    task.tokenizer, task.prompt(ids, max_tokens), sampler, seed, stop, **scoring
-                )
+            yield make(ids, max_tokens, sampler, seed, stop, **options)
+
+
+@contextlib.contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    """Inside, a user's mistake is a 400 that names this parameter."""
+    try:
+        yield
+    except UserError as error:
+        raise ApiError(400, str(error), param, "invalid_value") from None
+    except RecursionError:
+        raise ApiError(400, "the request is nested too deeply; flatten it", param, "invalid_value") from None
+
+
+def _reasoning_variables(request: ChatRequest) -> dict[str, Any]:
+    """Translate `reasoning_effort` into the two variables that chat templates know."""
+    effort = request.reasoning_effort
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
 
 
 def require_model(served: ServedModel, name: str | None) -> None:
@@ -289,4 +236,10 @@ class Reply(Response):
         sequences = self._group.sequences
         read = sum(len(sequence.prompt.tokens) for sequence in sequences[:: self._request.n])
         written = sum(sequence.generated_count for sequence in sequences)
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        cached = sum(sequence.cached_tokens for sequence in sequences[:: self._request.n])
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }

@@ -37,6 +37,7 @@ class ServerMetrics:
         self.requests = counter("requests", "Requests, by route and status.", "route", "status")
         self.sequences = counter("sequences", "Sequences, by how they ended.", "finish")
         self.prompt_tokens = counter("prompt_tokens", "Tokens read.")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens that were found in the prefix cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens written.")
         self.running = gauge("running_sequences", "Sequences that hold a slot.")
         self.waiting = gauge("waiting_sequences", "Sequences that wait for a slot.")

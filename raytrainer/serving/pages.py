@@ -1,4 +1,4 @@
-"""Serves the files of playground/."""
+"""Serves the files of playground/, and says where those of the API's page are."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -16,6 +16,7 @@ _HEADERS = {
 }
 
 PLAYGROUND_PATHS = frozenset({"/", *_ASSETS})
+API_PAGE_ASSETS = "/swagger-ui"
 
 
 def add_playground(app: FastAPI, for_sound: bool) -> None:

@@ -3,7 +3,9 @@
 Responses are plain dicts, so a token costs no validation.
 """
 
-from collections.abc import Callable
+import contextlib
+import json
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import (
@@ -19,6 +21,7 @@ from pydantic_core import PydanticCustomError
 from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12
 
 MAX_LOGPROBS = 20
+MAX_TOOLS = 128
 
 
 def _takes(description: str) -> WrapValidator:
@@ -34,9 +37,9 @@ def _takes(description: str) -> WrapValidator:
 
 
 def _only(*neutral: Any) -> Any:
-    """The type of a parameter that is refused unless its value is `neutral`.
+    """The type of a parameter that would change the answer, and is not implemented.
 
-    A parameter that is not honoured. Many clients always send it, with a value that asks for nothing.
+    Many clients always send it, so it is accepted with a `neutral` value, which asks for nothing.
     """
 
     def validate(value: Any) -> Any:
@@ -50,14 +53,23 @@ def _only(*neutral: Any) -> Any:
 Text = Annotated[str, Field(min_length=0)]  # with any constraint, pydantic refuses half a surrogate pair
 StopString = Annotated[str, Field(min_length=1, max_length=256)]
 Ids = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1, fail_fast=True)]
+FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+JsonObject = dict[str, Any]
+Ignored = Annotated[Any, Field(description="Accepted. It changes nothing.")]
+Absent: Any = _only()
 Zero: Any = _only(0)
-One: Any = _only(1)
-PlainText: Any = _only({"type": "text"})
+Off: Any = _only(False)
+On: Any = _only(True)
 Empty: Any = _only("", {}, [])
+TextOnly: Any = _only(["text"])
+Medium: Any = _only("medium")
+NoFunction: Any = _only("none", "auto")
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+class _Fields(BaseModel):
+    """A JSON object of a request. Null is a field's default, and a field that is not known is kept aside."""
+
+    model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
@@ -68,21 +80,61 @@ class _Strict(BaseModel):
             else body
         )
 
+    def unknown_fields(self) -> Iterator[str]:
+        """Yield the paths of the fields that are not known, here or further in."""
+        yield from self.model_extra or ()
+        for name in self.model_fields_set.difference(self.model_extra or ()):
+            value = getattr(self, name)
+            for inner in value if isinstance(value, list) else [value]:
+                if isinstance(inner, _Fields):
+                    yield from (f"{name}.{path}" for path in inner.unknown_fields())
 
-class StreamOptions(_Strict):
+
+class StreamOptions(_Fields):
     """What a stream holds beside the choices."""
 
     include_usage: bool = False
+    include_obfuscation: Ignored = None
 
 
-class GenerationParams(_Strict):
-    """The parameters that completions and chats share: OpenAI's, with `top_k` and `min_p`."""
+class JsonSchema(_Fields):
+    """The schema of a structured output. It is enforced, whether or not it is `strict`."""
+
+    value: JsonObject = Field({"type": "object"}, alias="schema")
+    name: Ignored = None
+    description: Ignored = None
+    strict: Ignored = None
+
+
+class ResponseFormat(_Fields):
+    """Whether the answer is any text, a JSON object, or JSON of a schema."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _type_and_schema_agree(self) -> "ResponseFormat":
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise PydanticCustomError("invalid", "The type json_schema and the field json_schema go together")
+        return self
+
+    def required_schema(self) -> JsonObject | None:
+        return None if self.type == "text" else (self.json_schema or JsonSchema()).value
+
+
+class GenerationParams(_Fields):
+    """The parameters that completions and chats share: OpenAI's, and the usual additions."""
 
     model: Text | None = Field(None, description="The name that /v1/models lists. May be left out.")
     temperature: float = Field(1.0, ge=0, le=2, description="0 is greedy.")
     top_k: int = Field(0, ge=-1, description="Keep this many of the likeliest tokens. 0 and -1 keep all.")
     top_p: float = Field(1.0, ge=0, le=1)
     min_p: float = Field(0.0, ge=0, le=1, description="Keep tokens with this share of the top probability.")
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, ge=0.1, le=10, description="As in transformers. 1 is off.")
+    logit_bias: dict[str, float] = Field({}, description="What to add to the logits of these token ids.")
+    response_format: ResponseFormat = ResponseFormat()
     n: int = Field(1, ge=1, description="Choices for each prompt.")
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Annotated[
@@ -91,10 +143,18 @@ class GenerationParams(_Strict):
     ] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    user: Text | None = Field(None, description="A label of the client's own. It changes nothing.")
-    frequency_penalty: Zero = None
-    presence_penalty: Zero = None
-    logit_bias: Empty = None
+    user: Ignored = None
+
+    # From vLLM and llama.cpp. A client that sends one relies on it, so it is not passed over as unknown.
+    min_tokens: Zero = None
+    ignore_eos: Off = None
+    stop_token_ids: Empty = None
+    use_beam_search: Off = None
+    grammar: Empty = None
+    structured_outputs: Empty = None
+    guided_json: Empty = None
+    guided_regex: Empty = None
+    guided_choice: Empty = None
 
 
 class CompletionRequest(GenerationParams):
@@ -109,7 +169,7 @@ class CompletionRequest(GenerationParams):
     max_tokens: int = Field(16, ge=0)
     echo: bool = Field(False, description="Give the prompt, and its logprobs, before the continuation.")
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
-    best_of: One = None
+    best_of: int | None = Field(None, description="Only 1, or the same as n.")
     suffix: Empty = None
 
     def prompts(self) -> list[str] | list[list[int]]:
@@ -117,24 +177,109 @@ class CompletionRequest(GenerationParams):
         return [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
 
 
-class TextPart(_Strict):
+class TextPart(_Fields):
     """One part of a message's content."""
 
     type: Literal["text"]
     text: Text
+    prompt_cache_breakpoint: Ignored = None
 
 
-class InputMessage(_Strict):
+class RefusalPart(_Fields):
+    """A part in which another server's model declined to answer."""
+
+    type: Literal["refusal"]
+    text: Text = Field(alias="refusal")
+
+
+class CalledFunction(_Fields):
+    """The function of an earlier call, with its arguments as JSON text."""
+
+    name: Text
+    arguments: Annotated[Text | JsonObject, _takes("JSON text")] = ""
+    parsed_arguments: Ignored = None
+
+
+class InputToolCall(_Fields):
+    """A call that the assistant made earlier in the conversation."""
+
+    id: Text | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: Ignored = None
+
+    def for_template(self) -> JsonObject:
+        """Templates expect the arguments as an object."""
+        arguments: Any = self.function.arguments or {}
+        with contextlib.suppress(ValueError):  # a call that was cut short stays text
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        call = {"type": self.type, "function": {"name": self.function.name, "arguments": arguments}}
+        return call | ({"id": self.id} if self.id else {})
+
+
+class InputMessage(_Fields):
     """One turn of the conversation that a client sends."""
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Text | list[TextPart], _takes("text, or a list of text parts")]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[Text | list[TextPart | RefusalPart], _takes("text, or a list of text parts")] = ""
     name: Text | None = None
+    tool_calls: list[InputToolCall] = []
+    tool_call_id: Text | None = None
+    reasoning_content: Text | None = None
+    refusal: Text | None = None
+    id: Ignored = None
+    annotations: Ignored = None
+    parsed: Ignored = None
+    audio: Absent = None
+    function_call: Absent = None
 
-    def for_template(self) -> dict[str, str]:
+    @model_validator(mode="after")
+    def _has_content(self) -> "InputMessage":
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise PydanticCustomError("missing", "Only the assistant's message may leave out content")
+        return self
+
+    def for_template(self) -> JsonObject:
         parts = [self.content] if isinstance(self.content, str) else [part.text for part in self.content]
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": "\n".join(parts)} | ({"name": self.name} if self.name else {})
+        optional = self.model_dump(include={"name", "tool_call_id", "reasoning_content"})
+        optional["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        message = {"role": role, "content": "\n".join(parts) or self.refusal or ""}
+        return message | {key: value for key, value in optional.items() if value}
+
+
+class Function(_Fields):
+    """A function that the model may call."""
+
+    name: FunctionName
+    description: Text | None = None
+    parameters: JsonObject | None = None
+    strict: bool = Field(False, description="Enforce the parameters' schema also with tool_choice auto.")
+
+
+class Tool(_Fields):
+    """A tool, or in `tool_choice` the name of one."""
+
+    type: Literal["function"]
+    function: Function
+
+    def for_template(self) -> JsonObject:
+        function = self.function.model_dump(include={"name", "description", "parameters"}, exclude_unset=True)
+        return {"type": self.type, "function": function}
+
+
+class AllowedTools(_Fields):
+    """Some of the request's tools."""
+
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class AllowedToolsChoice(_Fields):
+    """A `tool_choice` that lets the model call only some of the tools that it is shown."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class ChatRequest(GenerationParams):
@@ -149,11 +294,42 @@ class ChatRequest(GenerationParams):
     max_tokens: int | None = Field(None, ge=1, description="The older name of max_completion_tokens.")
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    response_format: PlainText = None
-    tools: Empty = None
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Annotated[
+        Literal["none", "auto", "required"] | Tool | AllowedToolsChoice,
+        _takes('none, auto, required, or {"type": "function", "function": {"name": NAME}}'),
+    ] = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: JsonObject = Field({}, description="Variables for the chat template.")
+    reasoning_effort: Text | None = Field(None, description="For the template. none turns thinking off.")
+
+    store: Ignored = None
+    metadata: Ignored = None
+    service_tier: Ignored = None
+    prediction: Ignored = None
+    safety_identifier: Ignored = None
+    prompt_cache_key: Ignored = None
+    prompt_cache_options: Ignored = None
+    prompt_cache_retention: Ignored = None
+
+    modalities: TextOnly = None
+    audio: Absent = None
+    verbosity: Medium = None
+    moderation: Absent = None
+    web_search_options: Absent = None
+    functions: Empty = None
+    function_call: NoFunction = None
+    add_generation_prompt: On = None
+    continue_final_message: Off = None
 
 
-FinishReason = Literal["stop", "length"] | None
+FinishReason = Literal["stop", "length", "tool_calls"] | None
+
+
+class PromptTokensDetails(TypedDict):
+    """How many of the prompt's tokens were found in the prefix cache."""
+
+    cached_tokens: int
 
 
 class Usage(TypedDict):
@@ -162,6 +338,7 @@ class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
 
 
 class CompletionLogprobs(TypedDict):
@@ -202,11 +379,29 @@ class ChatLogprobs(TypedDict):
     content: list[ChosenLogprob]
 
 
+class FunctionCall(TypedDict):
+    """A function's name, and its arguments as JSON text."""
+
+    name: NotRequired[str]
+    arguments: str
+
+
+class ToolCall(TypedDict):
+    """A call. In a stream its pieces share an `index`, and only the first has the id and the name."""
+
+    index: NotRequired[int]
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: FunctionCall
+
+
 class ChatMessage(TypedDict):
     """The assistant's answer, or a piece of it in a stream."""
 
     role: NotRequired[Literal["assistant"]]
-    content: str
+    content: str | None
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCall]]
 
 
 class ChatChoice(TypedDict):

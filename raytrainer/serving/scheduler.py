@@ -5,7 +5,7 @@ Steps run on one thread. All else happens between them, so it needs no lock.
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ from typing import Generic, TypeVar
 
 from raytrainer.generation.engine import Engine
 from raytrainer.generation.request import Finish, GenerationRequest
+from raytrainer.serving.errors import ApiError
 from raytrainer.serving.metrics import ServerMetrics
-from raytrainer.serving.middleware import ApiError
 
 SHORT_TOKENS = 64
 
@@ -26,7 +26,7 @@ def express_slots(slots: int) -> int:
 
 
 class Scheduler(Generic[Request]):
-    """Gives free slots to waiting sequences: first come, first served, but for two rules.
+    """Shares the slots among requests. A free slot goes to the request that holds the fewest, in turn.
 
     A few express slots take only short sequences, so a short one never waits for a long one. And one
     request holds at most half of the slots, however many choices it asks for.
@@ -34,26 +34,36 @@ class Scheduler(Generic[Request]):
 
     def __init__(self, slots: int) -> None:
         self.slots, self.all_slots = slots, slots + express_slots(slots)
-        self.waiting: dict[GenerationRequest, Request] = {}
-        """Each sequence's request, in the order of arrival."""
+        self.waiting: dict[Request, deque[GenerationRequest]] = {}
+        """Each request's sequences that have not begun, in the order of the requests' turns."""
         self.running: dict[GenerationRequest, Request] = {}
 
     def __len__(self) -> int:
-        return len(self.waiting) + len(self.running)
+        """Count the open requests."""
+        return len({*self.waiting, *self.running.values()})
 
     def add(self, request: Request, sequences: Iterable[GenerationRequest]) -> None:
-        self.waiting |= dict.fromkeys(sequences, request)
+        self.waiting[request] = deque(sequences)
 
     def admit(self) -> list[GenerationRequest]:
         """Move sequences from waiting to running, and return them."""
         held, long_ones = Counter(self.running.values()), sum(map(_is_long, self.running))
         admitted = []
-        for sequence, request in list(self.waiting.items()):
-            if len(self.running) == self.all_slots:
+        while len(self.running) < self.all_slots:
+            ready = [
+                request
+                for request, sequences in self.waiting.items()
+                if held[request] < max(1, self.slots // 2)
+                and not (long_ones == self.slots and _is_long(sequences[0]))
+            ]
+            if not ready:
                 break
-            if held[request] >= max(1, self.slots // 2) or (_is_long(sequence) and long_ones == self.slots):
-                continue
-            self.running[sequence] = self.waiting.pop(sequence)
+            request = min(ready, key=held.__getitem__)
+            sequences = self.waiting.pop(request)
+            sequence = sequences.popleft()
+            if sequences:
+                self.waiting[request] = sequences
+            self.running[sequence] = request
             held[request] += 1
             long_ones += _is_long(sequence)
             admitted.append(sequence)
@@ -113,7 +123,7 @@ class Batcher:
         metrics: ServerMetrics,
     ) -> None:
         self._engine, self._scheduler, self._thread, self._metrics = engine, scheduler, thread, metrics
-        self.capacity = scheduler.all_slots + max_queue
+        self._capacity = scheduler.all_slots + max_queue
         self._abandoned: list[RequestGroup] = []
         self._pump: asyncio.Task[None] | None = None
         self._failed_steps = 0
@@ -123,13 +133,14 @@ class Batcher:
         """Whether steps keep failing. After some errors a GPU works again only in a new process."""
         return self._failed_steps >= 3
 
-    def require_room(self, sequences: int) -> None:
-        if len(self._scheduler) + sequences > self.capacity:
+    def require_room(self) -> None:
+        """A request takes one place whatever its `n`, so a few large ones cannot shut out all the others."""
+        if len(self._scheduler) >= self._capacity:
             raise ApiError(503, "the server is full; try again shortly", code="overloaded")
 
     def submit(self, group: RequestGroup) -> None:
         """Queue a request's sequences. The caller must `release` them, however the request ends."""
-        self.require_room(len(group.sequences))
+        self.require_room()
         self._scheduler.add(group, group.sequences)
         self._metrics.waiting.inc(len(group.sequences))
         if self._pump is None:
@@ -159,9 +170,7 @@ class Batcher:
                     sequence.end("failed", error)
             self._report(advanced)
             while self._abandoned:
-                for sequence in self._abandoned.pop().sequences:
-                    sequence.end("cancelled")
-                    self._retire(sequence)
+                self._cancel(self._abandoned.pop())
         self._pump = None
 
     def _report(self, advanced: Sequence[GenerationRequest]) -> None:
@@ -174,13 +183,21 @@ class Batcher:
             if sequence.generated_count and not sequence.error:
                 self._metrics.generated_tokens.inc()
                 if sequence.generated_count == 1:
+                    self._metrics.cached_tokens.inc(sequence.cached_tokens)
                     self._metrics.first_token_seconds.observe(time.monotonic() - group.placed)
             if sequence.finish:
                 self._retire(sequence)
 
+    def _cancel(self, group: RequestGroup) -> None:
+        if waiting := len(self._scheduler.waiting.pop(group, ())):
+            self._metrics.waiting.dec(waiting)
+            self._metrics.sequences.labels("cancelled").inc(waiting)
+        for sequence in group.sequences:
+            sequence.end("cancelled")
+            if sequence in self._scheduler.running:
+                self._retire(sequence)
+
     def _retire(self, sequence: GenerationRequest) -> None:
-        scheduler, metrics = self._scheduler, self._metrics
-        for sequences, gauge in ((scheduler.running, metrics.running), (scheduler.waiting, metrics.waiting)):
-            if sequences.pop(sequence, None):
-                gauge.dec()
-                metrics.sequences.labels(sequence.finish).inc()
+        del self._scheduler.running[sequence]
+        self._metrics.running.dec()
+        self._metrics.sequences.labels(sequence.finish).inc()

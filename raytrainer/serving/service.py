@@ -60,7 +60,7 @@ class ServedModel:
             slots=scheduler.slots,
             max_prompt_tokens=settings.max_prompt_tokens or model.context,
             max_tokens=settings.max_tokens,
-            max_choices=min(settings.max_choices, self.batcher.capacity),
+            max_choices=settings.max_choices,
             max_upload_bytes=settings.max_upload_bytes,
             max_prompt_seconds=settings.max_prompt_seconds,
             max_seconds=settings.max_seconds,

@@ -48,7 +48,7 @@ class ServeSettings:
     context: Count | None = None
     """Read at most this many tokens at a time, which shrinks the cache. By default the model's context."""
     max_queue: Natural = 128
-    """Sequences that may wait for a slot on a replica. Past that the answer is 503."""
+    """Requests that may wait for a slot on a replica. Past that the answer is 503."""
     max_body_bytes: Count = 2**20
     """The largest request for text."""
     max_prompt_tokens: Count | None = None

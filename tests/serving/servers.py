@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import socket
 import threading
 from dataclasses import dataclass
 
@@ -55,6 +56,20 @@ class Server:
         with self.http.stream("POST", "/v1/completions", json={**body, "stream": True}) as response:
             yield (line.removeprefix("data: ") for line in response.raise_for_status().iter_lines() if line)
 
+    def send(self, body, length=None):
+        """A socket that has sent a completion's body, and from which nothing is read."""
+        client, url = socket.socket(), httpx.URL(self.url)
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.settimeout(60)
+        client.connect((url.host, url.port))
+        lines = ["POST /v1/completions HTTP/1.1", "Host: a", f"Authorization: Bearer {self.key}"]
+        lines += ["Content-Type: application/json", f"Content-Length: {length or len(body)}", "", body]
+        client.sendall("\r\n".join(lines).encode())
+        return client
+
+    def half_request(self):
+        return self.send("{", length=9999)
+
     def samples(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
         every = (sample for family in families for sample in family.samples)
@@ -69,13 +84,18 @@ class Server:
 @contextlib.contextmanager
 def serving(model, key=None, **settings):
     service = Service(ServeSettings(model, **{"name": "tiny", "threads": 1, **settings}))
-    app = create_app(service, key and key_digest(key))
+    with listening(create_app(service, key and key_digest(key))) as url:
+        yield Server(url, key, service)
+
+
+@contextlib.contextmanager
+def listening(app):
     server = uvicorn.Server(uvicorn.Config(app, port=0, log_level="warning", timeout_graceful_shutdown=1))
     thread = threading.Thread(target=server.run)
     thread.start()
     try:
         wait_for(lambda: server.started)
-        yield Server(f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}", key, service)
+        yield f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}"
     finally:
         server.should_exit = True
         thread.join()

@@ -1,7 +1,10 @@
 import openai
 import pytest
+from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatParams
+from openai.types.completion_create_params import CompletionCreateParamsBase
 
 from raytrainer.errors import UserError
+from raytrainer.serving.protocol import ChatRequest, CompletionRequest
 from raytrainer.tokenizers.chat import ChatTemplate
 from raytrainer.tokenizers.subword import SubwordTokenizer
 from tests.convert.support import cached_model
@@ -29,6 +32,35 @@ def test_chat_continues_the_rendered_template(server):
         assert (reply.object, reply.usage.prompt_tokens) == ("chat.completion", len(ids))
 
 
+def test_fields_that_change_nothing_are_accepted_and_an_unknown_one_is_logged_once(server, caplog):
+    turns = [MESSAGES[1], {"role": "assistant", "content": "there"}, MESSAGES[1]]
+    expected = create(server, messages=turns, max_tokens=9).choices[0].message.content
+    turns[1] |= {"annotations": [], "tool_calls": [], "id": "m", "refusal": None}
+    options = {
+        "messages": turns,
+        "max_tokens": 9,
+        "store": False,
+        "metadata": {"a": "b"},
+        "tool_choice": "none",
+        "parallel_tool_calls": False,
+        "modalities": ["text"],
+        "service_tier": "auto",
+        "prediction": {"type": "content", "content": "a"},
+        "reasoning_effort": "low",
+        "response_format": {"type": "text"},
+    }
+    assert create(server, **options).choices[0].message.content == expected and not caplog.messages
+    turns[1]["mood"] = "glad"
+    for _ in range(2):
+        assert create(server, **options, extra_body={"colour": 1}).choices[0].message.content == expected
+    assert [message.split("'")[1] for message in caplog.messages] == ["colour", "messages.mood"]
+
+
+def test_every_parameter_of_the_openai_client_is_known():
+    for theirs, ours in ((CompletionCreateParamsBase, CompletionRequest), (ChatParams, ChatRequest)):
+        assert theirs.__annotations__.keys() <= ours.model_fields.keys()
+
+
 def test_a_streamed_chat_adds_up_and_fills_the_context_by_default(server):
     options = {"logprobs": True, "top_logprobs": 2, "temperature": 0}
     whole, chunks = (
@@ -53,8 +85,16 @@ def test_a_streamed_chat_adds_up_and_fills_the_context_by_default(server):
 @pytest.mark.parametrize(
     ("options", "param"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"modalities": ["text", "audio"]}, "modalities"),
+        ({"web_search_options": {}}, "web_search_options"),
+        ({"verbosity": "low"}, "verbosity"),
+        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}] * 2}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
+        ({"extra_body": {"chat_template_kwargs": {"messages": []}}}, "chat_template_kwargs"),
+        ({"messages": [{"role": "user"}]}, "messages[0]"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
         ({"messages": MESSAGES[:1]}, "messages"),
         ({"top_logprobs": 1}, "top_logprobs"),

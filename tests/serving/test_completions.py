@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import ANY
 
 import openai
 import pytest
@@ -17,8 +18,9 @@ def create(server, **options):
 
 
 def test_the_server_writes_what_the_python_api_writes(server, model):
-    added = {"top_k": 40, "min_p": 0.02}
+    added = {"top_k": 40, "min_p": 0.02, "repetition_penalty": 1.3}
     shared = {"temperature": 0.9, "top_p": 0.95, "max_tokens": 90, "seed": 3}
+    shared |= {"frequency_penalty": 0.7, "presence_penalty": -0.4, "logit_bias": {"70": 3, "0": -100}}
     reply = create(server, **shared, extra_body=added)
     assert reply.choices[0].text == model.generate("hello", **shared, **added)
     assert (reply.object, reply.model, reply.system_fingerprint) == ("text_completion", "tiny", "step-7")
@@ -32,7 +34,20 @@ def test_defaults_are_openais(server, model):
         "prompt_tokens": read,
         "completion_tokens": 16,
         "total_tokens": read + 16,
+        "prompt_tokens_details": {"cached_tokens": ANY},
     }
+
+
+def test_a_raw_prompt_may_spell_a_special_token(server, model):
+    ids = [
+        *model.tokenizer.encode("hello").tolist(),
+        model.tokenizer.end_of_text,
+        *model.tokenizer.encode("a").tolist(),
+    ]
+    reply = create(server, prompt="hello<|endoftext|>a", echo=True, logprobs=0, max_tokens=4)
+    assert reply.usage.prompt_tokens == len(ids)
+    assert reply.choices[0].text == "hello<|endoftext|>a" + server.text(prompt=ids, seed=1, max_tokens=4)
+    assert reply.choices[0].logprobs.text_offset[len(ids) - 2 : len(ids) + 1] == [5, 18, 19]
 
 
 def test_choices_are_ordered_by_prompt_and_then_by_n(server, model):

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import select
 
 import httpx
 import openai
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
+from raytrainer.serving import middleware
 from raytrainer.tokenizers.text import CharTokenizer
 from tests.generation.models import write_tiny
 from tests.serving.servers import serving
@@ -30,12 +32,16 @@ def assert_refused(response, status, param=None):
 @pytest.mark.parametrize(
     ("param", "value"),
     [
-        ("frequency_penalty", 0.5),
-        ("presence_penalty", 1),
-        ("logit_bias", {"1": 5}),
+        ("frequency_penalty", 2.5),
+        ("logit_bias", {"1": 101}),
+        ("logit_bias", {"hello": 5}),
+        ("logit_bias", {"300": 5}),
+        ("min_tokens", 5),
+        ("response_format", {"type": "json_schema"}),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}),
         ("best_of", 2),
         ("suffix", "end"),
-        ("repetition_penalty", 1.1),
+        ("repetition_penalty", 0),
         ("temperature", -1),
         ("temperature", float("nan")),
         ("max_tokens", 101),
@@ -65,6 +71,7 @@ def test_values_that_ask_for_nothing_are_accepted(server):
         "frequency_penalty": 0.0,
         "logit_bias": {},
         "best_of": 1,
+        "ignore_eos": False,
         "suffix": None,
         "n": None,
         "user": "me",
@@ -87,6 +94,30 @@ def test_unknown_routes_and_methods(server):
 def test_a_large_body_with_or_without_a_declared_length(server):
     for content in (b" " * 20_001, iter([b" " * 10_000] * 3)):
         assert_refused(server.http.post("/v1/completions", content=content, headers=JSON), 413)
+
+
+def test_a_body_that_stalls_or_trickles_is_timed_out_and_a_long_answer_is_not(small, monkeypatch):
+    monkeypatch.setattr(middleware, "BODY_SECONDS", 0.2)
+    with (
+        small.stream(**ENDLESS) as events,
+        small.half_request() as stalled,
+        small.half_request() as trickling,
+    ):
+        while not select.select([trickling], [], [], 0.02)[0]:
+            trickling.sendall(b" ")
+        for client in (stalled, trickling):
+            answer = client.recv(999)
+            assert answer.startswith(b"HTTP/1.1 408") and b"connection: close" in answer
+        assert "choices" in next(events) and small.metric("running_sequences") == 1
+
+
+def test_past_a_crowd_of_stalled_bodies_another_gets_only_a_moment(server, monkeypatch):
+    monkeypatch.setattr(middleware, "SLOW_BODIES", 1)
+    monkeypatch.setattr(middleware, "_MOMENT_SECONDS", 0.1)
+    with server.half_request() as first:
+        server.http.get("/health")  # by its answer the first is being read
+        with server.half_request() as second:
+            assert select.select([first, second], [], [], 10)[0] == [second]
 
 
 def test_a_key_guards_the_model_and_the_metrics(chat_model):
@@ -126,6 +157,13 @@ def test_a_short_request_passes_long_ones_and_a_full_server_says_so(small):
     wait_for(lambda: small.metric("sequences_total", finish="cancelled") == 4)
     assert small.metric("running_sequences") == small.metric("waiting_sequences") == 0
     assert len(small.text(max_tokens=70, temperature=0)) == 70
+
+
+def test_requests_with_a_large_n_take_one_place_each(small):
+    with small.stream(n=32, **ENDLESS), small.stream(n=32, **ENDLESS):
+        assert len(small.text(max_tokens=5, temperature=0)) == 5
+    wait_for(lambda: small.metric("sequences_total", finish="cancelled") == 64)
+    assert small.metric("running_sequences") == small.metric("waiting_sequences") == 0
 
 
 def test_a_character_that_the_tokenizer_lacks(small):

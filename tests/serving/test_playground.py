@@ -41,23 +41,40 @@ def test_it_streams_the_models_text_as_text_with_no_outside_assets(page, tmp_pat
 
 
 @pytest.mark.slow
-def test_it_asks_for_the_key_chats_and_shows_a_refusal(page, chat_model):
+def test_it_asks_for_the_key_holds_a_conversation_and_shows_a_refusal(page, chat_model):
+    def say(text):
+        page.get_by_label("Message").fill(text)
+        page.get_by_label("Message").press("Enter")
+        expect(page.get_by_role("button", name="Stop")).to_be_disabled()
+        return page.locator("article > p").all_text_contents()
+
+    model, turns = raytrainer.load(chat_model), [{"role": "system", "content": "there"}]
+    for text in ("hello", "<b>"):
+        turns.append({"role": "user", "content": text})
+        turns.append({"role": "assistant", "content": model.chat(turns, max_tokens=4, temperature=0)})
     with serving(chat_model, key="secret") as server:
         page.goto(server.url)
         expect(page.get_by_role("alert")).to_contain_text("needs its API key")
         page.get_by_label("API key").fill("secret")
-        page.get_by_label("Prompt").fill("hello")
-        expect(page.get_by_label("Send as a chat message")).to_be_checked()
-        page.locator("#max_tokens").fill("8")
+        page.get_by_label("API key").blur()
+        page.get_by_label("System prompt").fill("there")
+        page.locator("#max_tokens").fill("4")
         page.locator("#temperature").fill("0")
-        messages = [{"role": "user", "content": "hello"}]
-        reply = server.openai.chat.completions.create(
-            model="tiny", messages=messages, max_tokens=8, temperature=0
-        )
-        assert generate(page) == reply.choices[0].message.content
-        page.get_by_label("Prompt").fill("long " * 99)
-        generate(page)
+        say("hello")
+        assert say("<b>") == say("long " * 99) == [turn["content"] for turn in turns[1:]]
         expect(page.get_by_role("alert")).to_contain_text("limit is 64")
+        expect(page.get_by_label("Message")).to_have_value("long " * 99)
+        page.get_by_role("button", name="New chat").click()
+        assert say("hello") == [turn["content"] for turn in turns[1:3]]
+        page.get_by_text("Text", exact=True).click()
+        page.get_by_label("Prompt", exact=True).fill("hello")
+        assert generate(page) == model.generate("hello", max_tokens=4, temperature=0)
+
+        fetched = []
+        page.on("request", lambda request: fetched.append(request.url))
+        page.get_by_role("link", name="API").click()
+        expect(page.get_by_text("/v1/chat/completions").first).to_be_visible()
+        assert all(url.startswith(server.url) for url in fetched)
 
 
 @pytest.mark.slow

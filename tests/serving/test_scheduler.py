@@ -13,7 +13,20 @@ def add(lanes, request, max_tokens, count=1):
 def test_one_request_holds_at_most_half_of_the_slots():
     lanes = Scheduler(slots=4)
     greedy, later = add(lanes, "greedy", 1000, count=10), add(lanes, "later", 1000)
-    assert lanes.admit() == greedy[:2] + later
+    assert lanes.admit() == [greedy[0], *later, greedy[1]]
+
+
+def test_a_late_request_waits_for_one_turn_of_the_others_and_not_for_all_their_choices():
+    lanes = Scheduler(slots=2)
+    for request in "abc":
+        add(lanes, request, 1000, count=32)
+    lanes.admit()
+    add(lanes, "late", 1000)
+    turns = []
+    for _ in range(5):
+        del lanes.running[next(iter(lanes.running))]
+        turns += [lanes.running[sequence] for sequence in lanes.admit()]
+    assert turns == ["c", "a", "b", "late", "c"] and len(lanes) == 4
 
 
 def test_only_a_short_job_takes_an_express_slot_and_a_free_slot_goes_to_the_oldest():

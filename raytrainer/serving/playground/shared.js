@@ -39,7 +39,7 @@ async function loadModel(showModel) {
   $("top_k").max = Math.max($("top_k").max, model.sample.top_k);
   showModel(model);
   for (const slider of sliders) {
-    slider.value = model.sample[slider.id];
+    slider.value = model.sample[slider.id] ?? slider.defaultValue;
     showValue(slider);
   }
   $("generate").disabled = false;
