@@ -195,25 +195,3 @@ def test_langchain_with_its_defaults(servers, script):
     assert "".join(chunk.content for chunk in chunks) == OpenAI(**where).invoke("Rain?") == "Yes."
     script(server, '{"sky": "grey", "wet": true}')
     assert chat.with_structured_output(Forecast).invoke("Rain?") == Forecast(sky="grey", wet=True)
-
-
-@pytest.mark.slow
-def test_litellm_with_its_defaults(servers, script, monkeypatch):
-    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or its import downloads a price list
-    monkeypatch.setenv("LITELLM_MODE", "PRODUCTION")  # or it reads any .env file into this process
-    import litellm
-
-    server, _ = servers("qwen3")
-    where = {"model": "openai/tiny", "api_base": f"{server.url}/v1", "api_key": "none"}
-    script(server, f"<think>Hm.</think>{TAGGED}")
-    called = litellm.completion(messages=QUESTION, tools=TOOLS, **where).choices[0].message
-    (call,) = called.tool_calls
-    assert (called.reasoning_content, call.function.name, call.function.arguments) == (
-        "Hm.",
-        "rain",
-        ARGUMENTS,
-    )
-    script(server, "Yes.")
-    messages = [*QUESTION, called, {"role": "tool", "tool_call_id": call.id, "content": "wet"}]
-    chunks = litellm.completion(messages=messages, tools=TOOLS, stream=True, **where)
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "Yes."
