@@ -1,7 +1,8 @@
-"""A real deployment under load: what batching gains over HTTP, and whether it lasts.
+"""A real deployment under load: what batching gains over HTTP, whether it lasts, and what bad clients cost.
 
     python benchmarks/serving.py throughput TEXT_FILE [--quantize int8]
     python benchmarks/serving.py soak TEXT_FILE [--clients 64] [--seconds 300]
+    python benchmarks/serving.py stall TEXT_FILE --slots 4 --max-queue 8 [--clients 100] [--seconds 64]
 
 Prompts are pieces of the text, of unequal length. Each client sends its next request when the last has ended.
 """
@@ -11,6 +12,7 @@ import asyncio
 import contextlib
 import json
 import random
+import re
 import statistics
 import time
 from collections import Counter
@@ -124,6 +126,38 @@ async def soak(session: aiohttp.ClientSession, text: str, args: argparse.Namespa
         raise SystemExit("some requests were neither answered nor refused")
 
 
+async def stall(session: aiohttp.ClientSession, text: str, args: argparse.Namespace) -> None:
+    """Clients that stop in the middle of a body, and four that never read their streams, beside /health."""
+
+    async def send(body: str, length: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        reader, writer = await asyncio.open_connection("127.0.0.1", args.port)
+        head = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
+        writer.write(f"{head}Content-Length: {length}\r\n\r\n{body}".encode())
+        return reader, writer
+
+    started, seconds, statuses = time.perf_counter(), [], Counter[int]()
+    body = json.dumps({"prompt": text[:32], "max_tokens": 4096, "n": 32, "logprobs": 20, "stream": True})
+    unread = [await send(body, len(body)) for _ in range(4)]
+    stalled = [await send("{", 999) for _ in range(args.clients)]
+    answers = [asyncio.ensure_future(reader.readline()) for reader, _ in stalled]
+    for tenth in range(1, 11):
+        while (asked := time.perf_counter()) - started < args.seconds * tenth / 10:
+            async with session.get("/health") as response:
+                statuses[response.status] += 1
+            seconds.append(time.perf_counter() - asked)
+            await asyncio.sleep(0.5)
+        async with session.get("/metrics") as response:
+            running = re.search(r"raytrainer_running_sequences\S* (\d+)", await response.text())[1]
+        answered = Counter(answer.result()[9:12].decode() for answer in answers if answer.done())
+        print(
+            f"{asked - started:4.0f} s  MiB {resident_mib()}  running {running}  stalled {dict(answered)}",
+            flush=True,
+        )
+    print(f"/health: {dict(statuses)}, median {statistics.median(seconds):.3f} s, most {max(seconds):.3f} s")
+    for _, writer in unread + stalled:
+        writer.close()
+
+
 def resident_mib() -> dict[str, int]:
     sizes: Counter[str] = Counter()
     for process in psutil.Process().children(recursive=True):
@@ -134,26 +168,32 @@ def resident_mib() -> dict[str, int]:
     return dict(sorted(sizes.items()))
 
 
+KINDS = {"throughput": throughput, "soak": soak, "stall": stall}
+
+
 async def measure(url: str, args: argparse.Namespace) -> None:
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
-        await {"throughput": throughput, "soak": soak}[args.kind](session, args.text.read_text("utf-8"), args)
+        await KINDS[args.kind](session, args.text.read_text("utf-8"), args)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("kind", choices=["throughput", "soak"])
+    parser.add_argument("kind", choices=KINDS)
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--quantize", choices=["int8"])
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--slots", type=int)
+    parser.add_argument("--max-queue", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seconds", type=float, default=300)
     args = parser.parse_args()
     settings = {"port": args.port, "threads": args.threads, "quantize": args.quantize, "device": "cpu"}
+    settings |= {"slots": args.slots, "max_queue": args.max_queue}
     with raytrainer.serve(args.model, **settings) as url:
         asyncio.run(measure(url, args))
 
