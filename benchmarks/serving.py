@@ -136,7 +136,8 @@ async def stall(session: aiohttp.ClientSession, text: str, args: argparse.Namesp
         return reader, writer
 
     started, seconds, statuses = time.perf_counter(), [], Counter[int]()
-    body = json.dumps({"prompt": text[:32], "max_tokens": 4096, "n": 32, "logprobs": 20, "stream": True})
+    long = {"max_tokens": 4096, "n": 32, "temperature": 0, "logprobs": 20}
+    body = json.dumps({"prompt": text[:8], "stream": True, **long})
     unread = [await send(body, len(body)) for _ in range(4)]
     stalled = [await send("{", 999) for _ in range(args.clients)]
     answers = [asyncio.ensure_future(reader.readline()) for reader, _ in stalled]

@@ -33,6 +33,7 @@ function showView() {
   document.body.classList.toggle("chat", chat);
   for (const part of document.querySelectorAll("[data-chat]")) part.hidden = !chat;
   $("output").hidden = chat;
+  $("status").textContent = "";
   $("prompt-label").textContent = chat ? "Message" : "Prompt";
   $("generate").textContent = chat ? "Send" : "Generate";
   $("prompt").rows = chat ? 2 : 5;
@@ -107,8 +108,8 @@ async function stream(path, fields, signal, pane, show) {
     if (!progress.event) return;
     const atEnd = pane.scrollHeight - pane.scrollTop - pane.clientHeight < 40;
     show(progress);
-    if (atEnd) pane.scrollTop = pane.scrollHeight;
     showStatus(progress);
+    if (atEnd) pane.scrollTop = pane.scrollHeight;
   };
   try {
     for await (const event of events(response)) {
@@ -127,7 +128,7 @@ async function stream(path, fields, signal, pane, show) {
 
 function showStatus({ tokens, seconds, event }) {
   const [{ finish_reason: finish, delta }] = event.choices;
-  const parts = [`${tokens} tokens`, `${(tokens / seconds).toFixed(1)} tokens/s`];
+  const parts = [`${tokens} token${tokens === 1 ? "" : "s"}`, `${(tokens / seconds).toFixed(1)} tokens/s`];
   if (event.system_fingerprint !== "step-0") parts.push(event.system_fingerprint.replace("-", " "));
   if (finish === "stop" && !delta) parts.push("end of text");
   if (finish === "length" && delta) parts.push("cut at Max tokens");

@@ -11,6 +11,7 @@ export async function call(path, options = {}) {
   if (response.ok) return response;
   if (response.status === 401) {
     $("key-field").hidden = false;
+    $("key").focus(); // on a phone it is far down the page
     throw new Error($("key").value ? "That API key is wrong." : "This server needs its API key.");
   }
   const body = await response.json().catch(() => null);
