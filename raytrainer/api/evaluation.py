@@ -1,56 +1,145 @@
-"""Evaluates a stored model."""
+"""Evaluates a stored model: on held-out data, against yardsticks, and on benchmarks."""
 
 import contextlib
 import dataclasses
+import functools
+import json
+import logging
 import os
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
+from tqdm import tqdm
 
 from raytrainer.config import Config
 from raytrainer.config.data import SOURCE_KEYS
+from raytrainer.config.outputs import EvalConfig
+from raytrainer.config.schema import key_types
+from raytrainer.config.values import Natural, convert
 from raytrainer.convert.loading import read_model
 from raytrainer.data.corpus import BRANCH, SPLITS, Corpus
 from raytrainer.data.mixture import open_data
 from raytrainer.data.sources import is_prepared
 from raytrainer.distributed.world import World
 from raytrainer.errors import UserError
+from raytrainer.evaluation.benchmarks.grading import ItemResult
+from raytrainer.evaluation.benchmarks.prompts import EncodedBenchmark, encode_benchmarks, require_text_task
+from raytrainer.evaluation.benchmarks.scoring import benchmark_metrics, merge, score_share
 from raytrainer.evaluation.loss import Evaluator, evaluate_corpus
 from raytrainer.evaluation.reference import add_scored
+from raytrainer.evaluation.yardsticks import COMPARED, XZ, compared_metrics, xz_metrics
 from raytrainer.model import devices
 from raytrainer.model.devices import choose_device
-from raytrainer.storage import Folder
+from raytrainer.model.io import StoredModel
+from raytrainer.stdio import one_line
+from raytrainer.storage import Folder, output_folder
+from raytrainer.storage.folder import write_file
 from raytrainer.storage.hub import absolute_location
-from raytrainer.tasks import make_task
+from raytrainer.tasks import Task, make_task
 from raytrainer.tasks.preference import PreferenceTask
 from raytrainer.training.callbacks.reference import reference_weights
 from raytrainer.training.callbacks.samples import measure_generation
 from raytrainer.training.run_dir import RunState
 
+log = logging.getLogger(__name__)
+
+Location = str | os.PathLike[str]
+
 
 def evaluate(
-    model: str | os.PathLike[str],
-    data: str | os.PathLike[str] | None = None,
+    model: Location,
+    data: Location | None = None,
     *,
     windows: int | None = None,
     prompts: int | None = None,
+    compare: Location | None = None,
+    benchmarks: Sequence[Location] | Location = (),
+    limit: int | None = None,
+    shots: int | None = None,
+    chat: bool = False,
+    max_tokens: int | None = None,
+    save_items: Location | None = None,
+    workers: int = 0,
     device: str = "auto",
     precision: str = "auto",
 ) -> dict[str, float]:
-    """The model's `val/*` metrics, under the keys of metrics.jsonl.
+    """Measure a model, and return its `val/*` or `bench/*` metrics under the keys of metrics.jsonl.
 
-    On its own data, a prepared folder or token files, the validation split is scored; other files whole.
-    `windows` caps their number, 0 for no cap; on its own data the default is the run's `eval.windows`.
-    Of music, `prompts` held-out continuations are measured as `music/*`, and the real ones as `music_real/*`.
-    The precision auto scores as validation did on this kind of GPU; bfloat16 converts the weights.
+    With `benchmarks`, held-out data is scored too only if `data`, `windows` or `compare` is given.
+
+    Args:
+        model: A run folder (its best checkpoint), a checkpoint, an export or a Hugging Face name.
+        data: Of its own data, a prepared folder or token files, the validation split is scored. Other files
+            are scored whole.
+        windows: Score at most this many, or with 0 all. On its own data the default is `eval.windows`.
+        prompts: Of music, the held-out continuations that are measured as `music/*` and `music_real/*`.
+        compare: Another model, with any tokenizer, whose bits per byte on the same text are added.
+        benchmarks: Names such as arc_easy, or files of items.
+        limit: Score only the first items of each benchmark.
+        shots: The solved examples before each item. By default 5 for gsm8k, else 0.
+        chat: Ask each item through the model's chat template.
+        max_tokens: The longest answer that is generated, by default 256.
+        save_items: A JSON Lines file to write each item's result to.
+        workers: The Ray workers that share the items. With 0 this process scores them.
+        device: auto, cpu, cuda or mps.
+        precision: auto scores as validation did on this kind of GPU; bfloat16 converts the weights.
     """
+    sources = [benchmarks] if isinstance(benchmarks, str | os.PathLike) else list(benchmarks)
+    asked = {"limit": limit, "shots": shots, "chat": chat or None, "max_tokens": max_tokens}
+    wanted = _benchmark_keys(sources, asked, {"save_items": save_items, "workers": workers or None})
+    precision = convert("the precision", precision, key_types()["train.precision"])
+    workers = convert("--workers", workers, Natural)
+    if save_items:
+        _check_items_file(save_items, sources)
     stored = read_model(model)
-    config = stored.config.with_values({"eval.windows": windows or None, "train.precision": precision})
-    world = World(choose_device(device))
-    dtype = devices.pick_precision(precision, world.device)
-    if precision == "auto":
-        dtype = devices.inference_precision(stored.config, world.device)
+    encoded = encode_benchmarks(_at_full_length(stored), wanted) if sources else []
+    metrics: dict[str, float] = {"step": stored.step}
+    if not sources or data is not None or windows is not None or compare is not None:
+        held_out = _held_out(model, stored, data, windows, prompts)
+        yardsticks = _yardsticks(held_out, compare, device, precision)
+        metrics |= _validate(stored, held_out, device, precision) | yardsticks
+    if not encoded:
+        return metrics
+    for benchmark in encoded:
+        if warning := benchmark.truncation_warning(stored.config.model.longest_context):
+            log.warning("%s", warning)
+    if workers:
+        results = _score_on_ray(model, encoded, workers, device, precision)
+    else:
+        results = _score_here(stored, encoded, device, precision)
+    for benchmark, its in zip(encoded, results, strict=True):
+        metrics |= benchmark_metrics(benchmark, its)
+    if save_items:
+        _save_items(save_items, encoded, results)
+    return metrics
+
+
+def measure_yardsticks(run: Location, compare: Location) -> dict[str, float]:
+    """The bits per byte of xz and of the model `compare`, by name, on a run's validation windows."""
+    metrics = _yardsticks(_held_out(run, read_model(run)), compare, "auto", "auto")
+    return {"xz": metrics[XZ], os.fspath(compare): metrics[COMPARED]}
+
+
+class _HeldOut(NamedTuple):
+    """The windows that are scored."""
+
+    task: Task
+    corpus: Corpus
+    splits: Sequence[str]
+    cap: int | None
+
+
+def _held_out(
+    model: Location,
+    stored: StoredModel,
+    data: Location | None = None,
+    windows: int | None = None,
+    prompts: int | None = None,
+) -> _HeldOut:
+    config = stored.config.with_values({"eval.windows": windows or None})
     if data is None and not any(config.flat()[key] for key in (*SOURCE_KEYS, "run.dir")):
-        raise UserError(f"{model} has no data of its own; name some with --data")
+        raise UserError(f"{model} has no data of its own; name some with --data, or a --benchmark")
     own = _own_corpus(model, stored.config)
     wanted = config.data
     if data is not None and absolute_location(data) != wanted.path:
@@ -76,18 +165,43 @@ def evaluate(
     for name, part in corpus.parts().items():
         if not any(len(task.windows(part, split, training=False)) for split in splits):
             raise UserError(f"{wanted.path or name} is too short to score")
+    return _HeldOut(task, corpus, splits, config.eval.windows)
+
+
+def _validate(stored: StoredModel, held_out: _HeldOut, device: str, precision: str) -> dict[str, float]:
+    task, corpus, splits, cap = held_out
+    evaluator = _evaluator(stored, task, World(choose_device(device)), precision)
+    if isinstance(task, PreferenceTask):
+        evaluator.model.load_weights(reference_weights(stored))
+        add_scored(evaluator, corpus, dict.fromkeys(splits, cap))
+        evaluator.model.load_weights(stored.weights)
+    metrics = evaluate_corpus(evaluator, "val", corpus, splits, cap)
+    return metrics | measure_generation(task, evaluator.model.eval(), corpus)
+
+
+def _yardsticks(
+    held_out: _HeldOut, compare: Location | None, device: str, precision: str
+) -> dict[str, float]:
+    metrics = xz_metrics(*held_out)
+    if compare is not None:
+        other = read_model(compare)
+        task = make_task(other.config, other.tokenizer)
+        metrics |= compared_metrics(
+            _evaluator(other, task, World(choose_device(device)), precision), *held_out
+        )
+    return metrics
+
+
+def _evaluator(stored: StoredModel, task: Task, world: World, precision: str) -> Evaluator:
+    dtype = devices.pick_precision(precision, world.device)
+    if precision == "auto":
+        dtype = devices.inference_precision(stored.config, world.device)
     network = task.build_model()
     network.load_weights(stored.weights)
     network.requires_grad_(False)  # or autocast would keep a second copy of each matrix
     if precision == "bfloat16":
         network, dtype = network.bfloat16(), torch.float32  # the weights set the arithmetic, so no autocast
-    evaluator = Evaluator(task, network.to(world.device), world, dtype)
-    if isinstance(task, PreferenceTask):
-        network.load_weights(reference_weights(stored))
-        add_scored(evaluator, corpus, dict.fromkeys(splits, config.eval.windows))
-        network.load_weights(stored.weights)
-    scores = {"step": stored.step, **evaluate_corpus(evaluator, "val", corpus, splits, config.eval.windows)}
-    return scores | measure_generation(task, network.eval(), corpus)
+    return Evaluator(task, network.to(world.device), world, dtype)
 
 
 def _own_corpus(model: str | os.PathLike[str], config: Config) -> Corpus | None:
@@ -97,3 +211,89 @@ def _own_corpus(model: str | os.PathLike[str], config: Config) -> Corpus | None:
             if (state := RunState.find(Folder.at(place))) and state.data_folder:
                 return Corpus.open(Folder.at(state.data_folder))
     return None
+
+
+def _benchmark_keys(
+    sources: Sequence[Location], keys: dict[str, object], others: dict[str, object]
+) -> EvalConfig:
+    """Check the options of benchmarks under their flags' names, and give them as the `eval` keys."""
+    flags = {
+        name: f"--{name.replace('_', '-')}" for name, value in (keys | others).items() if value is not None
+    }
+    if flags and not sources:
+        raise UserError(f"{next(iter(flags.values()))} is for benchmarks; name one with --benchmark")
+    kinds = {field.name: field.type for field in dataclasses.fields(EvalConfig)}
+    values = {
+        f"benchmark_{name}": convert(flags[name], keys[name], kinds[f"benchmark_{name}"])
+        for name in keys
+        if name in flags
+    }
+    return EvalConfig(benchmarks=tuple(map(os.fspath, sources)), **values)
+
+
+def _at_full_length(stored: StoredModel) -> Task:
+    """The model's task, with all the context that it has, though its run's windows were shorter."""
+    config = stored.config.with_values({"model.context": stored.config.model.longest_context})
+    return require_text_task(make_task(config, stored.tokenizer))
+
+
+def _score_here(
+    stored: StoredModel, benchmarks: Sequence[EncodedBenchmark], device: str, precision: str
+) -> list[list[ItemResult]]:
+    evaluator = _evaluator(stored, _at_full_length(stored), World(choose_device(device)), precision)
+    results = []
+    for benchmark in benchmarks:
+        shares = []
+        with _progress(benchmark.name, len(benchmark.items)) as bar:
+            for share in score_share(evaluator, benchmark):
+                shares.append(share)
+                bar.update(len(share))
+        results.append(merge(shares))
+    return results
+
+
+def _score_on_ray(
+    model: Location, benchmarks: Sequence[EncodedBenchmark], workers: int, device: str, precision: str
+) -> list[list[ItemResult]]:
+    from raytrainer.cluster.evaluation import run_on_workers
+
+    located = str(Folder.at(model)) if Folder.at(model).exists() else model
+    work = functools.partial(_score_as_worker, located, benchmarks, precision)
+    shares = run_on_workers(work, Config().with_values({"run.device": device}).run, workers)
+    return [merge(share for theirs in shares for share in theirs[at]) for at in range(len(benchmarks))]
+
+
+def _score_as_worker(
+    model: Location, benchmarks: Sequence[EncodedBenchmark], precision: str, world: World
+) -> list[list[dict[int, ItemResult]]]:
+    stored = read_model(model)
+    evaluator = _evaluator(stored, _at_full_length(stored), world, precision)
+    return [list(score_share(evaluator, benchmark)) for benchmark in benchmarks]
+
+
+def _progress(name: str, items: int) -> tqdm:
+    """A bar on a terminal, once the work has taken a while."""
+    return tqdm(desc=one_line(name), total=items, unit="item", leave=False, delay=2, disable=None)
+
+
+def _check_items_file(file: Location, sources: Sequence[Location]) -> None:
+    target = output_folder(file)
+    if not target.name.endswith(".jsonl"):
+        raise UserError(f"--save-items takes a file that ends in .jsonl, not {file}")
+    if str(target) in (str(Folder.at(source)) for source in sources):
+        raise UserError(f"--save-items would overwrite the benchmark {file}; name another file")
+    target.parent.require_writable("--save-items")
+
+
+def _save_items(
+    file: Location, benchmarks: Sequence[EncodedBenchmark], results: Sequence[Sequence[ItemResult]]
+) -> None:
+    lines = []
+    for benchmark, its in zip(benchmarks, results, strict=True):
+        for number, (item, result) in enumerate(zip(benchmark.items, its, strict=True), 1):
+            line = json.dumps({"benchmark": benchmark.name, "item": number, **item._asdict(), **result})
+            # JSON has no NaN
+            lines.append(
+                json.dumps(json.loads(line, parse_constant=lambda _: None), ensure_ascii=False) + "\n"
+            )
+    write_file(file, "".join(lines).encode())

@@ -13,30 +13,44 @@ from raytrainer.storage.formats import SWEEP
 DEFAULT_OUT = "report.html"
 
 
-def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> str:
+def report(
+    *runs: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    compare: str | os.PathLike[str] | None = None,
+) -> str:
     """Write one self-contained HTML page, and return where it is.
 
     Several runs are overlaid. A sweep gets a page of its own, or among others stands for its best trial.
-    `out` is report.html in the current folder, unless it is given.
+    `out` is report.html in the current folder, unless it is given. `compare` is a model whose bits per byte
+    on each run's held-out text are measured, and shown beside the run's.
     """
     if not runs:
         raise UserError("name at least one run or sweep folder to report on")
     target = _target(out)
     folders = list({str(folder): folder for folder in map(output_folder, runs)}.values())
     try:
-        page = _page(folders)
+        page = _page(folders, compare)
     except OSError as error:
         raise UserError(f"cannot read {error.filename or folders[0]} ({error.strerror})") from None
     write_file(str(target), page)
     return str(target)
 
 
-def _page(folders: list[Folder]) -> bytes:
+def _page(folders: list[Folder], compare: str | os.PathLike[str] | None) -> bytes:
     if len(folders) == 1 and folders[0].has(SWEEP.file):
+        if compare is not None:
+            raise UserError(
+                f"--compare is for runs; name a trial, such as {best_trial(folders[0]).as_typed()}"
+            )
         from raytrainer.reporting.sweep_page import sweep_page  # it loads torch, which runs never need
 
         return sweep_page(folders[0])
-    return runs_page(list({str(run): run for run in map(_as_run, folders)}.values()))
+    runs = list({str(run): run for run in map(_as_run, folders)}.values())
+    if compare is None:
+        return runs_page(runs)
+    from raytrainer.api.evaluation import measure_yardsticks  # this loads torch too
+
+    return runs_page(runs, lambda run: measure_yardsticks(str(run), compare))
 
 
 def _as_run(folder: Folder) -> Folder:

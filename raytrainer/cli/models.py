@@ -3,9 +3,10 @@
 import argparse
 import json
 import math
+from collections.abc import Mapping
 
 from raytrainer.cli.arguments import MODEL_HELP, Parser
-from raytrainer.stdio import echo
+from raytrainer.stdio import echo, one_line
 
 
 def eval_arguments(parser: Parser) -> None:
@@ -19,6 +20,9 @@ def eval_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--prompts", type=int, metavar="N", help="of music, measure this many continuations; 0 for none"
     )
+    parser.add_argument(
+        "--compare", metavar="MODEL", help="also give this model's bits per byte on the same text"
+    )
     parser.add_device()
     parser.add_argument(
         "--precision",
@@ -28,6 +32,30 @@ def eval_arguments(parser: Parser) -> None:
     )
     parser.add_argument(
         "--json", action="store_true", help="print one JSON object, with the keys of metrics.jsonl"
+    )
+    group = parser.add_argument_group("benchmarks")
+    group.add_argument(
+        "--benchmark",
+        metavar="NAME_OR_FILE",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="arc_easy, piqa, hellaswag, lambada, gsm8k, or a JSON Lines or CSV file of your own",
+    )
+    group.add_argument("--limit", type=int, metavar="N", help="score only the first N items of each")
+    group.add_argument(
+        "--shots",
+        type=int,
+        metavar="N",
+        help="few-shot examples before each item; by default 5 for gsm8k, else 0",
+    )
+    group.add_argument("--chat", action="store_true", help="ask through the model's chat template")
+    group.add_argument(
+        "--max-tokens", type=int, metavar="N", help="the longest generated answer; by default 256"
+    )
+    group.add_argument("--save-items", metavar="FILE.jsonl", help="write each item's result to this file")
+    group.add_argument(
+        "--workers", type=int, default=0, metavar="N", help="share the items among this many Ray workers"
     )
 
 
@@ -39,17 +67,39 @@ def run_eval(args: argparse.Namespace) -> None:
         args.data,
         windows=args.windows,
         prompts=args.prompts,
+        compare=args.compare,
+        benchmarks=args.benchmark,
+        limit=args.limit,
+        shots=args.shots,
+        chat=args.chat,
+        max_tokens=args.max_tokens,
+        save_items=args.save_items,
+        workers=args.workers,
         device=args.device,
         precision=args.precision,
     )
     if args.json:
         echo(json.dumps({key: value if math.isfinite(value) else None for key, value in scores.items()}))
         return
-    for key, value in scores.items():
-        real = scores.get(key.replace("music/", "music_real/")) if key.startswith("music/") else None
-        beside = "" if real is None else f"  (real music through the codec: {real:.4f})"
-        if not key.startswith("music_real/"):
-            echo(f"{key:<24}{value}" if key == "step" else f"{key:<23} {value:.4f}{beside}")
+    rows = {one_line(key): shown for key in scores if (shown := _shown(key, scores))}
+    width = max(23, *map(len, rows))
+    for key, shown in rows.items():
+        echo(f"{key:<{width}} {shown}")
+
+
+def _shown(key: str, scores: Mapping[str, float]) -> str | None:
+    """A metric's value, with what belongs beside it. None for one that stands beside another."""
+    if key.startswith("music_real/") or (key.endswith("_stderr") and key.removesuffix("_stderr") in scores):
+        return None
+    if key == "step" or (key.startswith("bench/") and key.endswith("/items")):
+        return str(scores[key])
+    error = scores.get(f"{key}_stderr")
+    real = scores.get(key.replace("music/", "music_real/")) if key.startswith("music/") else None
+    return (
+        f"{scores[key]:.4f}"
+        + ("" if error is None else f" +/- {error:.4f}")
+        + ("" if real is None else f"  (real music through the codec: {real:.4f})")
+    )
 
 
 def export_arguments(parser: Parser) -> None:

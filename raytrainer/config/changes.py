@@ -18,6 +18,8 @@ _FREE = (
     "data.max_bad_records",
     "eval.patience",
     "eval.prompts",
+    "eval.benchmarks",
+    "eval.benchmark_every",
     "fine.hop",
     "train.micro_batch_size",
     "train.sharding",

@@ -21,16 +21,36 @@ class EvalConfig:
     train_windows: Natural = 0
     """Also score this many fixed windows of the training data, as train_eval/*."""
     patience: Count | None = None
-    """Early stopping: finish once this many validations in a row have not beaten the best loss."""
+    """Early stopping: finish once this many validations in a row have not beaten the best."""
     weighted: bool = True
     """Of a mixture, val/loss weighs the sources' losses as training does. If false, it is their mean."""
     prompts: Annotated[int, Range(0, 1024)] = 8
     """Of music, the held-out prompts whose continuations are measured, by `eval` and at the end of a run."""
+    benchmarks: tuple[str, ...] = ()
+    """Also score these, as bench/NAME/*: arc_easy, piqa, hellaswag, lambada, gsm8k, or files of your own."""
+    benchmark_every: Count | None = None
+    """Steps between benchmarks, which also run at the start and the end. By default at every validation."""
+    benchmark_limit: Count | None = None
+    """Score only the first items of each benchmark. By default all."""
+    benchmark_shots: Annotated[int, Range(0, 100)] | None = None
+    """Few-shot: the solved examples before each item. By default 5 for gsm8k, else 0."""
+    benchmark_chat: bool = False
+    """Ask each item through the model's chat template."""
+    benchmark_max_tokens: Annotated[int, Range(1, 2**16)] = 256
+    """The longest answer that is generated for a benchmark."""
+    best_metric: str = "val/loss"
+    """What decides the best checkpoint and early stopping. One such as bench/piqa/accuracy is maximised."""
+
+
+def is_maximised(metric: str) -> bool:
+    """Whether more of a metric is better, as of an accuracy. Any other is minimised, like a loss."""
+    name = metric.rpartition("/")[2]
+    return "accuracy" in name or name in ("strict_match", "flexible_extract", "reward_margin")
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    """What is saved and kept. The best by validation loss always is."""
+    """What is saved and kept. The best, by eval.best_metric, always is."""
 
     every: Count = 250
     """Steps between checkpoints. These are the ones that a rollback can return to."""

@@ -25,7 +25,7 @@ class TuneConfig:
     concurrent: Annotated[int, Range(1, MOST_TRIALS)] | None = None
     """Trials at once. By default as many as fit; with optuna, few enough to learn from each other."""
     metric: str = "val/loss"
-    """The validation metric to minimise."""
+    """The validation metric to minimise, or an accuracy such as bench/piqa/accuracy to maximise."""
     baseline: bool = True
     """Make the config as given the first trial. ASHA never ends that one."""
     checks: Count = 9

@@ -61,6 +61,7 @@ def write_export(
     config = dataclasses.replace(stored.config, **{name: getattr(blank, name) for name in _PRIVATE_SECTIONS})
     config = config.with_values(
         dict.fromkeys([*SOURCE_KEYS, "data.chat_template", "data.val_path", "data.tokenizer"])
+        | {"eval.benchmarks": (), "eval.best_metric": blank.eval.best_metric}
     )
     if config.task.name == "dpo":  # without its reference it is a text model like any other
         config = dataclasses.replace(config, task=blank.task, dpo=blank.dpo)

@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ _SLOWED = 0.7
 _SHORTEST_S = 3  # less may be no more than starting up
 _TIME_SINKS = {
     "data_wait": (0.1, "Faster or nearer storage, or more CPUs for reading, would win it back."),
-    "eval": (0.25, "Raise eval.every, or lower eval.windows."),
+    "eval": (0.25, "Raise eval.every, or lower eval.windows or eval.benchmark_limit."),
     "sample": (0.25, "Raise sample.every, or make the samples shorter."),
     "save": (0.25, "Raise checkpoint.every, or use faster storage."),
 }
@@ -34,9 +34,9 @@ class Finding(NamedTuple):
     detail: str
 
 
-def of_run(run: RunRecord) -> list[Finding]:
+def of_run(run: RunRecord, *more_rules: Callable[[RunRecord], Iterator[Finding]]) -> list[Finding]:
     """List the findings about one run, the gravest first."""
-    rules = (_ending, _learning, _preferences, _guards, _spike, _time_sinks, _slowdown)
+    rules = (_ending, _learning, *more_rules, _preferences, _guards, _spike, _time_sinks, _slowdown)
     order = ("bad", "warning", "good", "note")
     return sorted((found for rule in rules for found in rule(run)), key=lambda found: order.index(found.tone))
 

@@ -3,8 +3,8 @@
 import io
 import json
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -159,9 +159,11 @@ class RunRecord:
     data_fingerprint: str
     metrics: MetricsTable
     events: list[LoggedEvent]
+    yardsticks: Mapping[str, float] = field(default_factory=dict)
+    """By name, the bits per byte of others on its held-out text, as measured for this report."""
 
     @classmethod
-    def read(cls, folder: Folder, name: str) -> Self:
+    def read(cls, folder: Folder, name: str, yardsticks: Mapping[str, float] | None = None) -> Self:
         state = RunState.read(folder)
         nested = state.config or read_config(folder).nested()
         config = {f"{section}.{key}": value for section in nested for key, value in nested[section].items()}
@@ -174,6 +176,7 @@ class RunRecord:
             state.data_fingerprint,
             MetricsTable.read(folder),
             read_events(folder),
+            yardsticks or {},
         )
 
     @cached_property

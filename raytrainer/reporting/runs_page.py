@@ -3,12 +3,12 @@
 import base64
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from raytrainer.reporting import findings, tables
+from raytrainer.reporting import benchmarks, findings, tables
 from raytrainer.reporting.curves import COLOURS, Chart, Curve, Marks, Pen, Scale, colour_of, scale_for, spread
 from raytrainer.reporting.records import RunRecord, distinct_names
 from raytrainer.reporting.rendering import render
@@ -22,8 +22,14 @@ _MEDIA = {"wav": "audio/wav", "png": "image/png"}
 _MOST_STEPS, _MOST_BYTES = 9, 24 * 2**20
 
 
-def runs_page(folders: Sequence[Folder]) -> bytes:
-    runs = list(map(RunRecord.read, folders, distinct_names(folders)))
+def runs_page(
+    folders: Sequence[Folder], yardsticks: Callable[[Folder], Mapping[str, float]] | None = None
+) -> bytes:
+    """`yardsticks` gives others' bits per byte on a run's held-out text, by their names."""
+    runs = [
+        RunRecord.read(folder, name, yardsticks(folder) if yardsticks else None)
+        for folder, name in zip(folders, distinct_names(folders), strict=True)
+    ]
     alone = len(runs) == 1
     views = [
         {
@@ -34,6 +40,7 @@ def runs_page(folders: Sequence[Folder]) -> bytes:
             "figures": tables.figures(run),
             "shares": tables.time_shares(run),
             "music": tables.music_measures(run),
+            "benchmarks": benchmarks.benchmark_rows(run),
             "gallery": gallery(run, len(runs)),
             "events": tables.event_rows(run),
             "event_count": len(run.events),
@@ -43,7 +50,7 @@ def runs_page(folders: Sequence[Folder]) -> bytes:
     return render(
         "runs.html",
         title=runs[0].name if alone else f"{len(runs)} runs",
-        findings=findings.of_run(runs[0]) if alone else findings.of_overlay(runs),
+        findings=findings.of_run(runs[0], benchmarks.findings) if alone else findings.of_overlay(runs),
         charts=charts_of(runs),
         runs=views,
         differing=tables.differing_keys(runs),
@@ -74,6 +81,10 @@ def _alone(pen: Pen) -> Iterator[Chart]:
         *pen.plain("val/loss", "val/loss", COLOURS[1], "points"),
     ]
     yield Chart("Loss", losses, scale_for(losses), marks, legend=True, wide=True)
+    if yardsticks := benchmarks.yardstick_curves(pen, alone=True):
+        bits = pen.plain("val/bits_per_byte", "this model", COLOURS[1], "points") + yardsticks
+        yield Chart("Bits per byte", bits, scale_for(bits), legend=True)
+    yield from benchmarks.charts([pen])
     yield from _preference_charts(pen, marks)
     yield Chart("Learning rate", pen.plain("optim/lr", "optim/lr"), _LEARNING_RATE, marks)
     norms = pen.noisy("optim/grad_norm", "norm") + pen.plain("optim/clip", "clip", COLOURS[4], "dashed")
@@ -113,7 +124,9 @@ def _overlaid(pens: Sequence[Pen]) -> Iterator[Chart]:
         curves = _each([pen.plain(f"val/{name}", style="points") for pen in pens])
         yield Chart(f"Validation {title.lower()}", curves, scale)
     bits = _each([pen.plain("val/bits_per_byte", style="points") for pen in pens])
+    bits += _each([benchmarks.yardstick_curves(pen, alone=False) for pen in pens])
     yield Chart("Bits per byte", bits, scale_for(bits))
+    yield from benchmarks.charts(pens)
     yield Chart("Learning rate", _each([pen.plain("optim/lr") for pen in pens]), _LEARNING_RATE)
     norms = _each([pen.noisy("optim/grad_norm") for pen in pens])
     norms += _each([pen.plain("optim/clip", f"{pen.run.name}, clip", style="dashed") for pen in pens])

@@ -96,7 +96,7 @@ def _findings(
     else:
         against = " Nothing beat your config." if yours is best else ""
         if yours and yours is not best and yours.state == "finished" and yours.loss:
-            against = f" That is {1 - best.loss / yours.loss:.1%} below your config's {yours.loss:.4f}."
+            against = f" That is {best.lead_over(yours)} your config's {yours.loss:.4f}."
         so_far = "" if all(trial.ended for trial in trials) else " so far"
         detail = f"It reached a {metric} of {best.loss:.4f} with {listed(best.values)}.{against}"
         yield Finding("good", f"The best{so_far} is {best.name}.", detail)
@@ -135,7 +135,8 @@ def _against_loss(
     key: str, dimension: Interval | Options, trials: Sequence[Trial], share: float | None
 ) -> Chart:
     best = best_of(trials)
-    worst = max((trial.loss for trial in trials if trial.loss is not None), default=0.0)
+    sign = best.sign if best else 1
+    worst = sign * max((sign * trial.loss for trial in trials if trial.loss is not None), default=0.0)
     tried = [trial for trial in trials if key in trial.values and trial is not best]
     groups: list[tuple[str, str, Style, list[Trial]]] = [
         ("ended early", GREY, "ring", [t for t in tried if t.loss is not None and t.state != "finished"]),
@@ -150,7 +151,7 @@ def _against_loss(
             colour,
             style,
             {"own": [trial.values[key] if numeric else show(trial.values[key]) for trial in members]},
-            [worst * 1.05 if trial.loss is None else trial.loss for trial in members],
+            [worst * 1.05**sign if trial.loss is None else trial.loss for trial in members],
             notes=[f"{_label(trial)}: {_outcome(trial)}" for trial in members],
         )
         for name, colour, style, members in groups

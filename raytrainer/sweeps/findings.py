@@ -142,7 +142,9 @@ def _gaps(chosen: Sequence[Trial], trials: Sequence[Trial]) -> list[tuple[Trial,
     for trial in chosen:
         if best and best.loss is not None and trial.loss is not None:
             then = best.loss if trial.state == "finished" else best.losses[: len(trial.losses)][-1]
-            gaps.append((trial, min(trial.loss - then, abs(then))))  # capped, as it may be about to diverge
+            gaps.append(
+                (trial, min(trial.sign * (trial.loss - then), abs(then)))
+            )  # it may be about to diverge
     worst = max((gap for _, gap in gaps), default=0)
     return gaps + [(trial, worst) for trial in chosen if trial.state == "diverged"]
 

@@ -12,6 +12,7 @@ from raytrainer.config.data import SOURCE_KEYS
 from raytrainer.config.schema import LENGTH_KEYS
 from raytrainer.config.tune import MOST_TRIALS, TuneConfig
 from raytrainer.errors import UserError
+from raytrainer.evaluation.benchmarks.prompts import check_metric, load_benchmarks
 from raytrainer.optim.schedule import Schedule
 from raytrainer.storage import Folder, output_folder
 from raytrainer.storage.hub import is_dataset
@@ -192,6 +193,7 @@ class SweepPlan:
                     "every": self.check_every(spec.schedule.steps),
                     "every_in_warmup": None,
                     "tiers": (),
+                    "benchmark_every": None,
                 },
                 "sample.count": 0,
                 "hub.repo": None,
@@ -230,8 +232,7 @@ class SweepPlan:
                 f"the grid has more than {MOST_TRIALS:,} points, the most trials of a sweep; "
                 "lower tune.grid_points, search fewer values, or set tune.trials"
             )
-        if not tune.metric.startswith(("val/", "train_eval/")):
-            raise UserError(f"tune.metric takes a validation metric, such as val/loss, not {tune.metric}")
+        check_metric("tune.metric", tune.metric, load_benchmarks(self.config.eval))
         # Some combinations may be impossible, and the search learns to avoid them; all may not.
         for attempt in range(100):
             try:
@@ -255,7 +256,10 @@ def with_lasting_data(config: Config, spec: TrainSpec) -> Config:
 
 
 def _without_sweep(config: Config) -> Config:
-    return dataclasses.replace(config, tune=TuneConfig())
+    """The config of an ordinary run, which keeps the checkpoint that a sweep by a benchmark ranked it by."""
+    metric = config.tune.metric
+    kept = {"eval.best_metric": metric} if metric.startswith("bench/") else {}
+    return dataclasses.replace(config, tune=TuneConfig()).with_values(kept)
 
 
 def refuse_idle_keys(keys: Collection[str], resolved: Config) -> None:

@@ -74,12 +74,18 @@ def lineage(members: Sequence[Trial], member: Trial) -> list[tuple[int, Values]]
 
 def first_round(members: Sequence[Trial]) -> list[Trial]:
     """The members as independent trials, which they are only until the first replacement."""
-    firsts = [(member.number, member.rounds[0]) for member in members if member.rounds]
+    firsts = [(member, member.rounds[0]) for member in members if member.rounds]
     return [
-        Trial(number, first["values"], state="diverged")
+        Trial(member.number, first["values"], state="diverged")
         if first["loss"] is None
-        else Trial(number, first["values"], state="finished", losses=[first["loss"]])
-        for number, first in firsts
+        else Trial(
+            member.number,
+            first["values"],
+            state="finished",
+            losses=[first["loss"]],
+            maximises=member.maximises,
+        )
+        for member, first in firsts
     ]
 
 

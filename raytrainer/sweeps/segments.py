@@ -67,7 +67,7 @@ def train_segment(
     def listen(message: Message) -> None:
         if isinstance(message, Measured) and "val/loss" in (line := message.line):
             if segment.metric not in line:
-                known = ", ".join(key for key in line if key.startswith(("val/", "train_eval/")))
+                known = ", ".join(key for key in line if key.startswith(("val/", "train_eval/", "bench/")))
                 raise UserError(f"no validation gives tune.metric {segment.metric}; choose one of {known}")
             if line[segment.metric] is None:
                 raise Diverged(f"the run diverged at step {line['step']}: {segment.metric} is not finite")

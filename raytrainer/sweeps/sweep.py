@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from raytrainer.config import Config
+from raytrainer.config.outputs import is_maximised
 from raytrainer.errors import UserError
 from raytrainer.storage.formats import RUN
 from raytrainer.sweeps import population
@@ -49,7 +50,7 @@ class Sweep:
             if trial.state in ("running", "failed"):  # what made it fail may have been mended
                 trial.state, trial.reason = "waiting", None
             if pruner:
-                pruner.behind(trial)
+                pruner.behind(trial.minimised())
         if sweep_plan.search == "pbt" and sweep_state.round_end is None:
             sweep_state.round_end = sweep_plan.check_every(base.schedule.steps)
         self._save()
@@ -91,7 +92,7 @@ class Sweep:
         """Take a trial's losses so far. Returns whether it is to be halted."""
         trial = self.trials[number]
         trial.losses = losses
-        if self._pruner and self._pruner.behind(trial) and not trial.baseline:
+        if self._pruner and self._pruner.behind(trial.minimised()) and not trial.baseline:
             trial.state, trial.step = "pruned", len(losses) * self.sweep_plan.check_every(trial.steps)
         self._save()
         return trial.state == "pruned"
@@ -151,10 +152,12 @@ class Sweep:
         )
 
     def _new_trial(self) -> Trial | None:
-        if not self.trials and self.sweep_plan.config.tune.baseline:
-            return Trial(0, self.sweep_plan.baseline_values(), baseline=True)
+        tune = self.sweep_plan.config.tune
+        maximises = self.trials[0].maximises if self.trials else is_maximised(tune.metric)  # as it began
+        if not self.trials and tune.baseline:
+            return Trial(0, self.sweep_plan.baseline_values(), baseline=True, maximises=maximises)
         values = self.sweep_plan.proposer.propose(self.trials)
-        return None if values is None else Trial(len(self.trials), values)
+        return None if values is None else Trial(len(self.trials), values, maximises=maximises)
 
     def _end_round(self) -> bool:
         """Once a whole population has met, replace its worst members and start the next round."""
@@ -197,5 +200,5 @@ def _inheritance(heir: Trial) -> str:
 
 
 def _ending(trial: Trial) -> str:
-    how = trial.reason if trial.loss is None else f"loss {trial.loss:.4f} by step {trial.step}"
+    how = trial.reason if trial.loss is None else f"{trial.measure} {trial.loss:.4f} by step {trial.step}"
     return f"{trial.name} {trial.state} ({'your config' if trial.baseline else listed(trial.values)}): {how}"

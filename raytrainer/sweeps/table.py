@@ -19,7 +19,7 @@ _BELOW_THE_TABLE = 5  # lines of the terminal that are not rows of trials
 
 
 def table_lines(trials: Sequence[Trial], keys: Sequence[str]) -> list[str]:
-    rows = [["trial", "state", "step", "loss", *keys, ""]]
+    rows = [["trial", "state", "step", trials[0].measure if trials else "loss", *keys, ""]]
     for trial in trials:
         loss = "-" if trial.loss is None else f"{trial.loss:.4f}"
         values = [stdio.one_line(show(trial.values[key])) if key in trial.values else "-" for key in keys]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypedDict
 
 from raytrainer.sweeps.space import Values
@@ -38,6 +38,8 @@ class Trial:
     rounds: list[Round] = field(default_factory=list)
     donor: int | None = None
     """A member whose checkpoint is still to be copied over this one's."""
+    maximises: bool = False
+    """Whether tune.metric is an accuracy or the like, so that of its `losses` the highest is the best."""
 
     @property
     def name(self) -> str:
@@ -56,7 +58,28 @@ class Trial:
         """A finished trial's best, which is the model that it keeps. Otherwise the latest."""
         if self.broken or not self.losses:
             return None
-        return min(self.losses) if self.state == "finished" else self.losses[-1]
+        return (max if self.maximises else min)(self.losses) if self.state == "finished" else self.losses[-1]
+
+    @property
+    def sign(self) -> int:
+        """The factor that turns its `losses` into values of which the lowest is the best."""
+        return -1 if self.maximises else 1
+
+    @property
+    def measure(self) -> str:
+        """What a message calls its `loss`."""
+        return "score" if self.maximises else "loss"
+
+    def minimised(self) -> "Trial":
+        """A copy of whose `losses` the lowest is the best, for what only minimises."""
+        return replace(self, losses=[self.sign * loss for loss in self.losses], maximises=False)
+
+    def lead_over(self, other: "Trial") -> str:
+        """How much better it is, as in "2.1% below"."""
+        assert self.loss is not None and other.loss is not None
+        if self.maximises:
+            return f"{self.loss - other.loss:.4f} above"
+        return f"{1 - self.loss / other.loss:.1%} below"
 
 
 def trial_name(number: int) -> str:
@@ -72,7 +95,8 @@ def ranked(trials: Iterable[Trial]) -> list[Trial]:
     def key(trial: Trial) -> tuple[float, ...]:
         badness = 1 + _WORST.index(trial.state) if trial.broken else 0
         reached = math.inf if trial.state == "finished" else len(trial.losses)
-        return badness, -reached, math.inf if trial.loss is None else trial.loss, -trial.step, trial.number
+        loss = math.inf if trial.loss is None else trial.sign * trial.loss
+        return badness, -reached, loss, -trial.step, trial.number
 
     return sorted(trials, key=key)
 

@@ -4,8 +4,10 @@ All of it follows from the config and the trainer's state, so every worker, and 
 """
 
 import math
+from collections.abc import Mapping
 
 from raytrainer.config import Config
+from raytrainer.config.outputs import is_maximised
 from raytrainer.training.spec import TrainSpec
 from raytrainer.training.state import BestCheckpoint, TrainerState
 
@@ -18,8 +20,17 @@ def is_milestone(config: Config, step: int) -> bool:
     return at_multiple(step, config.checkpoint.milestone)
 
 
-def beats(loss: float, best: BestCheckpoint | None) -> bool:
+def _beats(loss: float, best: BestCheckpoint | None) -> bool:
     return math.isfinite(loss) and (best is None or loss < best["loss"])
+
+
+def is_new_best(config: Config, metrics: Mapping[str, float], best: BestCheckpoint | None) -> bool:
+    """Whether a validation beats `best` by `eval.best_metric`. In a tie the loss decides."""
+    metric, loss = config.eval.best_metric, metrics.get("val/loss", math.nan)
+    if not (math.isfinite(value := metrics.get(metric, math.nan)) and math.isfinite(loss)):
+        return False
+    sign = -1 if is_maximised(metric) else 1
+    return best is None or (sign * value, loss) < (sign * best.get("value", best["loss"]), best["loss"])
 
 
 def mark(
@@ -27,15 +38,20 @@ def mark(
     state: TrainerState,
     name: str,
     train_loss: float | None,
-    val_loss: float | None,
     epoch_size: int,
+    val_loss: float | None = None,
+    validation: Mapping[str, float] | None = None,
 ) -> bool:
     """Record in `state` the roles of this step's checkpoint, `name`. True if it must be written."""
     config, step = spec.config.checkpoint, state.step
     is_needed = step == spec.schedule.steps or at_multiple(step, config.every)
-    if val_loss is not None and beats(val_loss, state.best):
+    validation = validation or ({} if val_loss is None else {"val/loss": val_loss})
+    val_loss, metric = validation.get("val/loss"), spec.config.eval.best_metric
+    if val_loss is not None and is_new_best(spec.config, validation, state.best):
         state.best, is_needed = BestCheckpoint(checkpoint=name, step=step, loss=val_loss), True
-    if config.best_train and val_loss is not None and train_loss and beats(train_loss, state.best_train):
+        if metric != "val/loss":
+            state.best.update({"metric": metric, "value": validation[metric]})
+    if config.best_train and val_loss is not None and train_loss and _beats(train_loss, state.best_train):
         state.best_train, is_needed = BestCheckpoint(checkpoint=name, step=step, loss=train_loss), True
     if (
         is_milestone(spec.config, step)

@@ -82,6 +82,11 @@ def describe_metrics(line: Mapping[str, float | None]) -> str:
         "val/reward_accuracy": "reward accuracy {:.1%}",
         "val/reward_margin": "margin {:.3f}",
         "val/bits_per_byte": "{:.3f} bits/byte",
+        **{
+            key: f"{key.split('/')[1].replace('{', '{{').replace('}', '}}')} {{:.1%}}"
+            for key in line
+            if key.startswith("bench/") and key.endswith("/accuracy")
+        },
         "speed/tokens_per_s": "{:,.0f} tokens/s",
         "speed/mfu": "MFU {:.0%}",
     }

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 from raytrainer.config import Config
 from raytrainer.data.corpus import Corpus
 from raytrainer.errors import UserError
+from raytrainer.evaluation.benchmarks.prompts import EncodedBenchmark, encode_benchmarks
 from raytrainer.optim.schedule import Schedule
 from raytrainer.storage import Folder
 from raytrainer.tasks import Task, make_task
@@ -29,6 +30,8 @@ class TrainSpec:
     """Save and stop at this step, short of the end."""
     callbacks: Sequence["Callback"] = ()
     """The user's own."""
+    benchmarks: Sequence[EncodedBenchmark] = ()
+    """They travel with the spec, so no worker needs their files."""
 
     @property
     def step_tokens(self) -> int:
@@ -47,7 +50,8 @@ class TrainSpec:
                     f"the validation part of {name} is too short to score; "
                     "raise data.val_fraction or add data"
                 )
-        return cls(config, folder, corpus, task, Schedule.of(config.schedule, run_length(config, windows)))
+        schedule = Schedule.of(config.schedule, run_length(config, windows))
+        return cls(config, folder, corpus, task, schedule, benchmarks=encode_benchmarks(task, config.eval))
 
 
 def run_length(config: Config, windows: int) -> int:

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 
 class BestCheckpoint(TypedDict):
-    """The checkpoint with the lowest loss so far."""
+    """The best checkpoint so far: by its loss, or by another `metric`, whose `value` it then has."""
 
     checkpoint: str
     step: int
     loss: float
+    metric: NotRequired[str]
+    value: NotRequired[float]
 
 
 @dataclass

@@ -23,9 +23,11 @@ from tests.config.watches import (
     HOME,
     LINES,
     OTHER,
+    QUIZ,
     RATES,
     RECORDS,
     STORY,
+    benchmark,
     called,
     dpo,
     dpo_diverges,
@@ -178,6 +180,8 @@ PANIC = ADAPTIVE | {"panic.enabled": True}
 GROKFAST = {"grokfast": {"enabled": True, "ramp_steps": 1}}
 RUINED = {"optim.lr": 30, "train.steps": 4, "rollback": {"patience": 1, "lr_factor": 1e-4, "limit": 1}}
 KEEPING = {"checkpoint": {"every": 1, "keep": 1}, "rollback.patience": 1, "train.steps": 6}
+
+QUIZZED = {"eval.benchmarks": [QUIZ], "eval.benchmark_max_tokens": 1}
 
 CASES = {
     "run.dir": becomes(str(HOME / "named"), written_to, str, str(HOME / "named")),
@@ -395,6 +399,16 @@ CASES = {
     ),
     "eval.train_windows": makes_true(2, run, lambda it: "train_eval/loss" in it.last),
     "eval.patience": becomes(2, run, lambda it: it.last["step"], 2, {"eval.every": 1, "optim.lr": 1e-30}),
+    "eval.benchmarks": makes_true(
+        [QUIZ], run, lambda it: "bench/quiz/accuracy" in it.last, {"eval.benchmark_max_tokens": 1}
+    ),
+    "eval.benchmark_every": becomes(2, run, lambda it: it.validated, [0, 2, 3], QUIZZED),
+    "eval.benchmark_limit": becomes(1, benchmark, lambda it: len(it.items), 1),
+    "eval.benchmark_shots": rises(1, benchmark, lambda it: len(it.sequences[0][0].ids)),
+    "eval.benchmark_chat": makes_true(True, benchmark, lambda it: it.sequences[0][0].ids[0] == ord("<")),
+    "eval.benchmark_max_tokens": becomes(
+        2, refused_by("raytrainer.tasks.text.TextTask.prompt"), lambda call: call.args[1], 2, QUIZZED
+    ),
     "eval.weighted": makes_true(
         False,
         run,
@@ -470,6 +484,8 @@ SHOWN_ELSEWHERE = {
     "sample.fill_window": "audio/test_music.py::test_samples_can_fill_the_window",
     "sample.guidance": "audio/test_guidance.py::test_guidance_extrapolates_from_the_untagged_logits",
     "model.max_context": "api/test_chat_templates.py::test_a_rotary_model_keeps_its_own_length",
+    "eval.best_metric": "evaluation/test_benchmarks.py::"
+    "test_a_benchmark_is_logged_decides_the_best_checkpoint_and_leaves_training_alone",
     "data.chat_template": "api/test_chat_templates.py::"
     "test_the_template_of_a_file_or_another_model_is_trained_with_and_exported",
     "run.hang_seconds": "cluster/test_chaos.py::"

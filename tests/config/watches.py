@@ -19,11 +19,13 @@ from raytrainer.api.dry_run import dry_run
 from raytrainer.cluster.resources import size_request
 from raytrainer.convert.hf import read_hf, write_hf
 from raytrainer.data.rng import KeyedRNG
+from raytrainer.evaluation.benchmarks.prompts import encode_benchmarks
 from raytrainer.model.io import StoredModel
 from raytrainer.model.transformer import Block
 from raytrainer.optim.schedule import Schedule
 from raytrainer.storage import Folder
 from raytrainer.training.guards import Guards
+from tests.evaluation.support import chat_task, sum_items, write_items
 from tests.music import tiny_music
 from tests.pairs import made_up_tracks, tiny_fine, write_folders
 from tests.preferences import furnish, tiny_dpo
@@ -36,6 +38,7 @@ STORY, OTHER, LINES, RECORDS, PAIRS, EARLIER = (
     str(HOME / name)
     for name in ("story.txt", "other.txt", "lines.jsonl", "records.jsonl", "pairs", "earlier")
 )
+QUIZ = str(HOME / "quiz.jsonl")
 RATES = {"log_uniform": [1e-3, 0.1]}
 SMALL = {"train.steps": 3, "train.batch_size": 2, "eval.windows": 2, "sample.max_tokens": 6}
 
@@ -49,6 +52,7 @@ def inputs():
     records = ({"text": line, "loud": line.upper()} for line in text.splitlines())
     Path(RECORDS).write_text("".join(json.dumps(record) + "\n" for record in records))
     (HOME / "spelled.txt").write_text(text.replace("\n", "<|endoftext|>"))
+    write_items(Path(QUIZ), sum_items(2))
     (HOME / "splits").mkdir()
     for name, count in {"train": 200, "validation": 100}.items():
         pairs = ({"prompt": f"{name[0]}{number}=", "completion": str(number)} for number in range(count))
@@ -281,6 +285,12 @@ def called(target):
         return function.call_args
 
     return watch
+
+
+def benchmark(values):
+    """The quiz, as a model with a chat template is asked it."""
+    config = raytrainer.Config().with_values({"eval.benchmarks": [QUIZ]} | values)
+    return encode_benchmarks(chat_task(), config.eval)[0]
 
 
 def refused_by(target):

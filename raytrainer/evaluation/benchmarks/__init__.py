@@ -1,0 +1,1 @@
+"""Benchmarks: questions with known answers, scored as lm-evaluation-harness scores them."""
