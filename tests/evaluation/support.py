@@ -21,10 +21,10 @@ def chat_task():
 
 
 def choice_items(count):
-    """A model of `made_up_text` learns them: only the right choice is spelled as there."""
+    """A model of `made_up_text` learns them: only the right choice, the longest, is spelled as there."""
     draw, items = random.Random(0), []
     for _ in range(count):
-        choices = draw.sample(["the moon.", "the mnoo.", "eht onom."][: draw.choice([2, 3])], k=2)
+        choices = draw.sample(["the moon.", "teh mnx.", "eht xnm."][: draw.choice([2, 3])], k=2)
         choices += [] if "the moon." in choices else ["the moon."]
         query = f"{draw.choice(SUBJECTS)} {draw.choice(VERBS)}"
         items.append({"query": query, "choices": choices, "gold": choices.index("the moon.")})
