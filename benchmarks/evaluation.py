@@ -1,11 +1,12 @@
 """Scores benchmarks here and in lm-evaluation-harness, and compares the two item by item and in speed.
 
-    python benchmarks/evaluation.py FILE... [--model openai-community/gpt2] [--limit 64] [--shots 0] [--chat]
+    python benchmarks/evaluation.py FILE... [--model openai-community/gpt2] [--turns 4] [--items 32]
 
 Needs the `bench` extra. Each FILE is JSON Lines in one of the three forms of docs/evaluation.md. Both sides
-run in float32 on the same device, and take turns on a few items at a time, so that other load on the machine
-slows both alike. The clock covers tokenizing and scoring, but not loading a model or writing the prompts
-of the harness. It is tried at each of --batch-sizes in every turn, and its best total counts.
+run in float32 on the same device, and take turns, so that other load on the machine slows both alike. The
+items of a turn are of like length, so that the harness pads as little as it would on a whole set. It runs
+each turn at every one of --batch-sizes, and its best total counts. The clock covers tokenizing and scoring,
+but not loading a model or writing the harness's prompts.
 """
 
 import argparse
@@ -25,7 +26,7 @@ from lm_eval.models.huggingface import HFLM
 from raytrainer.config.outputs import EvalConfig
 from raytrainer.convert.loading import read_model
 from raytrainer.distributed.world import World
-from raytrainer.evaluation.benchmarks.prompts import encode_benchmark, load_benchmarks
+from raytrainer.evaluation.benchmarks.prompts import Benchmark, encode_benchmark, load_benchmarks
 from raytrainer.evaluation.benchmarks.scoring import merge, score_share
 from raytrainer.evaluation.loss import Evaluator
 from raytrainer.model.devices import choose_device
@@ -65,6 +66,13 @@ def harness_task(file: str, kind: str, args: argparse.Namespace, cache: str) -> 
     return task
 
 
+def turns(benchmark: Benchmark, count: int, size: int) -> list[list[int]]:
+    """The items around the middle of each of `count` equal parts of the benchmark, sorted by length."""
+    lengths = [len(item.prompt) + np.mean(list(map(len, item.answers))) for item in benchmark.items]
+    parts = np.array_split(np.argsort(lengths, kind="stable"), count)
+    return [part[max(0, len(part) - size) // 2 :][:size].tolist() for part in parts]
+
+
 def compare(file: str, evaluator: Evaluator, harness: HFLM, args: argparse.Namespace, cache: str) -> None:
     keys = EvalConfig(
         benchmarks=(file,), benchmark_limit=args.limit, benchmark_shots=args.shots, benchmark_chat=args.chat
@@ -78,22 +86,26 @@ def compare(file: str, evaluator: Evaluator, harness: HFLM, args: argparse.Names
         chat_template=harness.apply_chat_template if args.chat else None,
     )
     seconds: Counter[int | str] = Counter()
-    ours = []
-    for first in range(0, len(benchmark.items), args.turn):
-        turn = slice(first, first + args.turn)
-        requests = [request for request in task.instances if first <= request.doc_id < turn.stop]
-        for size in args.batch_sizes:
-            # Ours runs before each of theirs, and counts by its mean.
+    ours = {}
+    for turn in turns(benchmark, args.turns, args.items):
+        requests = [request for request in task.instances if request.doc_id in turn]
+        part = benchmark._replace(
+            items=[benchmark.items[at] for at in turn], examples=[benchmark.examples[at] for at in turn]
+        )
+        sides = list(args.batch_sizes)
+        sides.insert(len(sides) // 2, "ours")
+        for side in sides:
             began = time.perf_counter()
-            part = benchmark._replace(items=benchmark.items[turn], examples=benchmark.examples[turn])
-            results = merge(score_share(evaluator, encode_benchmark(part, evaluator.task, args.max_tokens)))
-            seconds["ours"] += (time.perf_counter() - began) / len(args.batch_sizes)
-            harness.batch_size_per_gpu, began = size, time.perf_counter()
-            answers = getattr(harness, requests[0].request_type)(requests, disable_tqdm=True)
-            seconds[size] += time.perf_counter() - began
-        ours += results
+            if side == "ours":
+                encoded = encode_benchmark(part, evaluator.task, args.max_tokens)
+                ours |= zip(turn, merge(score_share(evaluator, encoded)), strict=True)
+            else:
+                harness.batch_size_per_gpu = side
+                answers = getattr(harness, requests[0].request_type)(requests, disable_tqdm=True)
+            seconds[side] += time.perf_counter() - began
         for request, answer in zip(requests, answers, strict=True):
             request.resps.append(answer)
+    task._instances = [request for request in task.instances if request.resps]
     best = min(args.batch_sizes, key=seconds.__getitem__)
     tried = ", ".join(f"{seconds[size]:.1f} s at batch size {size}" for size in args.batch_sizes)
     print(f"{benchmark.name}, {len(ours)} items: {agreement(task, ours)}")
@@ -103,12 +115,12 @@ def compare(file: str, evaluator: Evaluator, harness: HFLM, args: argparse.Names
     )
 
 
-def agreement(task: ConfigurableTask, ours: list[dict]) -> str:
+def agreement(task: ConfigurableTask, ours: dict[int, dict]) -> str:
     task.apply_filters()
     same: Counter[str] = Counter()
     right: Counter[str] = Counter()
     gaps = []
-    for index, result in enumerate(ours):
+    for index, result in ours.items():
         requests = [request for request in task.instances if request.doc_id == index]
         for way in requests[0].filtered_resps:
             grades = task.process_results(
@@ -135,8 +147,9 @@ def main() -> None:
     )
     parser.add_argument("files", nargs="+")
     parser.add_argument("--model", default="openai-community/gpt2")
-    parser.add_argument("--limit", type=int, default=64)
-    parser.add_argument("--turn", type=int, default=64, help="the items that each side scores at a time")
+    parser.add_argument("--limit", type=int, default=500, help="choose among the first items of each file")
+    parser.add_argument("--turns", type=int, default=4)
+    parser.add_argument("--items", type=int, default=32, help="in each turn")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[4, 8, 16, 32])
     parser.add_argument("--shots", type=int, default=0)
     parser.add_argument("--chat", action="store_true")

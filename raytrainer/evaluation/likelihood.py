@@ -5,6 +5,7 @@ the head runs only where a token is scored.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from raytrainer.model.attention import FullSequenceContext
 from raytrainer.model.loss import CHUNK_LOGITS
 from raytrainer.model.prefix_sharing import SharedPrefixContext, TokenMap, find_distinct_tokens
-from raytrainer.model.transformer import Transformer
+from raytrainer.model.transformer import MLP, Linear, Transformer
 from raytrainer.tasks.text import TextTask
 
 _PASS_TOKENS = {"cpu": 2**11, "mps": 2**12, "cuda": 2**14}
@@ -85,7 +86,7 @@ def likelihoods(
     )
     batch = {name: part[None].to(device) for name, part in task.prompt([], 0).extra_inputs([], 0).items()}
     shared = SharedPrefixContext(tokens, FullSequenceContext(inputs, specs=model.attention_specs))
-    with _last_mlp_only_at(model, scored):
+    with _last_mlp_only_at(model, scored), _fusing_gelu(model, device):
         hidden = model.hidden(batch | {"inputs": tokens.select(inputs)}, shared)[0, scored]
     log_probs, is_greedy = _score_targets(model, hidden, rows.to(device), targets[mask].to(device))
     sums, misses = (np.bincount(owners, part.cpu().numpy()) for part in (log_probs, ~is_greedy))
@@ -109,6 +110,26 @@ def _last_mlp_only_at(model: Transformer, places: Tensor) -> Iterator[None]:
         return y.new_zeros(1, lengths.pop(), y.shape[2]).index_copy_(1, places, y)
 
     with mlp.register_forward_pre_hook(select), mlp.register_forward_hook(spread):
+        yield
+
+
+@contextlib.contextmanager
+def _fusing_gelu(model: Transformer, device: torch.device) -> Iterator[None]:
+    """On a CPU, let oneDNN apply GELU as it writes the product, which spares GPT-2 a tenth of its time."""
+
+    def forward(mlp: MLP, x: Tensor) -> Tensor:
+        form = "tanh" if mlp.kind == "gelu" else "none"
+        return mlp.out(torch.ops.mkldnn._linear_pointwise(x, mlp.up.weight, mlp.up.bias, "gelu", [], form))
+
+    usable = (
+        device.type == "cpu" and torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
+    )
+    with contextlib.ExitStack() as stack:
+        for mlp in model.modules() if usable else ():
+            is_plain = type(mlp) is MLP and type(mlp.up) is Linear and mlp.up.weight.dtype == torch.float32
+            if is_plain and mlp.kind in ("gelu", "gelu_exact"):
+                mlp.forward = functools.partial(forward, mlp)
+                stack.callback(delattr, mlp, "forward")
         yield
 
 

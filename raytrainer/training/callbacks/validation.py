@@ -69,9 +69,8 @@ class Validation(Callback):
             for benchmark in spec.benchmarks if with_benchmarks else ():
                 metrics |= _run_benchmark(trainer, evaluator, benchmark)
         if with_benchmarks and config.best_metric not in metrics:
-            raise UserError(
-                f"no validation gives eval.best_metric {config.best_metric}; choose one of {', '.join(metrics)}"
-            )
+            wanted, known = config.best_metric, ", ".join(metrics)
+            raise UserError(f"no validation gives eval.best_metric {wanted}; choose one of {known}")
         trainer.report_eval(metrics)
 
 
