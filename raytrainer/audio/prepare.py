@@ -16,14 +16,12 @@ from raytrainer.data.corpus import SPLITS, Corpus
 from raytrainer.data.files import InputFile
 from raytrainer.data.prepare.base import (
     CompletionMarkers,
-    Mapper,
-    PrefersGpu,
     Preparation,
     describe_skipped,
     fingerprint_of,
     name_some,
-    with_progress,
 )
+from raytrainer.data.prepare.mapper import Mapper, PrefersGpu, with_progress
 from raytrainer.data.shards import Shard, write_documents
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder

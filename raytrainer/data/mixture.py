@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.prepare.base import Mapper, Preparation, fingerprint_of
+from raytrainer.data.prepare.base import Preparation, fingerprint_of
+from raytrainer.data.prepare.mapper import Mapper
 from raytrainer.data.sources import (
     holds_token_files,
     is_prepared,
@@ -54,9 +55,6 @@ class Mixture(Preparation):
             for name, source in self._sources.items()
             if self._weights[name]
         )
-
-    def runs_anywhere(self, folder: Folder) -> bool:
-        return all(plan.runs_anywhere(plan.cache) for plan in self._plans().values())
 
     def build(self, folder: Folder, mapper: Mapper = map) -> Corpus:
         for name, plan in self._plans().items():

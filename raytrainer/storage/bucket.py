@@ -95,6 +95,10 @@ class Bucket(ABC):
         return sorted(entries, key=lambda entry: entry.name)
 
     @abstractmethod
+    def version(self, key: str) -> str:
+        """A text that the store changes whenever the object is replaced."""
+
+    @abstractmethod
     def get(self, key: str) -> bytes: ...
 
     def download(self, key: str, target: BinaryIO, limit: int) -> bool:
@@ -247,6 +251,11 @@ class S3Bucket(Bucket):
     scheme = "s3"
     settings = "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL"
 
+    def version(self, key: str) -> str:
+        """Its ETag. The time in a listing has whole seconds, and some stores let an upload set it."""
+        file = self._ask(lambda files: self._open(files, key))
+        return f"{file.size()}-{file.metadata()['ETag'].decode()}"
+
     def get(self, key: str) -> bytes:
         def whole(files: pyarrow.fs.FileSystem) -> bytes:
             while True:  # its size and its bytes are two requests, between which it may be replaced
@@ -300,6 +309,11 @@ class GcsBucket(Bucket):
         folders = {entry.name.partition("/")[0] for entry in below if entry.size is None or "/" in entry.name}
         files = (entry for entry in below if entry.size is not None and "/" not in entry.name)
         return sorted([*files, *(Entry(name, None, 0) for name in folders)], key=lambda entry: entry.name)
+
+    def version(self, key: str) -> str:
+        """The time at which Google stored it. Arrow tells the ETag only by starting a download."""
+        info = self._ask(lambda files: self._info(files, key))
+        return f"{info.size}-{info.mtime_ns}"
 
     def get(self, key: str) -> bytes:
         """Read to the end of the stream, since a transcoded object is longer than its size."""

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from raytrainer.errors import RunFailed, UserError
 
@@ -28,6 +28,14 @@ _SHARED_CACHE: "ContextVar[Folder | None]" = ContextVar("shared_cache", default=
 
 def is_uri(location: object) -> bool:
     return isinstance(location, str) and "://" in location
+
+
+class Version(NamedTuple):
+    """What tells one state of a file from any other, without reading it."""
+
+    tag: str
+    unsettled_s: float = 0
+    """For how much longer an edit could leave the tag as it is, since a disk's clock moves in ticks."""
 
 
 class Folder(ABC):
@@ -85,6 +93,10 @@ class Folder(ABC):
 
     @abstractmethod
     def size(self, name: str) -> int: ...
+
+    @abstractmethod
+    def version(self, name: str) -> Version:
+        """It changes with every edit, also with one that keeps the file's size and sets its date back."""
 
     @abstractmethod
     def open(self, name: str) -> BinaryIO:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,12 @@ from typing import BinaryIO
 import filelock
 
 from raytrainer.errors import UserError
-from raytrainer.storage.folder import PARTIAL, Folder
+from raytrainer.storage.folder import PARTIAL, Folder, Version
+
+_TICK_S, _COARSE_TICK_S = (
+    0.02,
+    2.0,
+)  # of files' times: on Linux, and where they have whole seconds
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,13 @@ class LocalFolder(Folder):
 
     def size(self, name: str) -> int:
         return (self.path / name).stat().st_size
+
+    def version(self, name: str) -> Version:
+        """No program can set a file's ctime, and a file that is moved into its place has another inode."""
+        found = (self.path / name).stat()
+        tick = _TICK_S if found.st_ctime_ns % 10**9 else _COARSE_TICK_S
+        tag = f"{found.st_size}-{found.st_mtime_ns}-{found.st_ctime_ns}-{found.st_ino}"
+        return Version(tag, max(0, found.st_ctime + tick - time.time()))
 
     def open(self, name: str) -> BinaryIO:
         return (self.path / name).open("rb")

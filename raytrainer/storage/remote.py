@@ -17,7 +17,7 @@ import pyarrow as pa
 from raytrainer.errors import UserError
 from raytrainer.storage.append_log import PARTS, SUFFIXES, AppendLog, append_log
 from raytrainer.storage.bucket import Bucket, Entry, Transcoded, open_bucket
-from raytrainer.storage.folder import PARTIAL, Folder, local_cache_folder
+from raytrainer.storage.folder import PARTIAL, Folder, Version, local_cache_folder
 from raytrainer.storage.lease import check_leases, is_leased, lease
 
 _MOST_AHEAD = 2**23
@@ -79,6 +79,9 @@ class RemoteFolder(Folder):
 
     def size(self, name: str) -> int:
         return len(grown.read()) if (grown := self._grown(name)) else self._entry(name).size or 0
+
+    def version(self, name: str) -> Version:
+        return Version(self.bucket.version(self._key(name)))
 
     def open(self, name: str) -> BinaryIO:
         if grown := self._grown(name):

@@ -14,7 +14,8 @@ from raytrainer.config.data import SOURCE_KEYS
 from raytrainer.config.schema import LENGTH_KEYS
 from raytrainer.data.corpus import Corpus
 from raytrainer.data.mixture import describe_change, open_data
-from raytrainer.data.prepare.base import Mapper, Preparation
+from raytrainer.data.prepare.base import Preparation
+from raytrainer.data.prepare.mapper import Mapper
 from raytrainer.data.sources import is_gone
 from raytrainer.errors import UserError
 from raytrainer.model.io import StoredModel, read_tokenizer

@@ -6,6 +6,7 @@ from raytrainer import UserError, load_config, prepare
 from raytrainer.config.data import DataConfig
 from raytrainer.data.files import find_files
 from raytrainer.data.mixture import open_data
+from raytrainer.data.prepare.mapper import NeedsFiles
 from raytrainer.data.sources import plan_preparation
 from raytrainer.storage import Folder
 from tests.data.readers.test_formats import PLAIN, RECORDS
@@ -70,9 +71,17 @@ def test_an_object_store_gives_the_files_that_a_disk_gives(s3, tmp_path, small_p
     monkeypatch.setenv("RAYTRAINER_CACHE", f"{s3}/cache")
     config = DataConfig(f"{s3}/in/*.parquet")
     plan = open_data(config)
-    assert plan.runs_anywhere(plan.cache) and not plan.runs_anywhere(local.folder)
-    assert not plan_preparation([tmp_path / "in"], config).runs_anywhere(plan.cache)
+    local_input = plan_preparation([tmp_path / "in"], config)
+    assert needs_files(plan, Folder.at(tmp_path / "local")) and needs_files(local_input, Folder.at(s3) / "a")
+    assert not needs_files(plan, plan.cache)
     assert plan.build(plan.cache) == open_data(config)
+
+
+def needs_files(plan, folder):
+    """Builds it, and tells whether its tasks had to run where this machine's files are."""
+    functions = []
+    plan.build(folder, lambda function, items: functions.append(function) or map(function, items))
+    return isinstance(functions[0], NeedsFiles)
 
 
 def test_a_config_may_be_a_uri_and_extend_its_neighbour(s3):

@@ -16,7 +16,8 @@ from raytrainer.audio.coarse_to_fine.pair import STREAMS, Codebooks, CodePair, a
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import SPLITS, Corpus
 from raytrainer.data.files import find_files
-from raytrainer.data.prepare.base import Mapper, Preparation, fingerprint_of, held_out
+from raytrainer.data.prepare.base import Preparation, fingerprint_of, held_out
+from raytrainer.data.prepare.mapper import Mapper, map_rows
 from raytrainer.data.shards import Shard, write_documents
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
@@ -173,7 +174,8 @@ class ArrayPreparation(Preparation):
             for split in SPLITS
             for number, parts in enumerate(self._by_shard(self._parts[split]))
         ]
-        written = list(mapper(partial(_copy, folder, self._pair.ratio), plans))
+        copy = partial(_copy, folder, self._pair.ratio)
+        written = [shard for (shard,) in map_rows(mapper, copy, plans, Shard)]
         shards = {split: [shard for shard in written if shard.name.startswith(split)] for split in SPLITS}
         summary = {"tracks": f"{self._tracks:,}", "codec": self._pair.describe()}
         return Corpus.commit(folder, self.fingerprint, self.recipe, self._pair, shards, summary)
@@ -237,11 +239,11 @@ def _split(parts: Sequence[_TrackPart], fraction: float) -> dict[str, list[_Trac
     }
 
 
-def _copy(folder: Folder, ratio: int, plan: tuple[str, list[_TrackPart]]) -> Shard:
+def _copy(folder: Folder, ratio: int, plan: tuple[str, list[_TrackPart]]) -> list[Shard]:
     name, parts = plan
     tracks = []
     for part in parts:
         start, stop = part.frames.start, part.frames.stop
         coarse, fine = part.track.coarse.read(), part.track.fine.read()
         tracks.append(aligned(coarse[start:stop], fine[start * ratio :], ratio))
-    return write_documents(folder, name, tracks)
+    return [write_documents(folder, name, tracks)]

@@ -14,7 +14,8 @@ from raytrainer.audio.tracks import Track
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import Corpus
 from raytrainer.data.files import AUDIO_SUFFIXES, InputFile
-from raytrainer.data.prepare.base import Mapper, fingerprint_of
+from raytrainer.data.prepare.base import fingerprint_of
+from raytrainer.data.prepare.mapper import Mapper
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.tokenizers.base import Tokenizer

@@ -5,15 +5,14 @@ import json
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
-
-from tqdm import tqdm
+from typing import Any
 
 from raytrainer.data.corpus import Corpus
 from raytrainer.data.files import UNFINISHED, InputFile
+from raytrainer.data.prepare.mapper import Mapper, near_files
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder, cache_folder
 from raytrainer.storage.folder import PARTIAL
@@ -26,31 +25,6 @@ _CACHE = "data-v1"  # whatever the format's version, so that earlier runs still 
 _LOCK, _PLAN = ".preparing", "plan"
 _SHARD_FILE = re.compile(r"(train|val)-\d{5,}\..*")
 _SPLIT_TOLERANCE = 1.5  # the factor by which the share held out may miss data.val_fraction without a word
-_Result = TypeVar("_Result")
-
-
-Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
-"""`map`, or something that spreads the calls over a cluster. Results keep their order."""
-
-
-@dataclass(frozen=True)
-class PrefersGpu:
-    """A function that a mapper should give a GPU, if it has any."""
-
-    function: Callable[[Any], Any]
-
-    def __call__(self, item: Any) -> Any:
-        return self.function(item)
-
-
-@dataclass(frozen=True)
-class StaysHere:
-    """A function that a mapper must call on this machine, whose files it needs."""
-
-    function: Callable[[Any], Any]
-
-    def __call__(self, item: Any) -> Any:
-        return self.function(item)
 
 
 class Preparation(ABC):
@@ -60,7 +34,8 @@ class Preparation(ABC):
     """A hash of the content and the split."""
     recipe: str
     """The tokenizer's fingerprint, or, for one that is still to be fitted, a name for its settings."""
-    reads_local_files = True
+    inputs: Sequence[InputFile] | None = None
+    """The files that its tasks open. None stands for some of this machine, to which they must then keep."""
     val_fraction = 0.0
     """The share to hold out, where whole documents or tracks can only come near it. Elsewhere 0."""
 
@@ -89,10 +64,6 @@ class Preparation(ABC):
                 "data.val_fraction, since each document or track goes whole to one side; "
                 "more and smaller ones would come closer"
             )
-
-    def runs_anywhere(self, folder: Folder) -> bool:
-        """Whether the tasks that build it in `folder` need no file of this machine."""
-        return not (self.reads_local_files or folder.is_local)
 
     def _parting(self) -> object:
         """How the work is cut into parts. Those of an earlier try are kept only if it is the same."""
@@ -123,14 +94,9 @@ class Preparation(ABC):
         return None
 
     def build(self, folder: Folder, mapper: Mapper = map) -> Corpus:
-        def here(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]:
-            return mapper(StaysHere(function), items)
-
         with folder.lock(_LOCK, wait_s=-1):
             try:
-                return self.existing(folder) or self._build(
-                    folder, mapper if self.runs_anywhere(folder) else here
-                )
+                return self.existing(folder) or self._build(folder, mapper)
             except OSError as error:
                 raise UserError(f"cannot prepare the data in {folder} ({error.strerror or error})") from None
 
@@ -145,7 +111,8 @@ class Preparation(ABC):
             for name in filter(_SHARD_FILE.fullmatch, folder.names()):
                 folder.remove(name)
             progress.write(_PLAN, plan)
-        corpus = self._write(folder, mapper)
+        probes = [(progress, _PLAN)] if folder.is_local else []
+        corpus = self._write(folder, near_files(mapper, self.inputs, probes))
         for half_written in folder.path.glob(f".*{PARTIAL}") if folder.is_local else ():
             half_written.unlink(missing_ok=True)
         folder.remove(UNFINISHED)
@@ -172,18 +139,6 @@ def name_some(paths: Sequence[Path | InputFile | Folder]) -> str:
     more = f" and {len(paths) - 5:,} more" if len(paths) > 5 else ""
     names = (path.name if path.name.isprintable() else ascii(path.name) for path in paths[:5])
     return ", ".join(names) + more
-
-
-def with_progress(results: Iterable[_Result], sizes: Sequence[int], what: str) -> Iterator[_Result]:
-    """Counts a mapper's results on standard error: as a bar on a terminal, else a line for every fifth."""
-    total, done = sum(sizes), 0
-    with tqdm(total=total, desc=what, unit="", leave=False, disable=None) as bar:
-        for result, size in zip(results, sizes, strict=True):
-            bar.update(size)
-            if bar.disable and (done + size) * 5 // total > done * 5 // total:
-                log.info(f"{done + size:,} of {total:,} {what}")
-            done += size
-            yield result
 
 
 @dataclass(frozen=True)

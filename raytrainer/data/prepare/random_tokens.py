@@ -10,7 +10,8 @@ import numpy as np
 
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import SPLITS, Corpus
-from raytrainer.data.prepare.base import Mapper, Preparation, fingerprint_of
+from raytrainer.data.prepare.base import Preparation, fingerprint_of
+from raytrainer.data.prepare.mapper import Mapper
 from raytrainer.data.rng import hashed
 from raytrainer.data.shards import Shard, write_documents
 from raytrainer.errors import UserError
@@ -26,7 +27,7 @@ _READY_PAIR = "raytrainer.audio.coarse_to_fine.pair:ready_pair"  # named, since 
 class RandomTokens(Preparation):
     """They are written as shards like any others, so that a trial pays for reading too."""
 
-    reads_local_files = False
+    inputs = ()
 
     def __init__(self, config: DataConfig, given: Tokenizer | None) -> None:
         assert config.random

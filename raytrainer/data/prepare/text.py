@@ -12,14 +12,13 @@ from raytrainer.data.files import Listing
 from raytrainer.data.prepare import scan
 from raytrainer.data.prepare.base import (
     CompletionMarkers,
-    Mapper,
     Preparation,
     describe_skipped,
     fingerprint_of,
     name_some,
-    with_progress,
 )
 from raytrainer.data.prepare.documents import RecordSpan, Split, read_spans
+from raytrainer.data.prepare.mapper import Mapper, with_progress
 from raytrainer.data.prepare.tokenizing import Part, TokenizeTask, encoder_class
 from raytrainer.data.readers.examples import Preference
 from raytrainer.data.readers.records import cut_up
@@ -74,7 +73,7 @@ class TextPreparation(Preparation):
                 f"{where} holds one example, and validation needs another; add more, or give data.val_path"
             )
         self._parts = list(_plan_parts(found.spans))
-        self.reads_local_files = any(span.source.reader.stream.file.folder.is_local for span in found.spans)
+        self.inputs = list(dict.fromkeys(span.source.reader.stream.file for span in found.spans))
         if self._tokenizer is not None:
             self.recipe = self._tokenizer.fingerprint()
         else:

@@ -16,7 +16,8 @@ from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import SPLITS, Corpus
 from raytrainer.data.dataset import REQUESTS_AT_ONCE
 from raytrainer.data.files import InputFile
-from raytrainer.data.prepare.base import Mapper, Preparation, describe_skipped, fingerprint_of, with_progress
+from raytrainer.data.prepare.base import Preparation, describe_skipped, fingerprint_of
+from raytrainer.data.prepare.mapper import Mapper, map_rows, with_progress
 from raytrainer.data.prepare.token_formats import (
     GPT2,
     GPT2_SIZE,
@@ -57,7 +58,7 @@ class TokenFiles(Preparation):
     ) -> None:
         self._where = where
         used = sorted((file for file in files if is_token_file(file) and _is_used(str(file))), key=str)
-        self.reads_local_files = any(file.folder.is_local for file in used)
+        self.inputs = used
         if not any(split_of(str(file)) == "val" for file in used):
             raise UserError(f"{where} has no shard with val in its name; name a folder that has both splits")
         taken, count = set(used), max(_LEAST_SAMPLE, _SAMPLE_TOKENS // len(used) // 2)
@@ -119,8 +120,9 @@ class CopiedTokenFiles(TokenFiles):
                 for low in range(0, len(file), _SHARD_TOKENS)
             ]
             named = [(f"{split}-{number:05d}", *piece) for number, piece in enumerate(pieces)]
-            results = mapper(partial(_copy, folder), named) if named else []
-            shards[split] = list(with_progress(results, [1] * len(named), f"{split} shards checked"))
+            results = map_rows(mapper, partial(_copy, folder), named, Shard) if named else ()
+            counted = with_progress(results, [1] * len(named), f"{split} shards checked")
+            shards[split] = [shard for (shard,) in counted]
         return Corpus.commit(folder, self.fingerprint, self.recipe, self._tokenizer, shards, self._summary)
 
 
@@ -175,7 +177,7 @@ def _checked(sample: _Sampled, rules: IdRules) -> tuple[TokenFile, str]:
     return file, digest.hexdigest()
 
 
-def _copy(folder: Folder, piece: tuple[str, TokenFile, Span]) -> Shard:
+def _copy(folder: Folder, piece: tuple[str, TokenFile, Span]) -> list[Shard]:
     name, file, span = piece
     (tokens,) = file.read(folder, "tokens", [span])
-    return write_shard(folder, name, {"tokens": tokens}, {"tokens": [0] if span[0] == 0 else []})
+    return [write_shard(folder, name, {"tokens": tokens}, {"tokens": [0] if span[0] == 0 else []})]

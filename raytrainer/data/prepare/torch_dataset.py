@@ -7,7 +7,8 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 import numpy as np
 
 from raytrainer.data.corpus import SCORED, Corpus
-from raytrainer.data.prepare.base import Mapper, Preparation, fingerprint_of, held_out
+from raytrainer.data.prepare.base import Preparation, fingerprint_of, held_out
+from raytrainer.data.prepare.mapper import Mapper
 from raytrainer.data.shards import Shard, write_documents
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
