@@ -1,7 +1,10 @@
 """Prepares data ahead of training."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
 
 from raytrainer.config import Config
 from raytrainer.data.corpus import Corpus
@@ -52,19 +55,24 @@ def prepare(
         data["reader_version"] = 1
     config = Config().with_values({"data": data, "run.workers": min(workers or 0, 1)})
     inputs = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    plan = plan_preparation(inputs, config.data)
-    if chat_template:
-        plan = plan_preparation(
-            inputs, config.data, with_named_template(plan.tokenizer(), str(chat_template))
-        )
-    if corpus := plan.existing(folder):
-        return corpus
-    folder.require_writable("--out")
-    if workers == 0:
-        return plan.build(folder)
-    plan.tokenizer()  # a failure to fit it should not wait for Ray
+    with contextlib.ExitStack() as stack:
+        mapper = map if workers == 0 else partial(_on_ray, stack, workers)
+        plan = plan_preparation(inputs, config.data, mapper=mapper)
+        if chat_template:
+            templated = with_named_template(plan.tokenizer(), str(chat_template))
+            plan = plan_preparation(inputs, config.data, templated, mapper=mapper)
+        if corpus := plan.existing(folder):
+            return corpus
+        folder.require_writable("--out")
+        return plan.build(folder, mapper)
+
+
+def _on_ray(
+    stack: contextlib.ExitStack, workers: int | None, function: Callable[[Any], Any], items: Sequence[Any]
+) -> Iterable[Any]:
+    """A mapper that starts Ray only once there is work for it, and leaves it to `stack` to end."""
     from raytrainer.cluster.connect import connect
     from raytrainer.cluster.data import map_on_cluster
 
-    with connect():
-        return plan.build(folder, lambda function, items: map_on_cluster(function, items, workers))
+    stack.enter_context(connect())
+    return map_on_cluster(function, items, workers)

@@ -3,9 +3,10 @@
 Each is a datasource with a read task for each piece of work, whose result is one Arrow block.
 """
 
+import contextlib
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -134,20 +135,22 @@ def _results(
     name: str, function: Callable[[Any], pa.Table | None], items: Sequence[Any], **options: Any
 ) -> Iterator[pa.Table | None]:
     source = _Calls(name, function, items)
-    dataset = in_order(ray.data.read_datasource(source, override_num_blocks=len(items), **options))
+    dataset = ray.data.read_datasource(source, override_num_blocks=len(items), **options)
     dataset.context.target_max_block_size = None  # a result stays one block
     dataset.set_name(f"raytrainer-{name.lower()}")
-    return map(_result, dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
+    # Closed at once, so that a failure ends the other tasks while Ray is still there.
+    with contextlib.closing(blocks_of(dataset)) as blocks:
+        yield from map(_result, blocks)
 
 
-def in_order(dataset: ray.data.Dataset) -> ray.data.Dataset:
-    """Make a dataset keep its order, and run quietly. The settings of the user's own datasets stay."""
+def blocks_of(dataset: ray.data.Dataset) -> Generator[pa.Table, None, None]:
+    """Run a dataset quietly and in order. The settings of the user's other datasets stay as they are."""
     context = dataset.context
     context.execution_options.preserve_order = True
     context.enable_progress_bars = context.print_on_execution_start = False
     if logging.getLogger("ray").getEffectiveLevel() > logging.INFO:
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    return dataset
+    yield from dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import Corpus
@@ -23,13 +24,14 @@ from raytrainer.tokenizers.text import CharTokenizer
 class Mixture(Preparation):
     """Each source is prepared and cached as it would be alone. The mixture's own manifest lists them."""
 
-    def __init__(self, config: DataConfig, given: Tokenizer | None) -> None:
+    def __init__(self, config: DataConfig, given: Tokenizer | None, mapper: Mapper = map) -> None:
+        self._open_source = partial(open_source, mapper=mapper)
         self._weights, configs = config.weights(), config.sources()
         self._sources: dict[str, Corpus | Preparation] = {}
         self._tokenizer = given or self._agree(configs)
         for name in configs.keys() - self._sources.keys():
             with _about(name):
-                self._sources[name] = open_source(configs[name], self._tokenizer)
+                self._sources[name] = self._open_source(configs[name], self._tokenizer)
         self.entries = {
             name: {
                 "folder": str(source.folder if isinstance(source, Corpus) else source.cache),
@@ -91,7 +93,7 @@ class Mixture(Preparation):
 
     def _open(self, name: str, config: DataConfig) -> Corpus | Preparation:
         with _about(name):
-            self._sources[name] = open_source(config)
+            self._sources[name] = self._open_source(config)
         return self._sources[name]
 
 
@@ -119,9 +121,13 @@ def _about(name: str) -> Iterator[None]:
         raise type(error)(f"source {name} of data.mix: {error}") from None
 
 
-def open_data(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus | Preparation:
+def open_data(
+    config: DataConfig, tokenizer: Tokenizer | None = None, mapper: Mapper = map
+) -> Corpus | Preparation:
     """Open what the data keys name: a mixture or a single source, prepared or still to be prepared.
 
-    `tokenizer` is that of a model which the data must suit.
+    `tokenizer` is that of a model which the data must suit. `mapper` runs the first pass over raw files.
     """
-    return use_cache(Mixture(config, tokenizer)) if config.mix else open_source(config, tokenizer)
+    if config.mix:
+        return use_cache(Mixture(config, tokenizer, mapper))
+    return open_source(config, tokenizer, mapper)

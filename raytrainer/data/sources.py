@@ -11,6 +11,7 @@ from raytrainer.data.corpus import Corpus
 from raytrainer.data.files import AUDIO_SUFFIXES, UNFINISHED, InputFile, standard_library
 from raytrainer.data.hub import find_inputs
 from raytrainer.data.prepare.base import Preparation
+from raytrainer.data.prepare.mapper import Mapper
 from raytrainer.data.prepare.random_tokens import RandomTokens
 from raytrainer.data.prepare.text import TextPreparation
 from raytrainer.data.prepare.token_files import CopiedTokenFiles, TokenFiles
@@ -39,8 +40,9 @@ def plan_preparation(
     config: DataConfig,
     tokenizer: Tokenizer | None = None,
     in_place: bool = False,
+    mapper: Mapper = map,
 ) -> Preparation:
-    """With `in_place`, files that hold tokens already are listed and not copied."""
+    """With `in_place`, files of tokens are listed and not copied. `mapper` runs the first pass."""
     files, where = find_inputs(inputs), ", ".join(map(str, inputs))
     paired = (tokenizer.kind if tokenizer else config.tokenizer) == PAIRED
     tracks = not any(map(is_dataset, inputs)) and resolve_name(_AUDIO["find pairs"])(inputs, expected=paired)
@@ -56,10 +58,12 @@ def plan_preparation(
             return resolve_name(_AUDIO["music"])(files, where, config, tokenizer)
         case "tokens":
             return (TokenFiles if in_place else CopiedTokenFiles)(files, where, config, tokenizer)
-    return TextPreparation(files, where, config, tokenizer)
+    return TextPreparation(files, where, config, tokenizer, mapper)
 
 
-def open_source(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpus | Preparation:
+def open_source(
+    config: DataConfig, tokenizer: Tokenizer | None = None, mapper: Mapper = map
+) -> Corpus | Preparation:
     """Open one source of data. Raw files that were prepared before are a Corpus."""
     plan: Preparation
     if config.random:
@@ -69,7 +73,7 @@ def open_source(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
             raise UserError("there is no built-in paired data; give audio or .npy streams as --data.path")
         plan = TextPreparation(standard_library(), "Python's standard library", config, tokenizer)
     elif is_dataset(config.path):
-        plan = plan_preparation([config.path], config, tokenizer, in_place=True)
+        plan = plan_preparation([config.path], config, tokenizer, in_place=True, mapper=mapper)
     elif DATA.is_in(folder := Folder.at(config.path)):
         if config.val_path:
             raise UserError(
@@ -82,7 +86,7 @@ def open_source(config: DataConfig, tokenizer: Tokenizer | None = None) -> Corpu
     elif any(name == UNFINISHED or name.endswith(".documents.parquet") for name in folder.names()):
         raise UserError(f"{folder} was not prepared to the end; repeat its raytrainer prepare command")
     else:
-        plan = plan_preparation([config.path], config, tokenizer, in_place=True)
+        plan = plan_preparation([config.path], config, tokenizer, in_place=True, mapper=mapper)
     return use_cache(plan)
 
 

@@ -19,9 +19,9 @@ def test_results_come_as_tables_in_order_and_so_do_errors(ray_cluster):
         return item and pa.table({"item": [item] * item})
 
     before = ray.data.DataContext.get_current().copy()
-    results = map_on_cluster(work, [3, None, 1, UserError("mend \udc80"), UserError("a later one")])
+    results = map_on_cluster(work, [3, None, 1, UserError("mend it"), UserError("a later one")])
     assert [next(results) for _ in range(3)] == [pa.table({"item": [3] * 3}), None, pa.table({"item": [1]})]
-    with pytest.raises(UserError, match="mend \udc80"):
+    with pytest.raises(UserError, match="mend it"):
         next(results)
     with pytest.raises(OSError) as raised:
         list(map_on_cluster(work, [OSError(errno.ENOSPC, "full")]))

@@ -73,16 +73,24 @@ class DocumentFile:
 
 
 @dataclass(frozen=True)
-class RecordSpan:
-    """Consecutive records of one file."""
+class Span:
+    """Consecutive records of a file."""
 
-    source: DocumentFile
     first: int
     count: int
     bookmark: Bookmark | None
-    """Without one, a reader gets to `first` by passing over the records before it."""
+    """Where a reader begins. Without one, at the top of the file."""
+    skip: int
+    """How many records it passes over from there."""
     size: int
     checksum: int
+
+
+@dataclass(frozen=True)
+class RecordSpan(Span):
+    """A span, with the file that it is of."""
+
+    source: DocumentFile
 
 
 def read_spans(spans: Iterable[RecordSpan]) -> Iterator[Iterator[Passage]]:
@@ -91,8 +99,7 @@ def read_spans(spans: Iterable[RecordSpan]) -> Iterator[Iterator[Passage]]:
     reached = None
     for span in spans:
         if reached != (span.source, span.first):
-            skipped = 0 if span.bookmark else span.first
-            records = itertools.islice(span.source.records(span.bookmark), skipped, None)
+            records = itertools.islice(span.source.records(span.bookmark), span.skip, None)
         yield _checked(span, itertools.islice(records, span.count))
         reached = (span.source, span.first + span.count)
 

@@ -1,7 +1,7 @@
 """How the work of preparing data is handed out: to `map`, or to something that spreads it over a cluster."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -69,9 +69,12 @@ def _are_same(versions: Mapping[Probe, str]) -> bool:
 
 def map_rows(
     mapper: Mapper, function: Callable[[Any], Sequence[_Result]], items: Sequence[Any], kind: type[_Result]
-) -> Iterator[list[_Result]]:
-    """Map a function that returns some dataclasses of `kind`, which travel as the rows of a table."""
-    tables = mapper(partial(_as_table, function, kind), items)
+) -> Generator[list[_Result], None, None]:
+    """Map a function that returns some dataclasses of `kind`, which travel as the rows of a table.
+
+    Closing the result ends the tasks.
+    """
+    tables = mapper(partial(_as_table, function, kind), items) if items else ()
     return ([] if table is None else from_table(table, kind) for table in tables)
 
 

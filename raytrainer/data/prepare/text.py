@@ -18,6 +18,7 @@ from raytrainer.data.prepare.base import (
     name_some,
 )
 from raytrainer.data.prepare.documents import RecordSpan, Split, read_spans
+from raytrainer.data.prepare.file_scan import check_bad_records
 from raytrainer.data.prepare.mapper import Mapper, with_progress
 from raytrainer.data.prepare.tokenizing import Part, TokenizeTask, encoder_class
 from raytrainer.data.readers.examples import Preference
@@ -45,19 +46,21 @@ _TASKS_A_FILE = 8
 class TextPreparation(Preparation):
     """Prepares documents, prompts and chats from files of text or records."""
 
-    def __init__(self, files: Listing, where: str, config: DataConfig, given: Tokenizer | None) -> None:
+    def __init__(
+        self, files: Listing, where: str, config: DataConfig, given: Tokenizer | None, mapper: Mapper = map
+    ) -> None:
         """`given` is the tokenizer of a model that the data must suit; it overrides the config's."""
         self._config = config
         self._tokenizer = given or _ready_made(config.tokenizer or "byte")
         files, self._validation = divide_files(files, config)
-        self._scan = found = self._scan_text(files, where)
+        self._scan = found = self._scan_text(files, where, mapper)
         division: object
         if self._validation is None:
             self._split = Split.of(found.stats, config.val_fraction)
             division = self.val_fraction = config.val_fraction
         else:
             held_out = self._scan_text(
-                self._validation, config.val_path or f"the validation split of {where}"
+                self._validation, config.val_path or f"the validation split of {where}", mapper
             )
             self._split, division = Split(0), held_out.digests
             found.send_to("train")
@@ -95,11 +98,11 @@ class TextPreparation(Preparation):
                 "set data.special_tokens to true to make such spellings tokens"
             )
 
-    def _scan_text(self, files: Listing, where: str) -> scan.FileScan:
+    def _scan_text(self, files: Listing, where: str, mapper: Mapper) -> scan.Scan:
         special = (
             self._tokenizer.special_tokens if isinstance(self._tokenizer, TextTokenizer) else [END_OF_TEXT]
         )
-        found = scan.scan_files(files, self._config, () if self._config.special_tokens else special)
+        found = scan.scan_files(files, self._config, () if self._config.special_tokens else special, mapper)
         if not found.spans:
             reasons = "".join(f"; {name}: {files}" for name, files in describe_skipped(found.skipped).items())
             raise UserError(f"{where} holds no text{reasons}")
@@ -138,7 +141,7 @@ class TextPreparation(Preparation):
         return Corpus(cached.folder, {**cached.manifest, "summary": self._summary(tokens, len(faults))})
 
     def _report_bad_records(self, faults: Sequence[str], folder: Folder) -> None:
-        scan.check_bad_records(faults, self._config.max_bad_records)
+        check_bad_records(faults, self._config.max_bad_records)
         for fault in faults[:_BAD_RECORDS_SHOWN]:
             log.warning("skipped %s", one_line(fault))
         if faults:
@@ -251,9 +254,8 @@ def _plan_parts(spans: Sequence[RecordSpan]) -> Iterator[Part]:
 
 def _plan_tasks(parts: Sequence[Part]) -> list[list[Part]]:
     """A task for each part, but for those that begin deep in a file that cannot seek."""
-    deep = Counter(
-        part.spans[0].source for part in parts if part.spans[0].first and not part.spans[0].bookmark
-    )
+    openers = (part.spans[0] for part in parts)
+    deep = Counter(span.source for span in openers if span.first and not span.source.reader.seeks)
     tasks: list[list[Part]] = []
     for part in parts:
         source = part.spans[0].source

@@ -120,7 +120,7 @@ class CopiedTokenFiles(TokenFiles):
                 for low in range(0, len(file), _SHARD_TOKENS)
             ]
             named = [(f"{split}-{number:05d}", *piece) for number, piece in enumerate(pieces)]
-            results = map_rows(mapper, partial(_copy, folder), named, Shard) if named else ()
+            results = map_rows(mapper, partial(_copy, folder), named, Shard)
             counted = with_progress(results, [1] * len(named), f"{split} shards checked")
             shards[split] = [shard for (shard,) in counted]
         return Corpus.commit(folder, self.fingerprint, self.recipe, self._tokenizer, shards, self._summary)

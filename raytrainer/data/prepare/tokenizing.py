@@ -11,7 +11,7 @@ from raytrainer.data.corpus import BRANCH, SPLITS
 from raytrainer.data.preferences import Pair
 from raytrainer.data.prepare.base import CompletionMarkers
 from raytrainer.data.prepare.documents import Passage, RecordSpan, Split, read_spans
-from raytrainer.data.prepare.scan import check_bad_records
+from raytrainer.data.prepare.file_scan import check_bad_records
 from raytrainer.data.readers.examples import Example, Preference
 from raytrainer.data.readers.records import cut_up
 from raytrainer.data.shards import Shard, write_shard

@@ -1,6 +1,7 @@
 """Parquet and Arrow files."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -46,6 +47,24 @@ class ColumnarReader(RecordReader):
                     for value in self._values(batch.slice(at, _ROWS_AT_ONCE), row):
                         row += 1
                         yield Record(value, row, bookmark)
+
+    def sections(self, size: int) -> list[range]:
+        """Ranges of rows, each of whole row groups."""
+        if not self.seeks:
+            return []
+        with _opened(self.stream) as file:
+            index = pq.ParquetFile(file).metadata
+        ends, rows, filled = [0], 0, 0
+        for group in map(index.row_group, range(index.num_row_groups)):
+            rows, filled = rows + group.num_rows, filled + group.total_byte_size
+            if filled >= size:
+                ends, filled = [*ends, rows], 0
+        return list(itertools.starmap(range, itertools.pairwise(sorted({*ends, rows}))))
+
+    def section(
+        self, part: range, start: Bookmark | None, columns: Sequence[str] | None
+    ) -> tuple[Iterator[Record], Bookmark]:
+        return itertools.islice(self.records((part.start,), columns), len(part)), (part.stop,)
 
     def _values(self, batch: pa.RecordBatch, before: int) -> list[dict[str, object] | BadRecord]:
         try:

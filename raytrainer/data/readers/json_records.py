@@ -1,14 +1,16 @@
 """JSON Lines, a JSON array, or objects one after another. Only one record is in memory at a time."""
 
+import io
 import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from raytrainer.data.readers import streams
 from raytrainer.data.readers.records import Bookmark, Record, RecordReader
 from raytrainer.data.readers.streams import BadRecord, too_long
+from raytrainer.errors import UserError
 
 # Files that were joined keep their byte-order marks, and people leave commas between or after records.
 _GAP = re.compile(r"[\s\ufeff,\x1a\x1e]*")
@@ -24,30 +26,63 @@ class JsonReader(RecordReader):
     ) -> Iterator[Record]:
         position, back, line, array_line = start or (0, 0, 1, 0)  # where the open array began, or 0
         with self.stream.text(position) as text:
-            window = _Window(text, self.seeks, back, line)
+            yield from self._parse(_Window(text, self.seeks, back, line), array_line)
 
-            def bookmark() -> Bookmark:
-                return (*window.place(), array_line)
+    def sections(self, size: int) -> list[range]:
+        """Ranges of bytes. Each stands for the lines that begin in it."""
+        if not self.seeks or not self.stream.encoding.startswith("utf-8"):
+            return []
+        with self.stream.text() as text:
+            if _Window(text, seeks=False, skip=0, line=1).next_character() == "[":
+                return []
+        length = self.stream.file.size
+        return [range(first, min(first + size, length)) for first in range(0, length, size)]
 
-            while first := window.next_character():
-                line = window.line
-                if first == ("]" if array_line else "["):
-                    array_line = 0 if array_line else line
-                    window.advance(window.at + 1)
-                    continue
-                try:
-                    value = self._value(window)
-                except BadRecord as error:
-                    # Inside an array, a new line need not be a new record. A line such as "[ERROR]" is none.
-                    if array_line and not 1 < array_line == line:
-                        raise
-                    value, array_line = error, 0
-                    window.skip_line()
-                yield Record(value, line, bookmark)
-            if array_line:
-                raise BadRecord(
-                    f"{self.where(window.line)}: the array is not closed; the file may be cut short"
-                )
+    def section(
+        self, part: range, start: Bookmark | None, columns: Sequence[str] | None
+    ) -> tuple[Iterator[Record], Bookmark]:
+        with self.stream.binary() as file:
+            first, stop = (_next_line(file, at) for at in (part.start, part.stop))
+            file.seek(first)
+            content = file.read(stop - first)
+        line = start[2] if start else 1
+        lines = content.count(b"\n") + (b"\r" in content and content.count(b"\r") - content.count(b"\r\n"))
+
+        def records() -> Iterator[Record]:
+            encoding = "utf-8" if first else self.stream.encoding
+            text = io.TextIOWrapper(io.BytesIO(content), encoding, self.stream.errors)
+            try:
+                yield from self._parse(_Window(text, True, 0, line, section_at=first), 0)
+            except UnicodeError as error:
+                raise UserError(str(error)) from None
+
+        return records(), (stop, 0, line + lines, 0)
+
+    def renumbered(self, bookmark: Bookmark, start: Bookmark | None) -> Bookmark:
+        (position, back, line, array_line), before = bookmark, start[2] - 1 if start else 0
+        return position, back, line + before, array_line and array_line + before
+
+    def _parse(self, window: "_Window", array_line: int) -> Iterator[Record]:
+        def bookmark() -> Bookmark:
+            return (*window.place(), array_line)
+
+        while first := window.next_character():
+            line = window.line
+            if first == ("]" if array_line else "["):
+                array_line = 0 if array_line else line
+                window.advance(window.at + 1)
+                continue
+            try:
+                value = self._value(window)
+            except BadRecord as error:
+                # Inside an array, a new line need not be a new record. A line such as "[ERROR]" is none.
+                if array_line and not 1 < array_line == line:
+                    raise
+                value, array_line = error, 0
+                window.skip_line()
+            yield Record(value, line, bookmark)
+        if array_line:
+            raise BadRecord(f"{self.where(window.line)}: the array is not closed; the file may be cut short")
 
     def _value(self, window: "_Window") -> Any:
         where = self.where
@@ -62,6 +97,10 @@ class JsonReader(RecordReader):
                     raise too_long(where(window.line)) from None
                 later = window.text.count("\n", window.at, error.pos)
                 if hopeless or not window.extend():
+                    if not hopeless and window.section_at is not None:
+                        raise UserError(
+                            f"{where(window.line)}: the record may go on after the section"
+                        ) from None
                     at = f" in line {window.line + later}" if later else ""
                     why = error.msg.removesuffix(" at").removesuffix(" starting")
                     raise BadRecord(
@@ -82,8 +121,11 @@ class JsonReader(RecordReader):
 class _Window:
     """The text that has been read, of which all from `at` on is still to be parsed."""
 
-    def __init__(self, source: TextIO, seeks: bool, skip: int, line: int) -> None:
-        self._source, self._seeks = source, seeks
+    def __init__(
+        self, source: TextIO, seeks: bool, skip: int, line: int, section_at: int | None = None
+    ) -> None:
+        """If `source` is only a section of the file, `section_at` is its first byte there."""
+        self._source, self._seeks, self.section_at = source, seeks, section_at
         self.text, self.at, self.line = "", 0, line
         self._position = self._newest = 0  # where the last read began, in the file and in `text`
         source.read(skip)
@@ -115,7 +157,16 @@ class _Window:
                 return self.text[self.at : self.at + 1]
 
     def place(self) -> Bookmark:
-        return self._position, self.at - self._newest, self.line
+        return self._position + (self.section_at or 0), self.at - self._newest, self.line
+
+
+def _next_line(file: BinaryIO, at: int) -> int:
+    """The first byte from `at` on that begins a line."""
+    if at:
+        file.seek(at - 1)
+        if len(file.readline(streams.RECORD_CHARACTERS)) == streams.RECORD_CHARACTERS:
+            raise UserError("a line is too long to end a section")
+    return at and file.tell()
 
 
 def _is_too_deep(value: Any) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from raytrainer.data.arrow import WideInt
 from raytrainer.data.readers import streams
 from raytrainer.data.readers.streams import FileStream, binary_file
 
@@ -13,7 +14,7 @@ from raytrainer.data.readers.streams import FileStream, binary_file
 _CLEAN_CUTS = (re.compile(r"\S\n(?=\S)"), re.compile(r"\S(?= \S)"))
 
 
-Bookmark = tuple[int, ...]
+Bookmark = tuple[WideInt, ...]
 """A place in a file, in its reader's own terms."""
 
 
@@ -46,6 +47,24 @@ class RecordReader(ABC):
         self, start: Bookmark | None = None, columns: Sequence[str] | None = None
     ) -> Iterator[Record]:
         """Fields other than `columns` may be left out."""
+
+    def sections(self, size: int) -> list[range]:
+        """The file in parts of about `size` bytes that can be read apart. None, in most formats."""
+        return []
+
+    def section(
+        self, part: range, start: Bookmark | None, columns: Sequence[str] | None
+    ) -> tuple[Iterator[Record], Bookmark]:
+        """The records of one of `sections`, and where the next one starts.
+
+        Without the `start` of this one, lines may be counted as if it began the file. A `UserError` may mean
+        no more than that a record crosses its end.
+        """
+        raise NotImplementedError
+
+    def renumbered(self, bookmark: Bookmark, start: Bookmark | None) -> Bookmark:
+        """A bookmark from a section that was read without its `start`, as it would be with it."""
+        return bookmark
 
 
 class TextPiece(NamedTuple):
