@@ -144,13 +144,20 @@ def _results(
 
 
 def blocks_of(dataset: ray.data.Dataset) -> Generator[pa.Table, None, None]:
-    """Run a dataset quietly and in order. The settings of the user's other datasets stay as they are."""
-    context = dataset.context
-    context.execution_options.preserve_order = True
-    context.enable_progress_bars = context.print_on_execution_start = False
+    """Run a dataset quietly and in order. It may share its settings with a user's, so they are put back."""
+    context, options = dataset.context, dataset.context.execution_options
+    before = options.preserve_order, context.enable_progress_bars, context.print_on_execution_start
+    options.preserve_order, context.enable_progress_bars, context.print_on_execution_start = (
+        True,
+        False,
+        False,
+    )
     if logging.getLogger("ray").getEffectiveLevel() > logging.INFO:
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    yield from dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+    try:
+        yield from dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+    finally:
+        options.preserve_order, context.enable_progress_bars, context.print_on_execution_start = before
 
 
 @dataclass(frozen=True)

@@ -218,6 +218,12 @@ def _messages(value: Any) -> list[Message]:
     return read_messages(value if isinstance(value, list) else [value])
 
 
+def without_absent_fields(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A table's row as JSON would hold it: without the nulls of optional fields that only other rows have."""
+    present = (name for name in row if row[name] is not None or plain_name(name) not in _BESIDE)
+    return {name: _without_nulls(row[name]) for name in present}
+
+
 def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
