@@ -1,17 +1,21 @@
 """How `raytrainer prepare` scales with the text, and how near it comes to the `tokenizers` library.
 
     python benchmarks/prepare_text.py scaling [--megabytes 100 1000] [--format txt|jsonl] [--workers N]
-    python benchmarks/prepare_text.py speed [--megabytes 100] [--workers 0 2] [--rounds 2]
+    python benchmarks/prepare_text.py speed [--megabytes 100] [--sample 50] [--workers 0 2] [--rounds 2]
 
 The text is one file, of numbered excerpts of Python's standard library. Each figure is of a whole command,
 from the start of Python on. CPU time is that of all its processes, and suffers less from a busy machine.
+`speed` times the library before and after each command, and then repeats the command on the unchanged file.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
+import os
 import random
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -107,9 +111,10 @@ def scaling(args: argparse.Namespace, folder: Path) -> None:
         print(f"{name:<22}{figures}   x{rows[-1][name] / rows[0][name]:.2f}")
 
 
-def library(name: str, megabytes: int) -> Cost:
-    """Its fastest call, on texts that are in memory already. The ids are not even fetched."""
-    backend, texts = SubwordTokenizer.fetch(name).backend, list(excerpts(megabytes))
+def library(name: str, texts: list[str]) -> Cost:
+    """Its fastest call, on all cores, on texts that are in memory already. The ids are not even fetched."""
+    backend = SubwordTokenizer.fetch(name).backend
+    backend.encode_batch_fast(texts[:_BATCH], add_special_tokens=False)  # starts its threads
     wall, cpu = time.perf_counter(), time.process_time()
     for first in range(0, len(texts), _BATCH):
         backend.encode_batch_fast(texts[first : first + _BATCH], add_special_tokens=False)
@@ -119,17 +124,29 @@ def library(name: str, megabytes: int) -> Cost:
 def speed(args: argparse.Namespace, folder: Path) -> None:
     (megabytes,), name = args.megabytes or (100,), args.tokenizer or "openai-community/gpt2"
     raw, out = write_text(folder, megabytes, args.format), folder / "data"
-    for _ in range(args.rounds):
-        theirs = library(name, megabytes)
-        print(f"tokenizers: {theirs.wall_s:.1f} s, {theirs.cpu_s:.1f} CPU s", flush=True)
-        for workers in args.workers or (0, psutil.cpu_count()):
-            ours = measure("prepare", raw, "--out", out, "--tokenizer", name, "--run.workers", workers)
-            shutil.rmtree(out)
-            print(
-                f"--run.workers {workers}: {ours.wall_s:.1f} s ({theirs.wall_s / ours.wall_s:.0%} as fast), "
-                f"{ours.cpu_s:.1f} CPU s ({theirs.cpu_s / ours.cpu_s:.0%}), at most {ours.largest():.0f} MB",
-                flush=True,
-            )
+    stride = megabytes // (args.sample or megabytes)
+    sample = list(itertools.islice(excerpts(megabytes), 0, None, stride))
+
+    def library_speed() -> tuple[float, float]:
+        cost, size = library(name, sample), megabytes / stride
+        print(f"tokenizers on {size:g} MB: {cost.wall_s:.1f} s, {cost.cpu_s:.1f} CPU s", flush=True)
+        return size / cost.wall_s, size / cost.cpu_s
+
+    before = library_speed()
+    for _, workers in itertools.product(range(args.rounds), args.workers or (0, psutil.cpu_count())):
+        command = ("prepare", raw, "--out", out, "--tokenizer", name, "--run.workers", workers)
+        ours = measure(*command)
+        print(f"--run.workers {workers}: {ours.wall_s:.1f} s, {ours.cpu_s:.1f} CPU s", flush=True)
+        after = library_speed()
+        by_wall, by_cpu = (statistics.harmonic_mean(pair) for pair in zip(before, after, strict=True))
+        shares = (
+            f"{megabytes / ours.wall_s / by_wall:.0%} ({megabytes / ours.cpu_s / by_cpu:.0%} by CPU time)"
+        )
+        print(f"  of the library's speed: {shares}; largest process: {ours.largest():.0f} MB", flush=True)
+        print(f"  the same command again: {measure(*command).wall_s:.1f} s", flush=True)
+        before = after
+        shutil.rmtree(out)
+        shutil.rmtree(folder / "cache")
 
 
 def main() -> None:
@@ -138,6 +155,7 @@ def main() -> None:
     )
     parser.add_argument("what", choices=["scaling", "speed"])
     parser.add_argument("--megabytes", type=int, nargs="+")
+    parser.add_argument("--sample", type=int, metavar="MB", help="time the library on an even sample")
     parser.add_argument("--format", choices=["txt", "jsonl"], default="jsonl")
     parser.add_argument("--tokenizer", help="by default byte for scaling, and GPT-2's for speed")
     parser.add_argument("--workers", type=int, nargs="+", help="as --run.workers")
@@ -145,6 +163,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["RAYTRAINER_CACHE"] = f"{folder}/cache"
         (scaling if args.what == "scaling" else speed)(args, Path(folder))
 
 
