@@ -43,6 +43,7 @@ COMMANDS = {
     "chat": Command("chat", "talk with a model in the terminal"),
     "serve": Command("generate", "serve a model over HTTP, in OpenAI's protocol"),
     "export": Command("models", "write a model for inference or for transformers, or upload it"),
+    "doctor": Command("doctor", "check that this machine, or each node of a cluster, is ready to train"),
     "completion": Command("entry", "print the script that completes these commands in bash, zsh or fish"),
 }
 
