@@ -72,8 +72,8 @@ def test_a_fault_is_named_with_its_line(tmp_path, name, content, message):
         load(tmp_path / name)
 
 
-def test_what_is_no_benchmark_is_refused_and_golds_from_1_are_suspected(tmp_path, caplog):
-    (file := tmp_path / "a.csv").write_text("query,choices,gold\n" + "Q,x|y|z,1\nQ,x|y|z,2\n" * 10)
+def test_what_is_no_benchmark_is_refused_and_what_looks_amiss_is_said(tmp_path, caplog):
+    (file := tmp_path / "a.csv").write_text("query,choices,gold,passage\n" + "Q,x|y|z,1,P\nQ,x|y|z,2,P\n" * 10)
     for sources, message in {
         ("helaswag",): "did you mean hellaswag",
         (tmp_path,): "is a folder",
@@ -82,7 +82,7 @@ def test_what_is_no_benchmark_is_refused_and_golds_from_1_are_suspected(tmp_path
         with pytest.raises(UserError, match=message):
             load(*sources)
     load(file)
-    assert "no gold is 0" in caplog.text
+    assert "no gold is 0" in caplog.text and "not shown the fields passage" in caplog.text
 
 
 def test_examples_come_from_the_whole_file_and_never_give_the_answer_away(tmp_path):

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import json
 import logging
 import re
@@ -81,7 +82,18 @@ def read_items(file: InputFile) -> tuple[Kind, list[Item]]:
             items = [Item(row.prompt("question"), _answers(row)) for row in rows]
         case None:
             raise UserError(f"{file} has the fields {', '.join(names):.200}; a benchmark needs {_SHAPES}")
+    read = {"last_word": ["context", "continuation"], "generation": ["question", "answer"]}.get(kind) or [
+        *(next((name for name in ways if name in names), "") for ways in (_QUERY, _CHOICES, _GOLD)),
+        *_choice_columns(names),
+    ]
+    if unread := [name for name in names if name and name not in (*read, "id")]:
+        _warn_once(f"{file}: the model is not shown the fields {', '.join(unread):.200}")
     return kind, items
+
+
+@functools.cache  # planning a run or a sweep reads a file several times
+def _warn_once(text: str) -> None:
+    log.warning("%s", text)
 
 
 def _kind(names: Sequence[str]) -> Kind | None:
@@ -214,5 +226,5 @@ def _golds(rows: Sequence[_Row], choices: Sequence[Sequence[str]]) -> list[int]:
             f"give {'letters' if best is by_index else 'indices from 0'} throughout"
         )
     if best is by_index and len(best) >= _ENOUGH_TO_SUSPECT and 0 not in best:
-        log.warning("%s and on: no gold is 0; check that they count from 0, and not from 1", rows[0].where)
+        _warn_once(f"{rows[0].where} and on: no gold is 0; check that they count from 0, and not from 1")
     return best
