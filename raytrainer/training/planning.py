@@ -18,6 +18,7 @@ from raytrainer.data.prepare.base import Preparation
 from raytrainer.data.prepare.mapper import Mapper
 from raytrainer.data.sources import is_gone
 from raytrainer.errors import UserError
+from raytrainer.evaluation.benchmarks.prompts import absolute_source, check_metric, load_benchmarks
 from raytrainer.model.io import StoredModel, read_tokenizer
 from raytrainer.model.lora import adapted_rows
 from raytrainer.optim.schedule import Schedule
@@ -42,11 +43,18 @@ _SPLITTING = ("data.val_path", "data.val_fraction", "data.reader_version")
 _RESCORING = (
     "eval.windows",
     "eval.weighted",
+    "eval.best_metric",
     "data.within_documents",
     "data.packing",
     "dpo.beta",
     "dpo.label_smoothing",
     "dpo.sft_weight",
+)
+_REASKING = (
+    "eval.benchmark_limit",
+    "eval.benchmark_shots",
+    "eval.benchmark_chat",
+    "eval.benchmark_max_tokens",
 )
 
 _DONE = {
@@ -54,7 +62,7 @@ _DONE = {
     "optimizer": "reset the optimizer",
     "schedule": "reset the schedule",
     "data": "forgot the best loss, since the data has changed",
-    "windows": "forgot the best loss, since other windows are scored",
+    "windows": "forgot the best loss, since other windows are scored, or in another way",
     "batch": "kept the place in the epoch, whose rest the new batch size orders anew",
 }
 
@@ -176,6 +184,7 @@ def plan_new(config: Config, folder: Folder, source: StoredModel | None = None) 
     config = resolve_defaults(config, source.architecture.model_keys() if source else None)
     config = _with_own_length(config, source)
     check_optimizer(config)
+    check_metric("eval.best_metric", config.eval.best_metric, load_benchmarks(config.eval))
     if config.data.chat_template:
         tokenizer = with_named_template(
             tokenizer or open_data(config.data).tokenizer(), config.data.chat_template
@@ -235,6 +244,8 @@ def plan_resumed(
     refuse_changes(config, stored, allowed)
     config = resolve_defaults(config)
     check_optimizer(config)
+    check_metric("eval.best_metric", config.eval.best_metric, load_benchmarks(config.eval))
+    rescoring = _RESCORING + (_REASKING if config.eval.best_metric.startswith("bench/") else ())
 
     prepared = Folder.at(state.data_folder)
     same = all(config.flat()[key] == stored.flat()[key] for key in ("data.path", "data.val_path", "data.mix"))
@@ -257,7 +268,7 @@ def plan_resumed(
         **dict.fromkeys(asked, not retried),
         **({"optimizer": True} if point.lacks_optimizer else {}),
         "data": is_other_data,
-        "windows": any(config.flat()[key] != stored.flat()[key] for key in _RESCORING),
+        "windows": any(config.flat()[key] != stored.flat()[key] for key in rescoring),
         "batch": config.train.batch_size != stored.train.batch_size,
     }
     if needed["batch"] and not config.train.steps:
@@ -279,6 +290,7 @@ def _located(config: Config, folder: Folder) -> Config:
         return {key: absolute_location(source[key]) for key in ("path", "val_path") if source.get(key)}
 
     paths["data"] = absolute(vars(config.data))
+    paths["eval.benchmarks"] = list(map(absolute_source, config.eval.benchmarks))
     if config.data.mix:
         paths["data.mix"] = {name: entry | absolute(entry) for name, entry in config.data.mix.items()}
     if config.init.model and Folder.at(config.init.model).exists():

@@ -73,7 +73,9 @@ def test_a_fault_is_named_with_its_line(tmp_path, name, content, message):
 
 
 def test_what_is_no_benchmark_is_refused_and_what_looks_amiss_is_said(tmp_path, caplog):
-    (file := tmp_path / "a.csv").write_text("query,choices,gold,passage\n" + "Q,x|y|z,1,P\nQ,x|y|z,2,P\n" * 10)
+    (file := tmp_path / "a.csv").write_text(
+        "query,choices,gold,passage\n" + "Q,x|y|z,1,P\nQ,x|y|z,2,P\n" * 10
+    )
     for sources, message in {
         ("helaswag",): "did you mean hellaswag",
         (tmp_path,): "is a folder",
