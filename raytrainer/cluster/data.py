@@ -8,7 +8,7 @@ import logging
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -126,9 +126,19 @@ class _Calls(ray.data.Datasource):
     def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
         def task(function: ray.ObjectRef, item: Any) -> ray.data.ReadTask:
             unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
-            return ray.data.ReadTask(lambda: [_call(ray.get(function), item)], unknown)
+            return ray.data.ReadTask(lambda: [_call(_fetched(function), item)], unknown)
 
         return [task(self._function, item) for item in self._items]
+
+
+def _fetched(function: ray.ObjectRef) -> Callable[[Any], pa.Table | None]:
+    """A process loads a tokenizer once for all its tasks. What is on a GPU must go with the task."""
+    return ray.get(function) if ray.get_gpu_ids() else _kept(function)
+
+
+@lru_cache(maxsize=1)
+def _kept(function: ray.ObjectRef) -> Callable[[Any], pa.Table | None]:
+    return ray.get(function)
 
 
 def _results(

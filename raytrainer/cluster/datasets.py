@@ -34,7 +34,7 @@ def _encode(block: Any) -> pa.Table:
         unread = dict.fromkeys(own.name for own in block.schema if not _MAY_BE_READ.search(str(own.type)))
         rows = [row | unread for row in block.drop_columns(list(unread)).to_pylist()]
     else:
-        rows = block.to_dict("records")
+        rows = block.astype(object).where(block.notna(), None).to_dict("records")
     lines = (
         json.dumps(without_absent_fields(row), ensure_ascii=False, default=_plain) + "\n" for row in rows
     )
