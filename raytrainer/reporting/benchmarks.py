@@ -64,7 +64,7 @@ def findings(run: RunRecord) -> Iterator[Finding]:
     if level := [row.name for row in benchmark_rows(run) if not _beats_chance(row)]:
         yield Finding(
             "note",
-            f"No better than chance on {', '.join(level)}.",
+            f"Not clearly above chance on {', '.join(level)}.",
             f"The accuracy is less than {_BEYOND_CHANCE} standard errors above a blind guess's, as is usual "
             "for a small model or with few items. Until it is, bits per byte tell more.",
         )
