@@ -62,3 +62,20 @@ def music_run():
     from raytrainer import train
 
     return Path(train(tiny_music(Path(_HOME.name) / "run", {"sample.count": 1})).dir)
+
+
+def tiny_delayed(run, values=None):
+    sizes = {"model.context": 32, "train.steps": 3, "train.batch_size": 4, "sample.seconds": 0.3}
+    located = {"data.path": str(prepared_songs().folder), "data.tokenizer": None, "run.dir": str(run)}
+    return load_config("music-small", TINY | sizes | located | {"delayed.code_width": 8}).with_values(
+        values or {}
+    )
+
+
+@functools.cache
+def tagged_run():
+    """The folder of a delayed model that has barely trained, and whose tags do something."""
+    from raytrainer import train
+
+    keys = {"music.tags": ["<b>rock</b>", "slow jazz"], "model.style": "classic", "model.tied": False}
+    return Path(train(tiny_delayed(Path(_HOME.name) / "tagged", keys | {"sample.count": 1})).dir)

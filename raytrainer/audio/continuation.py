@@ -21,7 +21,7 @@ from raytrainer.data.dataset import Examples
 from raytrainer.data.rng import KeyedRNG
 from raytrainer.errors import UserError, did_you_mean
 from raytrainer.tasks.base import Generate, Prompt, Token
-from raytrainer.tasks.sound import SoundRequest, SoundTask
+from raytrainer.tasks.sound import SoundRequest, SoundTask, SteeringError
 from raytrainer.tokenizers.codec import Codec
 
 log = logging.getLogger(__name__)
@@ -74,19 +74,18 @@ class ContinuationTask(SoundTask):
             shown &= draws.uniform("all tags", 1) >= dropout
         return {"tags": torch.from_numpy(shown).float()}
 
-    def steering(self, marks: np.ndarray | None, guidance: float | None = None) -> dict[str, Tensor]:
+    def steering(self, marks: np.ndarray | None, scales: Mapping[str, float]) -> dict[str, Tensor]:
         """What the model takes beside its tokens, for the tags that `marks` has true."""
-        if marks is None or not self.tags:
-            return {}
-        scale = self.config.sample.guidance if guidance is None else guidance
-        return {"tags": torch.tensor(marks, dtype=torch.float32), "guidance": torch.tensor(float(scale))}
+        inputs = {name: scales.get(name, getattr(self.config.sample, name)) for name in self.scales}
+        inputs |= {"tags": marks} if self.tags else {}
+        return {name: torch.tensor(value, dtype=torch.float32) for name, value in inputs.items()}
 
-    def own_steering(self, rows: Examples, number: int, guidance: float | None = None) -> dict[str, Tensor]:
+    def own_steering(self, rows: Examples, number: int) -> dict[str, Tensor]:
         """`steering` for the tags of one of `rows`."""
-        return self.steering(rows["tags"][number] if self.tags else None, guidance)
+        return self.steering(rows["tags"][number] if self.tags else None, {})
 
     def sound_prompt(self, request: SoundRequest) -> Prompt:
-        steering = self.steering(self._marks(request), request.guidance)
+        steering = self.steering(self._marks(request), request.scales)
         codes, samples = np.empty((0, self.tokenizer.layout.group_tokens), np.int32), 0
         if request.source is not None:
             codes, samples = self._read(request.source, request.max_source_seconds)
@@ -104,7 +103,9 @@ class ContinuationTask(SoundTask):
         for tag in (tag for tag in asked if tag not in self.tags):
             more = f" and {len(self.tags) - _LISTED_TAGS:,} more" if len(self.tags) > _LISTED_TAGS else ""
             listed = f"; it has {', '.join(self.tags[:_LISTED_TAGS])}{more}"
-            raise UserError(f"the model has no tag {tag[:80]!r}{did_you_mean(tag[:80], self.tags) or listed}")
+            raise SteeringError(
+                f"the model has no tag {tag[:80]!r}{did_you_mean(tag[:80], self.tags) or listed}"
+            )
         return np.isin(self.tags, asked)
 
     def _read(self, source: AudioSource, max_seconds: float | None) -> tuple[np.ndarray, int]:
@@ -126,7 +127,7 @@ class ContinuationTask(SoundTask):
         groups = codec.groups_in(round(seconds * codec.sample_rate))
         if not self.config.eval.prompts or seconds < metrics.LEAST_SECONDS:
             return {}
-        rows = _spread_stretches(self.tracks(corpus.heaviest, "val"), 2 * groups, self.config.eval.prompts)
+        rows = self.tracks(corpus.heaviest, "val").spread(2 * groups, self.config.eval.prompts)
         if not len(real := rows["codes"]):
             log.warning(f"no held-out track lasts {2 * seconds:g} s, so no continuation is measured")
             return {}
@@ -163,13 +164,3 @@ class ContinuationTask(SoundTask):
 
         sides = {"music": measures(new, made, copies[0]), "music_real": measures(true, real, copies[1])}
         return {f"{side}/{name}": value for side, values in sides.items() for name, value in values.items()}
-
-
-def _spread_stretches(tracks: EncodedTracks, groups: int, count: int) -> Examples:
-    """Up to `count` stretches that do not overlap, evenly spread over the tracks and within each."""
-    fitting = tracks.groups // groups
-    ends, count = fitting.cumsum(), min(count, fitting.sum())
-    chosen = (2 * np.arange(count) + 1) * fitting.sum() // max(1, 2 * count)
-    track = ends.searchsorted(chosen, "right")
-    firsts = (chosen - (ends - fitting)[track]) * groups + tracks.groups[track] % groups // 2
-    return {"codes": tracks.codes(track, firsts, groups), **tracks.tag_rows(track)}

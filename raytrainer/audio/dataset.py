@@ -67,6 +67,15 @@ class EncodedTracks:
             marks[row, self.tags[track]] = True
         return {"tags": marks} if self.tag_count else {}
 
+    def spread(self, groups: int, count: int) -> Examples:
+        """The `codes` and tags of up to `count` stretches that are evenly spread and do not overlap."""
+        fitting = self.groups // groups
+        ends, count = fitting.cumsum(), min(count, fitting.sum())
+        chosen = (2 * np.arange(count) + 1) * fitting.sum() // max(1, 2 * count)
+        tracks = ends.searchsorted(chosen, "right")
+        firsts = (chosen - (ends - fitting)[tracks]) * groups + self.groups[tracks] % groups // 2
+        return {"codes": self.codes(tracks, firsts, groups), **self.tag_rows(tracks)}
+
     def scan(self, overlap: int) -> Iterator[np.ndarray]:
         """All the codes in pieces, so that any stretch of `overlap` groups lies whole in one."""
         for track, length in enumerate(self.groups):

@@ -36,6 +36,8 @@ _FIXED = (
     "music.softmax",
     "music.codebook_start",
     "music.tags",
+    "delayed.code_width",
+    "delayed.match",
     "wave.fan_in",
     "fine.frames",
     "fine.delay",

@@ -98,6 +98,8 @@ class SampleConfig:
     """With task.name music, a run's samples go on to the end of the window, and not for `seconds`."""
     guidance: Annotated[float, Range(0, 20)] = 2.0
     """Classifier-free guidance for music with tags: 0 ignores them, 1 is plain, and more exaggerates them."""
+    match_guidance: Annotated[float, Range(0, 20)] = 1.0
+    """With delayed.match, how closely music follows its earlier bars: 0 not at all, and 1 as it learned."""
     temperature: NonNegative = 0.8
     """Below 1 favours likely tokens; 0 is greedy."""
     top_k: Natural = 0

@@ -50,6 +50,18 @@ class MusicConfig:
 
 
 @dataclass(frozen=True)
+class DelayedConfig:
+    """The task delayed: music in MusicGen's layout, with model.context frames in a window."""
+
+    code_width: Annotated[int, Range(1, 4096)] = 64
+    """Channels of each code's vector, in the embedding and the heads."""
+    match: bool = False
+    """Tell the heads what came next where the last seconds sounded most alike before. It keeps the beat."""
+    code_noise: Fraction = 0.0
+    """Augmentation: the share of the codes read in training that are replaced by one that sounds alike."""
+
+
+@dataclass(frozen=True)
 class FineConfig:
     """With task.name fine: the window, whose length becomes model.context, and its coarse input."""
 

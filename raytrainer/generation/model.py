@@ -29,7 +29,7 @@ from raytrainer.model.devices import choose_device, inference_precision
 from raytrainer.model.io import StoredModel
 from raytrainer.storage.folder import local_file
 from raytrainer.tasks import make_task
-from raytrainer.tasks.sound import SoundRequest, SoundTask
+from raytrainer.tasks.sound import SoundRequest, SoundTask, SteeringError
 from raytrainer.tasks.text import TextTask
 from raytrainer.tokenizers.chat import ChatTemplate, Messages
 from raytrainer.tokenizers.templates import AnswerEnd, answer_end
@@ -43,6 +43,10 @@ log = logging.getLogger(__name__)
 _ANSWER_TOKENS = 1024
 _SAMPLE_KEYS = ("max_tokens", "temperature", "top_k", "top_k_start", "top_k_tokens", "top_p", "min_p")
 _OPTIONS = (*_SAMPLE_KEYS, *Penalties.__annotations__, "seed", "stop", "json_schema", "chat_template_kwargs")
+_SCALES = {
+    "guidance": "this model has no tags, so it takes no tags or guidance; train one with data.tags",
+    "match_guidance": "this model was trained without delayed.match, so it takes no match_guidance",
+}
 _OWN_VARIABLES = {"self", "messages", "tools", "add_generation_prompt", "mark_generation"}
 
 Tools = Sequence[Mapping[str, Any]]
@@ -110,6 +114,11 @@ class Model:
     @property
     def makes_sound(self) -> bool:
         return isinstance(self.task, SoundTask)
+
+    @property
+    def tags(self) -> list[str]:
+        """The tags that `generate_sound` can steer by."""
+        return list(self.sound_task.tags) if self.makes_sound else []
 
     @property
     def sound_task(self) -> SoundTask:
@@ -296,6 +305,9 @@ class Model:
         prompt_audio: str | os.PathLike[str] | None = None,
         *,
         seconds: float | None = None,
+        tags: str | Sequence[str] | None = None,
+        guidance: float | None = None,
+        match_guidance: float | None = None,
         max_tokens: int | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
@@ -313,10 +325,14 @@ class Model:
         Args:
             seconds: How much new sound to generate.
             max_tokens: The length in tokens, instead of `seconds`.
+            tags: Steer towards these of the model's `tags`, given as a list or as "jazz, slow".
+            guidance: How hard the tags steer: 0 not at all, 1 as in training, and more exaggerates them.
+            match_guidance: Of a model with `delayed.match`, how closely the music follows its earlier bars.
             on_progress: Called with how many tokens are done, and of how many.
         """
         options = _options(locals())
         source = None if prompt_audio is None else local_file(prompt_audio)
+        options |= {"tags": tags, "guidance": guidance, "match_guidance": match_guidance}
         request = self.sound_request(source, seconds=seconds, **options)
         for _ in self._engine([request]).steps():
             if on_progress:
@@ -442,7 +458,15 @@ class Model:
         )
         if seconds and max_tokens:
             raise UserError("seconds and max_tokens both set the length; give only one")
-        prompt = task.sound_prompt(SoundRequest(source, seconds, max_tokens, max_source_seconds, max_seconds))
+        tags = keys.get("tags") or ()
+        if not (isinstance(tags, Sequence) and all(isinstance(tag, str) for tag in tags)):
+            raise UserError('tags takes strings, such as ["jazz", "slow"]')
+        scales = {key: getattr(sample, key) for key in _SCALES if keys.get(key) is not None}
+        for key in (key for key in ["guidance"] * bool(tags) + [*scales] if key not in task.scales):
+            raise SteeringError(_SCALES[key], key if key in scales else "tags")
+        prompt = task.sound_prompt(
+            SoundRequest(source, seconds, max_tokens, max_source_seconds, max_seconds, tags, scales)
+        )
         return GenerationRequest(prompt, Sampler.from_config(sample), seed)
 
     @cached_property
@@ -479,7 +503,7 @@ class Model:
         return Engine.for_requests(self.transformer, requests, context=self.context)
 
     def _sample_keys(self, seed: int | None, keys: Mapping[str, Any]) -> SampleConfig:
-        given = {key: keys[key] for key in (*_SAMPLE_KEYS, "seconds") if keys.get(key) is not None}
+        given = {key: keys[key] for key in (*_SAMPLE_KEYS, *_SCALES, "seconds") if keys.get(key) is not None}
         if "top_k" in given:
             given.setdefault("top_k_start", None)  # a stored schedule would override the user's top-k
         if seed is not None and seed < 0:

@@ -19,6 +19,7 @@ from raytrainer.serving.errors import ApiError
 from raytrainer.serving.middleware import UPLOAD_PATH
 from raytrainer.serving.scheduler import RequestGroup
 from raytrainer.serving.service import ServedModel, Service
+from raytrainer.tasks.sound import SteeringError
 
 _MEDIA_TYPES = {ending[1:]: known.media_type for ending, known in FORMATS.items()} | {
     "npy": "application/octet-stream"
@@ -34,6 +35,11 @@ class AudioForm(BaseModel):
     model: str | None = Field(None, description="The name that /v1/models lists. May be left out.")
     prompt_audio: UploadFile | None = Field(None, description="Audio, or a .npy of codes, to go on from.")
     seconds: float | None = Field(None, gt=0, description="How much new sound to generate.")
+    tags: list[Annotated[str, Field(max_length=2000)]] = Field(
+        [], max_length=100, description="Tags of /v1/models to steer by, with commas between or one a field."
+    )
+    guidance: float | None = Field(None, ge=0, le=20, description="How hard the tags steer; 1 is plain.")
+    match_guidance: float | None = Field(None, ge=0, le=20, description="How closely earlier bars recur.")
     temperature: float | None = Field(None, ge=0, le=2, description="0 is greedy.")
     top_k: int | None = Field(None, ge=0, lt=2**31)
     top_p: float | None = Field(None, gt=0, le=1)
@@ -91,13 +97,14 @@ def _sequence(served: ServedModel, form: AudioForm) -> GenerationRequest:
     except UserError as error:
         raise ApiError(400, str(error), "response_format", "invalid_value") from None
     upload = Upload(form.prompt_audio.file.read(), "prompt_audio") if form.prompt_audio else None
-    options = form.model_dump(include={"seconds", "temperature", "top_k", "top_p", "min_p", "seed"})
+    options = form.model_dump(exclude={"model", "prompt_audio", "response_format"})
     try:
         return model.sound_request(
             upload, max_source_seconds=limits.max_prompt_seconds, max_seconds=limits.max_seconds, **options
         )
     except UserError as error:
-        raise ApiError(400, str(error), "prompt_audio", "invalid_value") from None
+        field = error.option if isinstance(error, SteeringError) else "prompt_audio"
+        raise ApiError(400, str(error), field, "invalid_value") from None
 
 
 class _AudioReply(Response):

@@ -448,6 +448,7 @@ class ModelCard(TypedDict):
     chat: bool
     limits: dict[str, int | float]
     sample: dict[str, int | float | str]
+    tags: list[str]
 
 
 class ModelList(TypedDict):

@@ -69,6 +69,7 @@ class ServedModel:
     def card(self) -> ModelCard:
         sample = asdict(self.model.config.sample)
         shown = ("prompt", "max_tokens", "seconds", "temperature", "top_k", "top_p", "min_p")
+        scales = self.model.sound_task.scales if self.model.makes_sound else ()
         return {
             "id": self.name,
             "object": "model",
@@ -77,7 +78,8 @@ class ServedModel:
             "step": self.model.step,
             "chat": self.chat is not None,
             "limits": asdict(self.limits),
-            "sample": {key: sample[key] for key in shown},
+            "sample": {key: sample[key] for key in (*shown, *scales)},
+            "tags": self.model.tags,
         }
 
 

@@ -43,7 +43,8 @@ _PRECONDITIONS = {
     "optim.momentum": ("optim.name", "muon"),
     "model.rope_base": ("model.positions", "rotary"),
     "dpo.": ("task.name", "dpo"),
-    "music.": ("task.name", "music"),
+    **{f"music.{key}": ("task.name", "music") for key in ("softmax", "curriculum", "last_chunk_share")},
+    "delayed.": ("task.name", "delayed"),
     "wave.": ("task.name", "wave"),
     "fine.": ("task.name", "fine"),
 }

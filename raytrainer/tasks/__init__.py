@@ -14,6 +14,7 @@ _BUILT_IN = {
     "text": "raytrainer.tasks.text:TextTask",
     "dpo": "raytrainer.tasks.preference:PreferenceTask",
     "music": "raytrainer.audio.music:MusicTask",
+    "delayed": "raytrainer.audio.delayed:DelayedTask",
     "fine": "raytrainer.audio.coarse_to_fine.task:FineTask",
     "wave": "raytrainer.tasks.wave:WaveTask",
 }

@@ -1,16 +1,25 @@
 """What `sample`, the Python API and the server ask of a task whose output is sound."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from raytrainer.errors import UserError
 from raytrainer.tasks.base import Prompt, Task, Token
 
 if TYPE_CHECKING:  # so that text never waits for an audio library
     from raytrainer.audio.io import AudioSource
     from raytrainer.audio.sound import Sound
     from raytrainer.tokenizers.codec import Codec
+
+
+class SteeringError(UserError):
+    """Tags or guidance that a model cannot follow. `option` names the one at fault."""
+
+    def __init__(self, message: str, option: str = "tags") -> None:
+        super().__init__(message)
+        self.option = option
 
 
 @dataclass(frozen=True)
@@ -27,7 +36,8 @@ class SoundRequest:
     max_seconds: float | None = None
     """The most that the task may choose to add, where the request leaves the length to it."""
     tags: str | Sequence[str] = ()
-    guidance: float | None = None
+    scales: Mapping[str, float] = field(default_factory=dict)
+    """Values for any of the task's `scales`."""
 
 
 class SoundTask(Task):
@@ -37,6 +47,11 @@ class SoundTask(Task):
     def tags(self) -> Sequence[str]:
         """Those that a request may steer by."""
         return ()
+
+    @property
+    def scales(self) -> Sequence[str]:
+        """The kinds of guidance that this model has, as keys of the section `sample`."""
+        return ("guidance",) if self.tags else ()
 
     @property
     @abstractmethod

@@ -479,6 +479,10 @@ CASES = {
 
 # These need a real cluster or service. The test that is named must set the key in its own body.
 SHOWN_ELSEWHERE = {
+    "delayed.code_noise": "audio/test_delayed.py::test_noise_replaces_only_inputs_with_near_codes",
+    "delayed.code_width": "audio/test_delayed.py::test_codes_start_as_the_codec_has_them",
+    "delayed.match": "audio/test_delayed.py::test_generation_gives_the_model_what_training_does",
+    "sample.match_guidance": "audio/test_delayed.py::test_match_guidance_makes_the_music_repeat",
     "eval.prompts": "audio/test_metrics.py::test_the_end_of_a_run_eval_and_the_report_give_the_measures",
     "music.tag_dropout": "audio/test_guidance.py::test_training_hides_tags_at_times",
     "sample.fill_window": "audio/test_music.py::test_samples_can_fill_the_window",

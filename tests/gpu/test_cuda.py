@@ -12,6 +12,7 @@ from raytrainer.api.dry_run import dry_run
 from raytrainer.distributed.world import World
 from raytrainer.training.callbacks.base import Callback
 from tests.gpu.support import IS_SIMULATED, NEEDS_CUDA, kernels_of, real, waits_of
+from tests.music import tiny_delayed
 from tests.pairs import tiny_fine, write_folders
 from tests.preferences import made_up_pairs, tiny_dpo, write_base, write_records
 from tests.support import TINY, assert_same_run, json_lines, series
@@ -82,6 +83,8 @@ def config_of(tiny, text_file, tmp_path):
             return raytrainer.load_config("music", own).with_values(
                 {"schedule.warmup_steps": 2, "model.context": 48} | keys
             )
+        if kind == "delayed":
+            return tiny_delayed(tmp_path / name, SHORT | {"music.tags": ["a"]} | keys)
         if kind == "fine":
             codes = tmp_path / "codes"
             return tiny_fine(codes if codes.exists() else write_folders(codes), tmp_path / name, SHORT | keys)
@@ -109,6 +112,7 @@ MOST_LAUNCHES = {
     "dpo": 1150,
     "wave": 520,
     "fine": 460,
+    "delayed": 950,
     "music-full": 260,
     "music-level": 400,
 }

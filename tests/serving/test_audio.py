@@ -83,3 +83,8 @@ def test_each_kind_of_request_is_sent_to_its_own_route(music, server):
     assert "use /v1/audio/generations" in music.complete(prompt="la").json()["error"]["message"]
     assert "form fields" in music.http.post(ROUTE, json={"seconds": 0.1}).json()["error"]["message"]
     assert music.complete(prompt="la" * 1000).status_code == 413
+
+
+def test_a_model_without_tags_refuses_them(music):
+    for field, value in {"tags": "rock", "guidance": 2, "match_guidance": 2}.items():
+        assert post(music, **{field: value}).json()["error"]["param"] == field

@@ -1,11 +1,14 @@
+import base64
+
 import pytest
 from playwright.sync_api import expect
 
 import raytrainer
+from raytrainer import load
 from raytrainer.tokenizers.subword import SubwordTokenizer
 from raytrainer.tokenizers.text import CharTokenizer
 from tests.generation.models import write_tiny
-from tests.music import music_run, write_song
+from tests.music import music_run, tagged_run, write_song
 from tests.serving.servers import serving
 from tests.support import wait_for
 
@@ -107,3 +110,23 @@ def test_a_sound_model_gets_an_upload_a_player_and_a_spectrogram(page, tmp_path)
         page.get_by_role("button", name="Generate").click()
         expect(page.locator("#player")).to_have_js_property("duration", 0.5)
     assert not problems
+
+
+@pytest.mark.slow
+@pytest.mark.xfail(reason="the engine does not read cached_arch yet")
+def test_tags_steer_alike_in_the_page_over_http_and_in_python(page):
+    options = {"seconds": 0.5, "seed": 1, "guidance": 9, "match_guidance": 2}
+    plain, steered = (
+        load(tagged_run()).generate_sound(tags=tags, **options) for tags in ([], ["<b>rock</b>"])
+    )
+    assert plain.codes.tolist() != steered.codes.tolist()
+    with serving(tagged_run()) as server:
+        page.goto(server.url)
+        page.get_by_label("<b>rock</b>").check()
+        for name, value in options.items():
+            page.locator(f"#{name}").fill(str(value))
+        with page.expect_response("**/generations") as answer:
+            page.get_by_role("button", name="Generate").click()
+        assert base64.b64decode(answer.value.json()["wav"]) == steered.file("sound.wav")
+        error = server.http.post("/v1/audio/generations", data={"tags": "slow jazz,pop"}).json()["error"]
+        assert (error["param"], "no tag 'pop'" in error["message"]) == ("tags", True)

@@ -6,6 +6,15 @@ function showModel(model) {
   limits = model.limits;
   $("seconds").max = limits.max_seconds;
   $("upload-limits").textContent = `· up to ${limits.max_prompt_seconds} seconds`;
+  for (const id of ["guidance", "match_guidance"]) $(id).parentElement.hidden = !(id in model.sample);
+  $("tags").hidden = !model.tags.length;
+  $("tags").replaceChildren($("tags").firstElementChild, ...model.tags.map(tagChoice));
+}
+
+function tagChoice(tag) {
+  const label = document.createElement("label");
+  label.append(Object.assign(document.createElement("input"), { type: "checkbox", value: tag }), tag);
+  return label;
 }
 
 async function generate(signal) {
@@ -16,7 +25,10 @@ async function generate(signal) {
     throw new Error(`That file is larger than this server's limit of ${limits.max_upload_bytes} bytes.`);
   }
   if (file) form.set("prompt_audio", file);
-  for (const field of [...sliders, $("seed")]) if (field.value !== "") form.set(field.id, field.value);
+  for (const field of [...sliders, $("seed")]) {
+    if (field.value !== "" && !field.parentElement.hidden) form.set(field.id, field.value);
+  }
+  for (const box of $("tags").querySelectorAll(":checked")) form.append("tags", box.value);
   form.set("response_format", "json");
   const started = performance.now();
   $("status").textContent = "generating…";
