@@ -45,7 +45,10 @@ def plan_preparation(
     """With `in_place`, files of tokens are listed and not copied. `mapper` runs the first pass."""
     files, where = find_inputs(inputs), ", ".join(map(str, inputs))
     paired = (tokenizer.kind if tokenizer else config.tokenizer) == PAIRED
-    tracks = not any(map(is_dataset, inputs)) and resolve_name(_AUDIO["find pairs"])(inputs, expected=paired)
+    may_be_pairs = (paired or any(file.suffix == ".npy" for file in files)) and not any(
+        map(is_dataset, inputs)
+    )
+    tracks = may_be_pairs and resolve_name(_AUDIO["find pairs"])(inputs, expected=paired)
     content = "paired streams" if tracks or paired else _content(files, config.tokenizer, tokenizer)
     if config.val_path and content != "text":
         raise UserError(f"data.val_path is for text, and {where} holds {content}; set it to null")

@@ -20,6 +20,7 @@ from tests.support import made_up_text
 RECORDS = "".join(json.dumps({"text": made_up_text(300, seed)}) + "\n" for seed in range(100))
 KILLED_IN_A_WRITE = """
 import itertools, os, signal, sys
+sys.modules["torch"] = None  # text must not wait for it
 from raytrainer import main
 from raytrainer.data.prepare import scan
 

@@ -45,44 +45,36 @@ class ScanCache(Generic[_Scan]):
         name = hashlib.sha256(ascii([shared, kind.__name__, settings, _code()]).encode()).hexdigest()[:24]
         self._folder, self._name, self._kind = cache_folder() / "scans", f"{name}.parquet", kind
         self._keys = _keys(files)
-        self._scans: dict[InputFile, _Scan] = {}
-        self._new: list[InputFile] = []
-        self._table = to_table([], kind).append_column(_KEY, pa.array([], pa.string()))
-        self._saved_at = time.monotonic()
-        with contextlib.suppress(OSError, pa.ArrowException):
+        self._scans: dict[str, _Scan] = {}
+        self._is_saved, self._save_at = True, time.monotonic() + _SAVE_EVERY_S
+        with contextlib.suppress(OSError, pa.ArrowException, KeyError):
             self._load()
 
     def get(self, file: InputFile) -> _Scan | None:
-        return self._scans.get(file)
+        return self._scans.get(self._keys.get(file, ""))
 
     def put(self, file: InputFile, scan: _Scan) -> None:
         if file in self._keys:
-            self._scans[file] = scan
-            self._new.append(file)
-        if time.monotonic() - self._saved_at > _SAVE_EVERY_S:
+            self._scans[self._keys[file]], self._is_saved = scan, False
+        if time.monotonic() > self._save_at:
             self.save()
 
     def save(self) -> None:
-        if self._new:
-            rows = to_table([self._scans[file] for file in self._new], self._kind)
-            keys = pa.array([self._keys[file] for file in self._new])
-            self._table, self._new = pa.concat_tables([self._table, rows.append_column(_KEY, keys)]), []
+        began = time.monotonic()
+        if not self._is_saved:
+            table = to_table(list(self._scans.values()), self._kind).append_column(_KEY, [list(self._scans)])
             with contextlib.suppress(OSError, UserError), self._folder.writer(self._name) as target:
-                pq.write_table(self._table, target, compression="zstd", write_page_checksum=True)
-        self._saved_at = time.monotonic()
+                pq.write_table(table, target, compression="zstd", write_page_checksum=True)
+        took = time.monotonic() - began  # of countless files, saving must not crowd out the scan
+        self._is_saved, self._save_at = True, began + max(_SAVE_EVERY_S, 10 * took)
 
     def _load(self) -> None:
         """Rows of earlier versions are dropped. Those of other files stay, for another glob in the folder."""
         source = pa.BufferReader(self._folder.read(self._name))
-        stored = pq.ParquetFile(source, page_checksum_verification=True).read(use_threads=False)
-        stored = stored.cast(self._table.schema)
-        files = {key: file for file, key in self._keys.items()}
-        listed, keys = {key.rpartition(" ")[0] for key in files}, stored[_KEY].to_pylist()
-        current = stored.filter(pa.array([key in files for key in keys], pa.bool_()))
-        others = stored.filter(pa.array([key.rpartition(" ")[0] not in listed for key in keys], pa.bool_()))
-        scans = from_table(current, self._kind)
-        self._scans = dict(zip(map(files.__getitem__, current[_KEY].to_pylist()), scans, strict=True))
-        self._table = pa.concat_tables([others, current])
+        table = pq.ParquetFile(source, page_checksum_verification=True).read(use_threads=False)
+        current = {key.rpartition(" ")[0]: key for key in self._keys.values()}
+        rows = zip(table[_KEY].to_pylist(), from_table(table, self._kind), strict=True)
+        self._scans = {key: scan for key, scan in rows if current.get(key.rpartition(" ")[0], key) == key}
 
 
 @cache
