@@ -33,6 +33,7 @@ def prepare(
     chat_template: str | None = None,
     max_bad_records: int = 0,
     special_tokens: bool = False,
+    tags: Location | None = None,
     coarse: str | None = None,
     fine: str | None = None,
     frame_ratio: int | None = None,
@@ -45,7 +46,7 @@ def prepare(
     """
     data: dict[str, object] = {"tokenizer": tokenizer, "val_fraction": val_fraction, "vocab_size": vocab_size}
     data |= {"column": column, "encoding": encoding, "max_bad_records": max_bad_records}
-    data |= {"special_tokens": special_tokens, "chat_template": chat_template}
+    data |= {"special_tokens": special_tokens, "chat_template": chat_template, "tags": tags}
     streams = {"coarse": coarse, "fine": fine, "frame_ratio": frame_ratio}
     if given := {key: value for key, value in streams.items() if value is not None}:
         if tokenizer not in (None, PAIRED):

@@ -143,7 +143,9 @@ def _held_out(
     own = _own_corpus(model, stored.config)
     wanted = config.data
     if data is not None and absolute_location(data) != wanted.path:
-        wanted = config.with_values({"data.path": absolute_location(data), "data.val_path": None}).data
+        wanted = config.with_values(
+            {"data.path": absolute_location(data), "data.val_path": None, "data.tags": None}
+        ).data
     if own and own.manifest["tokenizer"]["fingerprint"] != stored.tokenizer.fingerprint():
         own = None  # another run has taken that folder since
     if data is None and own:

@@ -15,7 +15,7 @@ from raytrainer.audio import metrics
 from raytrainer.audio.dataset import EncodedTracks
 from raytrainer.audio.io import AudioSource, require_within, stream_audio
 from raytrainer.audio.sound import read_codes
-from raytrainer.audio.tags import parse_tags
+from raytrainer.audio.tags import parse_tags, some_of
 from raytrainer.data.corpus import Corpus
 from raytrainer.data.dataset import Examples
 from raytrainer.data.rng import KeyedRNG
@@ -27,7 +27,6 @@ from raytrainer.tokenizers.codec import Codec
 log = logging.getLogger(__name__)
 
 _MEASURED_SECONDS = 10.0
-_LISTED_TAGS = 12
 
 
 @dataclass(frozen=True)
@@ -101,8 +100,7 @@ class ContinuationTask(SoundTask):
     def _marks(self, request: SoundRequest) -> np.ndarray:
         asked = parse_tags(request.tags)
         for tag in (tag for tag in asked if tag not in self.tags):
-            more = f" and {len(self.tags) - _LISTED_TAGS:,} more" if len(self.tags) > _LISTED_TAGS else ""
-            listed = f"; it has {', '.join(self.tags[:_LISTED_TAGS])}{more}"
+            listed = f"; it has {some_of(self.tags)}"
             raise SteeringError(
                 f"the model has no tag {tag[:80]!r}{did_you_mean(tag[:80], self.tags) or listed}"
             )

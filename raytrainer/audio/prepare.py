@@ -5,11 +5,13 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from raytrainer.audio.codecs.named import DEFAULT_CODEC, choose_codec
+from raytrainer.audio.tags import describe_tags, read_tags
 from raytrainer.audio.tracks import DAMAGED, TOO_SHORT, Library, Track, UnusableTrack, excerpts
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import SPLITS, Corpus
@@ -51,6 +53,21 @@ class TrackPreparation(Preparation):
     def __init__(self, files: Sequence[InputFile], where: str, config: DataConfig) -> None:
         self._library, self.val_fraction = Library(files, where), config.val_fraction
         self.fingerprint = fingerprint_of("audio", self._library.digests, config.val_fraction)
+        self._tags: dict[Path, list[str]] = {}
+        self._tag_source = config.tags
+        if config.tags:
+            tracks = {track.path: track.digest for side in self._sides.values() for track in side}
+            suffixes = {path.suffix.lower() for path in tracks}  # no other file need be downloaded
+            names = {
+                file.path: str(file) for file in files if file.suffix in suffixes and file.path in tracks
+            }
+            self._tags = read_tags(config.tags, names, config.encoding)
+            tagged = sorted((tracks[path], tags) for path, tags in self._tags.items())
+            self.fingerprint = fingerprint_of(self.fingerprint, tagged)
+
+    def tags(self) -> list[str]:
+        tracks = self._sides["train"] if self._tags else ()
+        return sorted({tag for track in tracks for tag in self._tags[track.path]})
 
     def most_training_tokens(self) -> int:
         return sys.maxsize  # a short track is padded to a window, so none is too little
@@ -87,7 +104,11 @@ class TrackPreparation(Preparation):
             for path in self._library.skipped.get(reason, ()):
                 log.warning("%s is %s, and was skipped", path, reason)
         summary = {"codec": codec} | _summarize(seconds) | describe_skipped(self._library.skipped)
-        return Corpus.commit(folder, self.fingerprint, self.recipe, self.tokenizer(), shards, summary)
+        more = {}
+        if self._tags:
+            tags = {split: [self._tags[track.path] for track in side] for split, side in seconds.items()}
+            more, summary = {"tags": {"from": self._tag_source, **tags}}, summary | describe_tags(**tags)
+        return Corpus.commit(folder, self.fingerprint, self.recipe, self.tokenizer(), shards, summary, **more)
 
 
 def own_device() -> str:

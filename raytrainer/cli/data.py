@@ -59,6 +59,13 @@ def prepare_arguments(parser: Parser) -> None:
         help="the template to write chats in (default: the tokenizer's own, else plain lines)",
     )
     parser.add_argument(
+        "--tags",
+        "--data.tags",
+        dest="tags",
+        metavar="SOURCE",
+        help="of music, tag each track by its folders, its metadata, folders,metadata, or a CSV file",
+    )
+    parser.add_argument(
         "--encoding",
         "--data.encoding",
         dest="encoding",
@@ -113,6 +120,7 @@ def run_prepare(args: argparse.Namespace) -> None:
         chat_template=args.chat_template,
         max_bad_records=args.max_bad_records,
         special_tokens=args.special_tokens,
+        tags=args.tags,
         coarse=args.coarse,
         fine=args.fine,
         frame_ratio=args.frame_ratio,

@@ -56,7 +56,7 @@ _FIXED = (
     "data.frame_ratio",
 )
 # By the data's content, and by the number of steps.
-_JUDGED_ELSEWHERE = (*SOURCE_KEYS, "data.val_path", "data.val_fraction", *LENGTH_KEYS)
+_JUDGED_ELSEWHERE = (*SOURCE_KEYS, "data.val_path", "data.val_fraction", "data.tags", *LENGTH_KEYS)
 
 
 def is_free(key: str) -> bool:

@@ -12,7 +12,16 @@ from raytrainer.errors import UserError, did_you_mean
 SOURCE_KEYS = ("data.path", "data.mix", "data.random")
 """The ways to say where the data comes from."""
 
-OWN_KEYS = ("path", "val_path", "val_fraction", "column", "encoding", "max_bad_records", "special_tokens")
+OWN_KEYS = (
+    "path",
+    "val_path",
+    "val_fraction",
+    "column",
+    "encoding",
+    "max_bad_records",
+    "special_tokens",
+    "tags",
+)
 """The data keys that a source may set for itself."""
 
 RELEASE_VALUES = {"data.packing": False, "data.reader_version": 1}
@@ -59,6 +68,8 @@ class DataConfig:
     Off, they are laid end to end and cut into windows, as plain text is."""
     reader_version: Annotated[int, Range(1, 2)] | None = None
     """How raw files are read, by default the newest way. Runs of release 0.1 keep 1, and so their tokens."""
+    tags: str | None = None
+    """Of raw music, where each track's tags come from: folders, metadata, folders,metadata or a CSV file."""
     coarse: str = "12x4096"
     """Of raw paired data, the coarse stream: CODEBOOKSxCODES, or a codec's name."""
     fine: str = "16x1024"
@@ -89,6 +100,12 @@ class DataConfig:
     def paths(self) -> list[str]:
         sources = (self, *self.sources().values())
         return [path for source in sources for path in (source.path, source.val_path) if path]
+
+
+def built_in_tag_sources(tags: str) -> list[str]:
+    """The words of `data.tags`, or none if it names a file."""
+    words = [word.strip() for word in tags.split(",")]
+    return words if set(words) <= {"folders", "metadata"} else []
 
 
 def with_release_values(values: dict[str, Any]) -> dict[str, Any]:

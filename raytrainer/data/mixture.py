@@ -51,6 +51,9 @@ class Mixture(Preparation):
     def tokenizer(self) -> Tokenizer:
         return self._tokenizer
 
+    def tags(self) -> list[str]:
+        return sorted({tag for source in self._sources.values() for tag in source.tags()})
+
     def most_training_tokens(self) -> int:
         return sum(
             source.token_count("train") if isinstance(source, Corpus) else source.most_training_tokens()

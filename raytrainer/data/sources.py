@@ -52,6 +52,8 @@ def plan_preparation(
     content = "paired streams" if tracks or paired else _content(files, config.tokenizer, tokenizer)
     if config.val_path and content != "text":
         raise UserError(f"data.val_path is for text, and {where} holds {content}; set it to null")
+    if config.tags and content != "audio":
+        raise UserError(f"data.tags is for music, and {where} holds {content}; set it to null")
     if tracks:
         return resolve_name(_AUDIO["paired arrays"])(tracks, config, tokenizer)
     if paired:
@@ -84,6 +86,11 @@ def open_source(
                 "set data.val_path to null, or prepare the data again with --val-path"
             )
         corpus = Corpus.open(folder)
+        if config.tags and config.tags != corpus.manifest.get("tags", {}).get("from"):
+            raise UserError(
+                f"{folder} is prepared, so its tags are settled; "
+                "set data.tags to null, or prepare the data again with --tags"
+            )
         _check_tokenizer(corpus, config.tokenizer, tokenizer)
         return corpus
     elif any(name == UNFINISHED or name.endswith(".documents.parquet") for name in folder.names()):

@@ -10,7 +10,7 @@ import torch
 
 from raytrainer.config import Config, resolve_defaults
 from raytrainer.config.changes import allows, change_refused, inherit, refuse_changes
-from raytrainer.config.data import SOURCE_KEYS
+from raytrainer.config.data import SOURCE_KEYS, built_in_tag_sources
 from raytrainer.config.schema import LENGTH_KEYS
 from raytrainer.data.corpus import Corpus
 from raytrainer.data.mixture import describe_change, open_data
@@ -39,7 +39,7 @@ from raytrainer.training.spec import TrainSpec, too_short
 from raytrainer.training.state import TrainerState
 from raytrainer.training.warm_start import fitting_weights, read_source
 
-_SPLITTING = ("data.val_path", "data.val_fraction", "data.reader_version")
+_SPLITTING = ("data.val_path", "data.val_fraction", "data.reader_version", "data.tags")
 _RESCORING = (
     "eval.windows",
     "eval.weighted",
@@ -193,7 +193,7 @@ def plan_new(config: Config, folder: Folder, source: StoredModel | None = None) 
     kind = task_class(config.task.name)
     kind.require_readable(config, data.tokenizer_class())
     tokenizer = tokenizer or data.tokenizer()
-    config = kind.complete(config, tokenizer)
+    config = kind.complete(_with_tags(config, data.tags(), source), tokenizer)
     task = kind(config, tokenizer)
     if config.lora.rank:
         adapted_rows(task.architecture, config.lora)  # refuses a target that the model lacks
@@ -202,6 +202,13 @@ def plan_new(config: Config, folder: Folder, source: StoredModel | None = None) 
             fitting_weights(config.init, source.weights, task.build_model().weights())
     step = source.step if source and config.init.step else 0
     return RunPlan(config, folder, data, tokenizer, step=step, task=task)
+
+
+def _with_tags(config: Config, tags: Sequence[str], source: StoredModel | None) -> Config:
+    """The model's tags are the data's, or those of the model that it starts from if they include these."""
+    own = (source and source.config.music.tags) or ()
+    chosen = own if set(tags) <= set(own) else tags
+    return config.with_values({"music.tags": chosen}) if chosen and config.music.tags is None else config
 
 
 def _within_positions(config: Config, other: Config) -> Config:
@@ -287,7 +294,8 @@ def _located(config: Config, folder: Folder) -> Config:
     paths: dict[str, object] = {"run.dir": str(folder)}
 
     def absolute(source: Mapping[str, Any]) -> dict[str, str]:
-        return {key: absolute_location(source[key]) for key in ("path", "val_path") if source.get(key)}
+        keys = ["path", "val_path", *([] if built_in_tag_sources(source.get("tags") or "") else ["tags"])]
+        return {key: absolute_location(source[key]) for key in keys if source.get(key)}
 
     paths["data"] = absolute(vars(config.data))
     paths["eval.benchmarks"] = list(map(absolute_source, config.eval.benchmarks))

@@ -51,6 +51,10 @@ class Preparation(ABC):
     def most_training_tokens(self) -> int:
         """An upper bound, which lets data that is too short be refused before any work."""
 
+    def tags(self) -> list[str]:
+        """The distinct tags of the training documents, sorted."""
+        return []
+
     def current(self, cached: Corpus) -> Corpus:
         """The cached corpus, with what its summary says about files as it is now."""
         return cached
