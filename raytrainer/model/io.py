@@ -1,5 +1,6 @@
 """A model in a folder: a checkpoint, or an export, which is a checkpoint less its training state."""
 
+import contextlib
 import hashlib
 import json
 import math
@@ -17,12 +18,16 @@ from raytrainer.config import Config
 from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.tensors import PIECE_VALUES, LazyTensors, Shapes, split_into_pieces
-from raytrainer.storage import MANIFEST, Folder
-from raytrainer.storage.formats import MODEL, checksum, read_checked
+from raytrainer.storage import MANIFEST, Damaged, Folder
+from raytrainer.storage.formats import MODEL, SWEEP, checksum, read_checked
 from raytrainer.tokenizers import registry
 from raytrainer.tokenizers.base import Tokenizer
+from raytrainer.tokenizers.text import TextTokenizer
 
 WEIGHTS, OPTIMIZER = "weights", "optimizer"
+CODEC = "codec"
+"""The folder of a run that holds its codec, and the field of a manifest that lists those files."""
+_LEAST_SHARED_BYTES = 2**20
 
 
 class TensorFile(NamedTuple):
@@ -108,11 +113,20 @@ class StoredModel:
         self.commit(folder, written, **fields)
 
     def commit(self, folder: Folder, written: Mapping[str, TensorFile], **fields: Any) -> None:
-        """Add the tokenizer and the manifest to files of tensors that are there already."""
+        """Add the tokenizer and the manifest to files of tensors that are there already.
+
+        A checkpoint, which `fields` give a `progress`, leaves the large files of a codec to its run.
+        """
         entry, files = registry.pack_tokenizer(self.tokenizer)
         about = {"step": self.step, "config": self.config.nested(), "tokenizer": entry, **fields}
         if self.base:
             about["base"] = self.base.to_json()
+        if "progress" in fields and (shared := _shared_files(self.tokenizer, files)):
+            about[CODEC] = shared
+            for name, content in ((name, files.pop(name)) for name in shared):
+                home, stored = _codec_folder(folder), _stored_name(name, shared[name])
+                if not home.has(stored) or home.size(stored) != len(content):
+                    home.write(stored, content)
         about["tensors"] = {file: record.shapes for file, record in written.items()}
         MODEL.commit(folder, files, about, {file: record.checksum for file, record in written.items()})
 
@@ -147,7 +161,48 @@ class StoredModel:
 
 
 def read_tokenizer(folder: Folder, manifest: Mapping[str, Any]) -> Tokenizer:
-    return registry.unpack_tokenizer(manifest["tokenizer"], lambda name: read_checked(folder, manifest, name))
+    def read(name: str) -> bytes:
+        is_shared = name in manifest.get(CODEC, ())
+        return _read_shared(folder, manifest, name) if is_shared else read_checked(folder, manifest, name)
+
+    return registry.unpack_tokenizer(manifest["tokenizer"], read)
+
+
+def _shared_files(tokenizer: Tokenizer, files: Mapping[str, bytes]) -> dict[str, str]:
+    """The checksums of the files that all checkpoints of a run share."""
+    large = [name for name, content in files.items() if len(content) >= _LEAST_SHARED_BYTES]
+    if isinstance(tokenizer, TextTokenizer) or not large:
+        return {}
+    checksums = tokenizer.checksums()
+    return {name: checksums[name] for name in large}
+
+
+def _codec_folder(checkpoint: Folder) -> Folder:
+    """Where a run keeps its codec. The trials of a sweep share one."""
+    run = checkpoint.parent.parent
+    return (run.parent if run.parent.has(SWEEP.file) else run) / CODEC
+
+
+def _stored_name(name: str, file_checksum: str) -> str:
+    return f"{file_checksum[:16]}-{name}"
+
+
+def _read_shared(checkpoint: Folder, manifest: Mapping[str, Any], name: str) -> bytes:
+    """A codec's file, from the run. Failing that, from where the run was trained, or from its data."""
+    wanted = manifest[CODEC][name]
+    home, stored = _codec_folder(checkpoint), _stored_name(name, wanted)
+    places = [(home, stored)]
+    if trained_in := manifest["config"]["run"]["dir"]:
+        places.append((Folder.at(trained_in) / CODEC, stored))
+    if data := (manifest.get("run") or {}).get("data_folder"):
+        places.append((Folder.at(data), name))
+    for folder, file in places:
+        with contextlib.suppress(Damaged):
+            return read_checked(folder, {"files": {file: wanted}}, file)
+    raise UserError(
+        f"{checkpoint} needs its run's codec, and {home}/{stored} is missing or damaged; put it back, "
+        "or use raytrainer export for a model that stands alone"
+    )
 
 
 def plan_files(part: str, shapes: Shapes, workers: int = 1) -> dict[str, Shapes]:
