@@ -33,6 +33,21 @@ def write_song(path, seconds=3, rate=24_000, seed=0):
     return path
 
 
+def write_media(path, sound, encoder, rate=24_000, **tags):
+    """A file of any format that FFmpeg writes, by its name."""
+    import av
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w") as container:
+        container.metadata.update(tags)
+        stream = container.add_stream(encoder, rate, layout="mono")
+        stream.bit_rate = 64_000
+        frame = av.AudioFrame.from_ndarray(sound[None], format="flt", layout="mono")
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return path
+
+
 def random_codes(layout, groups, seed=0):
     return np.random.default_rng(seed).integers(layout.codebook_size, size=(groups, layout.group_tokens))
 

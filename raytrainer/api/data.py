@@ -34,6 +34,7 @@ def prepare(
     max_bad_records: int = 0,
     special_tokens: bool = False,
     tags: Location | None = None,
+    normalize_loudness: bool = True,
     coarse: str | None = None,
     fine: str | None = None,
     frame_ratio: int | None = None,
@@ -47,6 +48,7 @@ def prepare(
     data: dict[str, object] = {"tokenizer": tokenizer, "val_fraction": val_fraction, "vocab_size": vocab_size}
     data |= {"column": column, "encoding": encoding, "max_bad_records": max_bad_records}
     data |= {"special_tokens": special_tokens, "chat_template": chat_template, "tags": tags}
+    data |= {"normalize_loudness": normalize_loudness}
     streams = {"coarse": coarse, "fine": fine, "frame_ratio": frame_ratio}
     if given := {key: value for key, value in streams.items() if value is not None}:
         if tokenizer not in (None, PAIRED):

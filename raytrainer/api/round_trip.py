@@ -2,14 +2,14 @@
 
 import os
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
-from raytrainer.audio.codecs.named import DEFAULT_CODEC, choose_codec
-from raytrainer.audio.io import probe, read_audio
+from raytrainer.audio.codecs.named import DEFAULT_CODEC, TARGET_LUFS, choose_codec
+from raytrainer.audio.fidelity import Fidelity, fidelity
+from raytrainer.audio.recording import open_recording
 from raytrainer.audio.sound import Sound
-from raytrainer.audio.spectrum import log_mel_error
 from raytrainer.audio.tracks import excerpts
 from raytrainer.model.devices import choose_device
 from raytrainer.storage.folder import local_file
@@ -27,20 +27,28 @@ class RoundTrip:
     fitted_here: bool
     """Whether the codec was made for this very recording, which flatters one that learns."""
 
+    @cached_property
+    def fidelity(self) -> Fidelity:
+        return fidelity(self.original, self.sound.samples, self.codec.sample_rate)
+
     @property
     def error_db(self) -> float:
         """The mean log-mel error."""
-        return log_mel_error(self.original, self.sound.samples, self.codec.sample_rate)
+        return self.fidelity.log_mel_error
 
 
 def round_trip(
     file: str | os.PathLike[str], codec: str | os.PathLike[str] = DEFAULT_CODEC, device: str = "auto"
 ) -> RoundTrip:
     """`codec` is a codec's name or folder, or a prepared folder or model that holds one."""
-    path, where = local_file(file), str(choose_device(device))
-    probe(path)
-    found = choose_codec(str(codec))
-    ready = found.for_recordings(partial(excerpts, [path])) if isinstance(found, type) else found
-    original = read_audio(path, ready.to(where).sample_rate)
-    sound = Sound(ready.encode(original), ready, len(original))
+    recording, where = open_recording(local_file(file)), str(choose_device(device))
+    found = choose_codec(str(codec), TARGET_LUFS)
+    if isinstance(found, Codec):
+        ready = found
+    else:
+        ready = found.for_recordings(partial(excerpts, [recording.source], target_lufs=TARGET_LUFS))
+        ready.target_lufs = TARGET_LUFS
+    original = np.concatenate(list(recording.sound(ready.to(where).sample_rate)))
+    gain = recording.gain(ready.target_lufs)
+    sound = Sound(ready.encode(gain * original), ready, len(original), gain=1 / gain)
     return RoundTrip(ready, original, sound, fitted_here=ready is not found)

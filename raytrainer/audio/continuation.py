@@ -4,7 +4,7 @@ import logging
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,7 +13,8 @@ from torch import Tensor
 
 from raytrainer.audio import metrics
 from raytrainer.audio.dataset import EncodedTracks
-from raytrainer.audio.io import AudioSource, require_within, stream_audio
+from raytrainer.audio.io import AudioSource, require_within
+from raytrainer.audio.recording import Encoded, encode_file
 from raytrainer.audio.sound import read_codes
 from raytrainer.audio.tags import parse_tags, some_of
 from raytrainer.data.corpus import Corpus
@@ -36,6 +37,8 @@ class ContinuationPrompt(Prompt):
     samples: int = field(kw_only=True)
     """The length of the prompt's sound and the new sound together."""
     steering: Mapping[str, Tensor] = field(default_factory=dict, kw_only=True, compare=False)
+    gain: float = field(default=1.0, kw_only=True)
+    """What gives the result the loudness that the prompt's file had."""
 
     def extra_inputs(self, tokens: Sequence[Token], start: int) -> Mapping[str, Tensor]:
         return self.steering
@@ -56,7 +59,7 @@ class ContinuationTask(SoundTask):
         return self.tokenizer
 
     @abstractmethod
-    def prompt(self, codes: np.ndarray, samples: int, steering: Mapping[str, Tensor]) -> Prompt:
+    def prompt(self, codes: np.ndarray, samples: int, steering: Mapping[str, Tensor]) -> ContinuationPrompt:
         """The prompt that goes on from `codes` until there are `samples` in all."""
 
     def tracks(self, corpus: Corpus, split: str) -> EncodedTracks:
@@ -85,10 +88,10 @@ class ContinuationTask(SoundTask):
 
     def sound_prompt(self, request: SoundRequest) -> Prompt:
         steering = self.steering(self._marks(request), request.scales)
-        codes, samples = np.empty((0, self.tokenizer.layout.group_tokens), np.int32), 0
+        codes, samples, gain = np.empty((0, self.tokenizer.layout.group_tokens), np.int32), 0, 1.0
         if request.source is not None:
-            codes, samples = self._read(request.source, request.max_source_seconds)
-        return self.prompt(codes, samples + self.new_samples(request), steering)
+            codes, samples, gain = self._read(request.source, request.max_source_seconds)
+        return replace(self.prompt(codes, samples + self.new_samples(request), steering), gain=gain)
 
     def new_samples(self, request: SoundRequest) -> int:
         codec = self.tokenizer
@@ -106,18 +109,16 @@ class ContinuationTask(SoundTask):
             )
         return np.isin(self.tags, asked)
 
-    def _read(self, source: AudioSource, max_seconds: float | None) -> tuple[np.ndarray, int]:
-        """The codes to go on from, and the source's length in samples."""
+    def _read(self, source: AudioSource, max_seconds: float | None) -> Encoded:
+        """The codes to go on from, and the source's length and loudness."""
         codec = self.tokenizer
         if (codes := read_codes(source)) is not None:
             codec.layout.check_codes(codes, str(source))
             require_within(source, len(codes) / codec.groups_per_second, max_seconds)
-            return codes, len(codes) * codec.group_samples
-        codes, samples = codec.encode_counting(
-            stream_audio(source, codec.sample_rate, max_seconds=max_seconds)
-        )
+            return Encoded(codes, len(codes) * codec.group_samples, 1.0)
+        codes, samples, gain = encode_file(codec, source, max_seconds)
         # The last codes describe the silence after the recording too, and a model would continue that.
-        return codes[: max(0, samples // codec.group_samples - 1)], samples
+        return Encoded(codes[: max(0, samples // codec.group_samples - 1)], samples, gain)
 
     def generation_metrics(self, corpus: Corpus, generate: Generate) -> dict[str, float]:
         """The measures of continuations of held-out prompts, and of how those tracks really go on."""

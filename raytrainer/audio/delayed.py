@@ -171,7 +171,7 @@ class DelayedTask(ContinuationTask):
                 prompts[f"{name}-{number + 1}"] = self.prompt(start, samples, self.own_steering(rows, number))
         return prompts
 
-    def prompt(self, codes: np.ndarray, samples: int, steering: Mapping[str, Tensor]) -> Prompt:
+    def prompt(self, codes: np.ndarray, samples: int, steering: Mapping[str, Tensor]) -> DelayedPrompt:
         positions, frames = self._positions(codes).tolist(), len(codes)
         owed = [
             [code if book > late else None for book, code in enumerate(position)]
@@ -184,4 +184,4 @@ class DelayedTask(ContinuationTask):
     def sound(self, prompt: Prompt, generated: Sequence[Token]) -> Sound:
         assert isinstance(prompt, DelayedPrompt)
         codes = undelay(np.array([*prompt.tokens[1:], *generated], np.int32)[:, : self.books], 1)
-        return Sound(codes, self.tokenizer, prompt.samples)
+        return Sound(codes, self.tokenizer, prompt.samples, gain=prompt.gain)

@@ -141,7 +141,7 @@ class MusicTask(ContinuationTask):
                 prompts[f"{name}-{number + 1}"] = self.prompt(start, samples, self.own_steering(rows, number))
         return prompts
 
-    def prompt(self, codes: np.ndarray, samples: int, steering: Mapping[str, Tensor]) -> Prompt:
+    def prompt(self, codes: np.ndarray, samples: int, steering: Mapping[str, Tensor]) -> MusicPrompt:
         tokens = self.layout.flatten(codes).tolist() or [self.layout.separator]
         new = self.layout.token_count(self.tokenizer.groups_in(samples)) - len(tokens)
         return MusicPrompt(tokens, new, layout=self.layout, samples=samples, steering=steering)
@@ -150,7 +150,7 @@ class MusicTask(ContinuationTask):
         """Decoded as one stream, so the prompt and its continuation have no seam, and share their gain."""
         assert isinstance(prompt, MusicPrompt)
         codes = self.layout.unflatten(np.array([*prompt.tokens, *generated]))
-        return Sound(codes, self.tokenizer, prompt.samples)
+        return Sound(codes, self.tokenizer, prompt.samples, gain=prompt.gain)
 
 
 def _layout_within(context: int, codec: Codec) -> CodecLayout:

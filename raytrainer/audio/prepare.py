@@ -10,9 +10,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from raytrainer.audio.codecs.named import DEFAULT_CODEC, choose_codec
+from raytrainer.audio.codecs.named import DEFAULT_CODEC, TARGET_LUFS, choose_codec
 from raytrainer.audio.tags import describe_tags, read_tags
-from raytrainer.audio.tracks import DAMAGED, TOO_SHORT, Library, Track, UnusableTrack, excerpts
+from raytrainer.audio.tracks import (
+    DAMAGED,
+    OUT_OF_RANGE,
+    SILENT,
+    TOO_SHORT,
+    Library,
+    Track,
+    UnusableTrack,
+    excerpts,
+)
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import SPLITS, Corpus
 from raytrainer.data.files import InputFile
@@ -35,6 +44,9 @@ log = logging.getLogger(__name__)
 # A small library still makes tasks for several cores, and a large one does not make countless files.
 _SHARDS_WANTED, _LEAST_SHARD_S, _MOST_SHARD_S = 256, 180, 36_000
 
+NOTES = "skipped.txt"
+"""The file of a prepared folder that lists what was skipped or mended."""
+
 
 TrackEncoder = Callable[[Track], tuple[dict[str, np.ndarray], float]]
 """A track's tokens by stream, and its length in seconds."""
@@ -51,7 +63,8 @@ class TrackPreparation(Preparation):
     """The base of preparations that encode audio files, whatever streams they make of each track."""
 
     def __init__(self, files: Sequence[InputFile], where: str, config: DataConfig) -> None:
-        self._library, self.val_fraction = Library(files, where), config.val_fraction
+        self._library, self.val_fraction = Library(files, where, config.reader_version), config.val_fraction
+        self._target_lufs = TARGET_LUFS if config.normalize_loudness and config.reader_version != 1 else None
         self.fingerprint = fingerprint_of("audio", self._library.digests, config.val_fraction)
         self._tags: dict[Path, list[str]] = {}
         self._tag_source = config.tags
@@ -78,7 +91,20 @@ class TrackPreparation(Preparation):
 
     def _training_clips(self, sample_rate: int) -> Iterator[np.ndarray]:
         tracks = self._sides["train"]
-        return excerpts([track.path for track in tracks], sample_rate, until_s=tracks[0].stop_s)
+        paths, first = [track.path for track in tracks], tracks[0]
+        return excerpts(
+            paths, sample_rate, until_s=first.stop_s, target_lufs=self._target_lufs, raw=first.raw
+        )
+
+    def _new_recipe(self, settings: str) -> str:
+        """The recipe of a codec that is still to be fitted."""
+        return settings if self._target_lufs is None else f"{settings}{self._target_lufs:g}lufs"
+
+    def _check_loudness(self, codec: Codec | None) -> None:
+        if codec and codec.target_lufs is not None and self._target_lufs is None:
+            log.warning(
+                f"tracks are brought to {codec.target_lufs:g} LUFS all the same, as this codec's were"
+            )
 
     def _write_tracks(
         self, folder: Folder, mapper: Mapper, encoder: TrackEncoder, on_gpu: bool, codec: str
@@ -92,23 +118,39 @@ class TrackPreparation(Preparation):
             list(with_progress(done, [len(plan.tracks) for _, plan in left], "tracks encoded"))
         shards: dict[str, list[Shard]] = {split: [] for split in SPLITS}
         seconds: dict[str, dict[Track, float]] = {split: {} for split in SPLITS}
+        mended: list[Path] = []
         for number, plan in enumerate(plans):
             marker = markers.read(number)
             shards[plan.split] += [Shard(**marker["shard"])] if marker["shard"] else []
             for track, outcome in zip(plan.tracks, marker["tracks"], strict=True):
-                if isinstance(outcome, str):
-                    self._library.skip(track.path, outcome)
-                else:
-                    seconds[plan.split][track] = outcome
-        for reason in (DAMAGED, TOO_SHORT):
-            for path in self._library.skipped.get(reason, ()):
-                log.warning("%s is %s, and was skipped", path, reason)
-        summary = {"codec": codec} | _summarize(seconds) | describe_skipped(self._library.skipped)
+                if "skipped" in outcome:
+                    self._library.skip(track.path, *outcome["skipped"])
+                    continue
+                seconds[plan.split][track] = outcome["seconds"]
+                if outcome["repairs"] and track.path not in mended:
+                    mended.append(track.path)
+                    self._library.note(track.path, f"mended: {'; '.join(outcome['repairs'])}")
+        summary = {"codec": codec} | _summarize(seconds) | self._report_files(folder, mended)
         more = {}
         if self._tags:
             tags = {split: [self._tags[track.path] for track in side] for split, side in seconds.items()}
             more, summary = {"tags": {"from": self._tag_source, **tags}}, summary | describe_tags(**tags)
         return Corpus.commit(folder, self.fingerprint, self.recipe, self.tokenizer(), shards, summary, **more)
+
+    def _parting(self) -> object:
+        return "markers with repairs"  # the first release's markers cannot be read
+
+    def _report_files(self, folder: Folder, mended: Sequence[Path]) -> dict[str, str]:
+        """Warn of audio that is left out, list every file in `NOTES`, and return the summary's lines."""
+        library = self._library
+        for reason in (DAMAGED, TOO_SHORT, SILENT, OUT_OF_RANGE):
+            for path in library.skipped.get(reason, ()):
+                log.warning("%s is %s, and was skipped", path, reason)
+        summary = describe_skipped(library.skipped) | ({"mended": name_some(mended)} if mended else {})
+        if library.notes:
+            folder.write(NOTES, library.notes_file())
+            summary["each file, with the reason"] = f"in {NOTES}, beside the tokens"
+        return summary
 
 
 def own_device() -> str:
@@ -130,17 +172,19 @@ def _plan_shards(split: str, tracks: Sequence[Track]) -> Iterator[_ShardPlan]:
 def _encode_shard(
     encoder: TrackEncoder, markers: CompletionMarkers, numbered: tuple[int, _ShardPlan]
 ) -> None:
-    """Encode one shard. Its marker gives each track's seconds, or why the track was skipped."""
+    """Encode one shard. Its marker gives each track's seconds and repairs, or why the track was skipped."""
     number, plan = numbered
-    documents, outcomes = [], list[float | str]()
+    documents, outcomes = [], list[dict[str, object]]()
     for track in plan.tracks:
         try:
             streams, seconds = encoder(track)
-        except UnusableTrack as reason:
-            outcomes.append(str(reason))
+        except UnusableTrack as fault:
+            outcomes.append({"skipped": [fault.reason, fault.detail]})
         else:
             documents.append(streams)
-            outcomes.append(float(seconds))
+            outcomes.append(
+                {"seconds": seconds, "repairs": track.recording.repairs if track.recording else []}
+            )
     shard = vars(write_documents(markers.folder, plan.name, documents)) if documents else None
     markers.write(number, {"shard": shard, "tracks": outcomes})
 
@@ -168,11 +212,14 @@ class AudioPreparation(TrackPreparation):
         if given is not None and not isinstance(given, Codec):
             raise UserError(f"{where} is audio, which the model's {given.kind} tokenizer cannot read")
         super().__init__(files, where, config)
-        self._codec = given or choose_codec(config.tokenizer or DEFAULT_CODEC)
+        self._codec = given or choose_codec(config.tokenizer or DEFAULT_CODEC, self._target_lufs)
         if isinstance(self._codec, Codec):
             whole = self._codec.with_weights()  # stored with the data, unless a model needs it by name
             self._codec = given or whole
-        self.recipe = self._codec.fingerprint() if isinstance(self._codec, Codec) else self._codec.kind
+            self._check_loudness(self._codec)
+            self.recipe = self._codec.fingerprint()
+        else:
+            self.recipe = self._new_recipe(self._codec.kind)
 
     def tokenizer_class(self) -> type[Tokenizer]:
         return type(self._codec) if isinstance(self._codec, Codec) else self._codec
@@ -181,6 +228,7 @@ class AudioPreparation(TrackPreparation):
         if not isinstance(self._codec, Codec):
             log.info(f"fitting the {self._codec.kind} codec to the training tracks")
             self._codec = self._codec.for_recordings(self._training_clips)
+            self._codec.target_lufs = self._target_lufs
         return self._codec
 
     def _write(self, folder: Folder, mapper: Mapper) -> Corpus:
@@ -191,5 +239,5 @@ class AudioPreparation(TrackPreparation):
 
 
 def _flat(codec: Codec, track: Track) -> tuple[dict[str, np.ndarray], float]:
-    codes = codec.to(own_device()).encode(track.sound(codec.sample_rate))
+    codes = codec.to(own_device()).encode(track.sound(codec.sample_rate, codec.target_lufs))
     return {"tokens": codec.layout.flatten(codes)}, len(codes) / codec.groups_per_second

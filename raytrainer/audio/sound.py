@@ -31,11 +31,13 @@ class Sound:
     length: int | None = None
     """In samples, if it ends within the last group."""
     seed: int = 0
+    gain: float = 1.0
+    """The factor that gives the decoded sound the loudness that its prompt came with."""
 
     @cached_property
     def samples(self) -> np.ndarray:
         """Mono float32, at `sample_rate`."""
-        return _known(self.codec).decode(self.codes, samples=self.length, seed=self.seed)
+        return self.gain * _known(self.codec).decode(self.codes, samples=self.length, seed=self.seed)
 
     @property
     def sample_rate(self) -> int:

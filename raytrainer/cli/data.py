@@ -66,6 +66,14 @@ def prepare_arguments(parser: Parser) -> None:
         help="of music, tag each track by its folders, its metadata, folders,metadata, or a CSV file",
     )
     parser.add_argument(
+        "--normalize-loudness",
+        "--data.normalize_loudness",
+        dest="normalize_loudness",
+        default=True,
+        metavar="BOOL",
+        help="of music, bring each track to -20 LUFS (default true)",
+    )
+    parser.add_argument(
         "--encoding",
         "--data.encoding",
         dest="encoding",
@@ -121,6 +129,7 @@ def run_prepare(args: argparse.Namespace) -> None:
         max_bad_records=args.max_bad_records,
         special_tokens=args.special_tokens,
         tags=args.tags,
+        normalize_loudness=args.normalize_loudness,
         coarse=args.coarse,
         fine=args.fine,
         frame_ratio=args.frame_ratio,
@@ -131,7 +140,7 @@ def run_prepare(args: argparse.Namespace) -> None:
 
 
 def roundtrip_arguments(parser: Parser) -> None:
-    parser.add_argument("file", metavar="FILE", help="WAV, FLAC, MP3, Ogg, Opus or M4A")
+    parser.add_argument("file", metavar="FILE", help="an audio file, or a video with sound")
     parser.add_argument(
         "--out", required=True, metavar="FILE", help="its ending picks the format; .npy for codes"
     )
@@ -155,4 +164,6 @@ def run_roundtrip(args: argparse.Namespace) -> None:
     if trip.fitted_here:
         echo("fitted on: this file alone, which flatters it; give a prepared folder as --codec")
     echo(f"mean log-mel error: {trip.error_db:.2f} dB")
+    echo(f"SI-SDR: {trip.fidelity.si_sdr:.1f} dB")
+    echo(f"dominant pitch class kept: {trip.fidelity.pitch_class_kept:.0%}")
     echo(f"wrote: {out}")

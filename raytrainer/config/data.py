@@ -68,6 +68,8 @@ class DataConfig:
     Off, they are laid end to end and cut into windows, as plain text is."""
     reader_version: Annotated[int, Range(1, 2)] | None = None
     """How raw files are read, by default the newest way. Runs of release 0.1 keep 1, and so their tokens."""
+    normalize_loudness: bool = True
+    """Of raw music, bring each track to -20 LUFS. A codec that is reused keeps to what it began with."""
     tags: str | None = None
     """Of raw music, where each track's tags come from: folders, metadata, folders,metadata or a CSV file."""
     coarse: str = "12x4096"

@@ -18,7 +18,17 @@ UNFINISHED = ".unfinished"
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
 _WILDCARD = re.compile(r"[*?[]")
 
-AUDIO_SUFFIXES = frozenset({".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a"})
+_AUDIO_SUFFIXES_V1 = frozenset({".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a"})
+_VIDEO = "3g2 3gp asf avi flv m2ts m4v mkv mov mp4 mpeg mpg mxf nut ogv rm rmvb vob webm wmv"
+_MORE_AUDIO = (
+    "aa3 aac ac3 adts aif aifc aiff alac amr ape au awb bwf caf dff dsf dtshd eac3 ec3 m4b m4r mka mlp mp1 "
+    "mp2 mpa mpc mpga oma qoa ra rf64 shn snd sox sph spx tak thd tta voc vqf w64 wave weba wma wv xwma"
+)
+VIDEO_SUFFIXES = frozenset(f".{name}" for name in _VIDEO.split())
+AUDIO_SUFFIXES = _AUDIO_SUFFIXES_V1 | VIDEO_SUFFIXES | {f".{name}" for name in _MORE_AUDIO.split()}
+"""Those of the files that may hold sound."""
+SOURCE_OR_AUDIO_SUFFIXES = frozenset({".dts", ".mts", ".ts"})
+"""More often source code, so such a file is tried as audio only among audio."""
 
 
 _OWN_FORMATS = (DATA, MODEL, RUN, SWEEP)
@@ -62,6 +72,10 @@ class Listing(list[InputFile]):
 
     def skip(self, place: Folder, reason: str) -> None:
         self.skipped.setdefault(reason, []).append(place)
+
+
+def audio_suffixes(reader_version: int | None) -> frozenset[str]:
+    return _AUDIO_SUFFIXES_V1 if reader_version == 1 else AUDIO_SUFFIXES
 
 
 def find_files(inputs: Sequence[str | os.PathLike[str]]) -> Listing:

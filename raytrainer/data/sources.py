@@ -8,7 +8,7 @@ from typing import Any
 
 from raytrainer.config.data import DataConfig
 from raytrainer.data.corpus import Corpus
-from raytrainer.data.files import AUDIO_SUFFIXES, UNFINISHED, InputFile, standard_library
+from raytrainer.data.files import UNFINISHED, VIDEO_SUFFIXES, InputFile, audio_suffixes, standard_library
 from raytrainer.data.hub import find_inputs
 from raytrainer.data.prepare.base import Preparation
 from raytrainer.data.prepare.mapper import Mapper
@@ -49,7 +49,7 @@ def plan_preparation(
         map(is_dataset, inputs)
     )
     tracks = may_be_pairs and resolve_name(_AUDIO["find pairs"])(inputs, expected=paired)
-    content = "paired streams" if tracks or paired else _content(files, config.tokenizer, tokenizer)
+    content = "paired streams" if tracks or paired else _content(files, config, tokenizer)
     if config.val_path and content != "text":
         raise UserError(f"data.val_path is for text, and {where} holds {content}; set it to null")
     if config.tags and content != "audio":
@@ -114,9 +114,7 @@ def is_prepared(path: str | None) -> bool:
 
 
 def holds_token_files(config: DataConfig) -> bool:
-    return (
-        config.path is not None and _content(find_inputs([config.path]), config.tokenizer, None) == "tokens"
-    )
+    return config.path is not None and _content(find_inputs([config.path]), config, None) == "tokens"
 
 
 def is_gone(path: str) -> bool:
@@ -131,19 +129,23 @@ def is_gone(path: str) -> bool:
         return not exists()  # which raises again if the store is what failed
 
 
-def _content(files: Sequence[InputFile], named: str | None, given: Tokenizer | None) -> str:
+def _content(files: Sequence[InputFile], config: DataConfig, given: Tokenizer | None) -> str:
     """Text, audio or tokens: whichever has the most bytes, unless the tokenizer can only mean one side."""
+    named = config.tokenizer
     kinds = {
         file: "tokens" if is_token_file(file) else "audio"
         for file in files
-        if is_token_file(file) or file.suffix in AUDIO_SUFFIXES
+        if is_token_file(file) or file.suffix in audio_suffixes(config.reader_version)
     }
     if not kinds:
         return "audio" if names_codec(named) else "text"
     sizes: Counter[str] = Counter()
-    for file in files:
-        if kind := kinds.get(file) or ("text" if seems_text(file) else None):
-            sizes[kind] += file.size
+    texts = [file for file in files if file not in kinds and seems_text(file)]
+    # One video is larger than any number of notes, so videos must outnumber them.
+    videos = [file for file in kinds if file.suffix in VIDEO_SUFFIXES]
+    ignored = set(videos) if len(videos) <= len(texts) else set()
+    for file, kind in (kinds | dict.fromkeys(texts, "text")).items():
+        sizes[kind] += 0 if file in ignored else file.size
     # Shards often lie beside the text that they were made from, which is a few times their size.
     is_split = any(kind == "tokens" and split_of(str(file)) == "val" for file, kind in kinds.items())
     if is_split and 4 * sizes["tokens"] >= max(sizes["text"], 4 * sizes["audio"]):
@@ -182,7 +184,7 @@ def _is_named(entry: Mapping[str, Any], named: str) -> bool:
         return entry["kind"] == kind and not names_codec(named)
     if named in (entry["kind"], entry.get("alias")):
         return True
-    codec = codec_named(named)
+    codec = codec_named(named, entry.get("target_lufs"))
     if not isinstance(codec, Tokenizer):
         return False
     return (codec.with_weights() if entry["kind"] == "snac" else codec).fingerprint() == entry["fingerprint"]

@@ -4,6 +4,7 @@ Codes are an array of (groups, codes a group). A group lists its level-0 codes, 
 and so on. A chunk is a separator and then a fixed number of groups. Each level has ids of its own.
 """
 
+import hashlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -149,6 +150,9 @@ class Codec(Tokenizer):
     group_samples: int
     layout: CodecLayout
 
+    target_lufs: float | None = None
+    """The loudness to which files are brought before they are encoded. `prepare` sets and stores it."""
+
     context_groups: int = 4
     """How far, on each side, a group's codes and sound depend on their neighbours."""
     piece_groups: int = 256
@@ -185,6 +189,12 @@ class Codec(Tokenizer):
     def first_levels(self, count: int) -> "Codec | None":
         """The codec of this one's first `count` levels. None if they cannot stand alone."""
         return None
+
+    def fingerprint(self) -> str:
+        own = super().fingerprint()
+        if self.target_lufs is None:
+            return own
+        return hashlib.sha256(f"{own} {self.target_lufs}".encode()).hexdigest()[: len(own)]
 
     def describe(self) -> str:
         rate = self.groups_per_second * self.layout.group_tokens

@@ -68,16 +68,21 @@ def pack_tokenizer(tokenizer: Tokenizer) -> tuple[dict[str, Any], dict[str, byte
     }
     if tokenizer.alias != tokenizer.kind:
         entry["alias"] = tokenizer.alias
+    if isinstance(tokenizer, Codec) and tokenizer.target_lufs is not None:
+        entry["target_lufs"] = tokenizer.target_lufs
     return entry, files
 
 
 def unpack_tokenizer(entry: Mapping[str, Any], read: Callable[[str], bytes]) -> Tokenizer:
-    return tokenizer_class(entry["kind"]).from_files({name: read(name) for name in entry["files"]})
+    tokenizer = tokenizer_class(entry["kind"]).from_files({name: read(name) for name in entry["files"]})
+    if isinstance(tokenizer, Codec) and "target_lufs" in entry:
+        tokenizer.target_lufs = entry["target_lufs"]
+    return tokenizer
 
 
-def codec_named(name: str) -> Codec | type[Codec]:
+def codec_named(name: str, target_lufs: float | None = None) -> Codec | type[Codec]:
     """The codec that a user's name stands for, or its class if it must first be fitted to the data."""
-    return resolve_name(_CHOOSE_CODEC)(name)
+    return resolve_name(_CHOOSE_CODEC)(name, target_lufs)
 
 
 def split_codebooks(name: str) -> tuple[str, int | None]:

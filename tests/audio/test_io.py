@@ -120,7 +120,7 @@ def test_a_file_cannot_make_another_be_opened(tmp_path, monkeypatch, name, text)
 
 
 @pytest.mark.parametrize(("gain", "peak"), [(0, 0), (0.01, 0.005), (8, 1)])
-def test_wav_is_16_bit_and_only_ever_turned_down(gain, peak):
+def test_wav_is_16_bit_and_is_only_ever_turned_down(gain, peak):
     with wave.open(io.BytesIO(audio_bytes(gain * sine(1, 44_100), 44_100))) as file:
         assert file.getparams()[:4] == (1, 2, 44_100, 44_100)
         samples = np.frombuffer(file.readframes(44_100), "<i2") / 32768
@@ -134,7 +134,7 @@ def test_a_name_without_a_format_is_refused(tmp_path):
 
 
 def test_excerpts_are_bounded_spread_and_pass_over_damage():
-    ramp = wav([np.linspace(0, 0.9, 90 * 8000)], 8000)
+    ramp = wav([np.linspace(0, 0.9, 90 * 8000) + 0.1 * sine(90, 8000)], 8000)
     found = list(excerpts([Upload(b"damaged"), ramp], 8000, seconds=36))
     assert [len(clip) for clip in found] == [6 * 8000] * 3
     assert [clip.mean() for clip in found] == pytest.approx([0.15, 0.45, 0.75], abs=0.02)

@@ -5,17 +5,20 @@ import wave
 
 import numpy as np
 import pytest
+import soundfile
 
 from raytrainer import UserError, main, prepare
-from raytrainer.audio.io import read_audio
 from raytrainer.audio.prepare import AudioPreparation
+from raytrainer.audio.recording import encode_file
+from raytrainer.config import Config
 from raytrainer.config.data import DataConfig
 from raytrainer.data.mixture import open_data
 from raytrainer.data.prepare.text import TextPreparation
 from raytrainer.data.sources import plan_preparation
 from raytrainer.storage import Folder
-from tests.music import melody, prepared_songs, songs, write_song
+from tests.music import melody, prepared_songs, songs, write_media, write_song
 
+AS_IT_IS = {"normalize_loudness": False, "workers": 0}
 OUTSIDE_CODEC = """
     import numpy as np
 
@@ -68,6 +71,11 @@ def write_wav(path, channels, rate=8000):
         file.writeframes((np.stack(channels, axis=1) * 32767).astype("<i2").tobytes())
 
 
+def buzz(levels):
+    """A tone whose samples have these magnitudes, at 8000 Hz."""
+    return levels * np.resize([1, 1, -1, -1], len(levels))
+
+
 def tracks_of(corpus, split):
     stream, layout = corpus.stream(split), corpus.tokenizer().layout
     tokens = stream.read(np.array([0]), len(stream))[0]
@@ -91,33 +99,84 @@ def test_a_messy_library_is_prepared_and_described(tmp_path, loudness, capsys):
     (music / "cover.jpg").write_bytes(b"\xff\xd8\0" * 500_000)
     (music / "list.m3u").write_text("stereo.wav\n")
 
+    write_media(music / "video.mkv", melody(3, seed=10), "flac", title="one")
+    write_media(music / "video again.mka", melody(3, seed=10), "flac", title="another")
+    write_wav(music / "hush.wav", [np.zeros(24_000)])
+    write_wav(music / "hollow.wav", [melody(3, 8000, seed=11), -melody(3, 8000, seed=11)])
+    soundfile.write(music / "spike.wav", np.append(melody(3, seed=12), 1e30), 24_000, "FLOAT")
+    soundfile.write(music / "wild.wav", 1e9 * melody(3), 24_000, "FLOAT")
+    for number in range(7):
+        (music / f"scan\n{number}.png").write_bytes(b"\0")
+
     words = ["prepare", str(music), "--out", str(tmp_path / "data"), "--tokenizer", loudness]
     assert main([*words, "--run.workers", "0"]) == 0
     out, progress = capsys.readouterr()
     told = dict(line.split(": ", 1) for line in out.splitlines() if ": " in line)
-    assert told["tracks"].startswith("7 ")
-    assert told["mixed to mono"] == "1 of the tracks"
+    assert told["tracks"].startswith("10 ")
+    assert told["mixed to mono"] == "2 of the tracks"
     assert set(told["skipped as damaged"].split(", ")) == {"noise.mp3", "cut.flac"}
     assert told["skipped as too short (under 2 s)"] == "blip.wav"
-    assert told["skipped as a copy of another file"] == "twin.wav"
-    assert told["skipped as not audio"] == "cover.jpg, list.m3u"
+    assert told["skipped as a copy of another file"] == "twin.wav, video.mkv"
+    assert told["skipped as not audio"].endswith("and 4 more")
+    assert (told["skipped as silent (under -60 LUFS)"], told["skipped as out of range"]) == (
+        "hush.wav",
+        "wild.wav",
+    )
+    assert set(told["mended"].split(", ")) == {"hollow.wav", "spike.wav"}
+    notes = dict(line.split(": ", 1) for line in (tmp_path / "data/skipped.txt").read_text().splitlines())
+    assert len(notes) == 18
+    assert notes[f"{music}/twin.wav"] == f"skipped as a copy of another file: {music}/stereo.wav"
+    assert notes[f"{music}/cut.flac"].startswith("skipped as damaged: ")
+    assert notes[f"{music}/spike.wav"] == "mended: samples out of range were set to 0 (1)"
     assert "raytrainer train music-tiny --data.path" in out
     assert "tracks encoded" in progress
 
 
 def test_tracks_stay_whole_and_the_codec_hears_only_training(tmp_path, loudness):
     for level in range(1, 9):
-        write_wav(tmp_path / "music" / f"{level}.wav", [np.full(24_000, level * 20 / 255)])
-    corpus = prepare(tmp_path / "music", tmp_path / "data", tokenizer=loudness, val_fraction=0.25, workers=0)
+        write_wav(tmp_path / "music" / f"{level}.wav", [buzz(np.full(24_000, level * 20 / 255))])
+    corpus = prepare(tmp_path / "music", tmp_path / "data", tokenizer=loudness, val_fraction=0.25, **AS_IT_IS)
     train, val = ([track.ravel().tolist() for track in tracks_of(corpus, side)] for side in ("train", "val"))
     assert len(val) == 2
     assert sorted(train + val) == [[level * 20] * 30 for level in range(1, 9)]
     assert {round(clip.max() * 255) for clip in corpus.tokenizer().heard} == {track[0] for track in train}
 
 
+def test_tracks_get_one_loudness_unless_told(tmp_path, loudness):
+    for level in range(1, 5):
+        write_wav(tmp_path / "music" / f"{level}.wav", [buzz(np.full(24_000, 0.5**level))])
+    corpus = prepare(tmp_path / "music", tmp_path / "data", tokenizer=loudness, workers=0)
+    (code,) = np.unique([track for side in ("train", "val") for track in tracks_of(corpus, side)])
+    assert {round(clip.max() * 255) for clip in corpus.tokenizer().heard} == {code}
+    assert corpus.tokenizer().target_lufs == -20
+    keys = {"path": str(tmp_path / "music"), "tokenizer": loudness, "normalize_loudness": False}
+    corpus = open_data(Config().with_values({"data": keys}).data).build(Folder.at(tmp_path / "as it is"))
+    assert len(np.unique([track for side in ("train", "val") for track in tracks_of(corpus, side)])) == 4
+
+
+def test_the_first_reader_keeps_its_files_and_their_levels(tmp_path, loudness):
+    for level in (1, 2):
+        write_wav(tmp_path / "music" / f"{level}.wav", [np.full(24_000, level * 20 / 255)])
+    config = DataConfig(tokenizer=loudness, reader_version=1)
+    before = plan_preparation([tmp_path / "music"], config).fingerprint
+    write_media(tmp_path / "music" / "new.aiff", melody(3), "pcm_s16be")
+    shutil.copy(tmp_path / "music" / "new.aiff", tmp_path / "music" / "misnamed.wav")
+    corpus = plan_preparation([tmp_path / "music"], config).build(Folder.at(tmp_path / "data"))
+    assert corpus.fingerprint == before
+    assert sorted(tracks_of(corpus, side)[0].max() for side in ("train", "val")) == [20, 40]
+
+
+def test_a_fitted_codec_is_reused(tmp_path):
+    write_song(tmp_path / "more" / "new.flac", seed=9)
+    first = prepared_songs()
+    again = prepare(tmp_path / "more", tmp_path / "data", tokenizer=str(first.folder), **AS_IT_IS)
+    assert again.manifest["tokenizer"] == first.manifest["tokenizer"]
+    assert open_data(DataConfig(path=str(again.folder), tokenizer=str(first.folder))) == again
+
+
 def test_a_lone_recording_gives_its_end_to_validation(tmp_path, loudness):
-    write_wav(tmp_path / "set.wav", [np.repeat([100 / 255, 200 / 255], [72_000, 8000])])
-    corpus = prepare(tmp_path / "set.wav", tmp_path / "data", tokenizer=loudness, workers=0)
+    write_wav(tmp_path / "set.wav", [buzz(np.repeat([100 / 255, 200 / 255], [72_000, 8000]))])
+    corpus = prepare(tmp_path / "set.wav", tmp_path / "data", tokenizer=loudness, **AS_IT_IS)
     assert tracks_of(corpus, "train")[0].ravel().tolist() == [100] * 90
     assert tracks_of(corpus, "val")[0].ravel().tolist() == [200] * 10
     assert {round(clip.max() * 255) for clip in corpus.tokenizer().heard} == {100}
@@ -136,7 +195,7 @@ def test_late_damage_never_empties_a_split(tmp_path, loudness):
 def test_the_built_in_codec_is_the_default_and_is_stored():
     corpus = prepared_songs()
     codec = corpus.tokenizer()
-    expected = [codec.encode(read_audio(song, codec.sample_rate)).tolist() for song in songs().iterdir()]
+    expected = [encode_file(codec, song).codes.tolist() for song in songs().iterdir()]
     stored = [track.tolist() for split in ("train", "val") for track in tracks_of(corpus, split)]
     assert codec.kind == "mel"
     assert sorted(stored) == sorted(expected)
@@ -163,6 +222,15 @@ def test_what_a_folder_mostly_holds_decides(tmp_path):
     (tmp_path / "book.txt").write_text("word " * 100_000)
     assert isinstance(plan_preparation([tmp_path], DataConfig()), TextPreparation)
     assert isinstance(plan_preparation([tmp_path], DataConfig(tokenizer="mel")), AudioPreparation)
+
+
+def test_a_video_among_notes_does_not_make_them_music(tmp_path):
+    write_media(tmp_path / "demo.mp4", melody(3), "aac")
+    (tmp_path / "notes.txt").write_text("word " * 100)
+    assert isinstance(plan_preparation([tmp_path], DataConfig()), TextPreparation)
+    assert isinstance(plan_preparation([tmp_path], DataConfig(tokenizer="mel")), AudioPreparation)
+    write_media(tmp_path / "live.mp4", melody(3, seed=1), "aac")
+    assert isinstance(plan_preparation([tmp_path], DataConfig()), AudioPreparation)
 
 
 def test_mistakes_are_refused_before_any_work(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import pytest
 
 from raytrainer import UserError, load, main
 from raytrainer.audio.io import read_audio
+from raytrainer.audio.recording import encode_file
 from raytrainer.storage import Folder
 from tests.generation.models import write_tiny
 from tests.music import music_run, write_song
@@ -35,7 +36,7 @@ def test_a_prompt_comes_before_its_continuation(tmp_path):
     assert len(read_audio(tmp_path / "out.flac", 24_000)) == 48_000
 
     model, codes = load(music_run()), np.load(tmp_path / "out.npy")
-    assert codes[:16].tolist() == model.tokenizer.encode(read_audio(prompt, 24_000))[:16].tolist()
+    assert codes[:16].tolist() == encode_file(model.tokenizer, prompt).codes[:16].tolist()
     assert model.generate_sound(prompt, seconds=0.5, seed=0).codes.tolist() == codes.tolist()
 
 

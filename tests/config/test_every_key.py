@@ -479,6 +479,7 @@ CASES = {
 
 # These need a real cluster or service. The test that is named must set the key in its own body.
 SHOWN_ELSEWHERE = {
+    "data.normalize_loudness": "audio/test_prepare.py::test_tracks_get_one_loudness_unless_told",
     "data.tags": "audio/test_tags.py::test_a_model_learns_the_tags_of_its_folders",
     "delayed.code_noise": "audio/test_delayed.py::test_noise_replaces_only_inputs_with_near_codes",
     "delayed.code_width": "audio/test_delayed.py::test_codes_start_as_the_codec_has_them",

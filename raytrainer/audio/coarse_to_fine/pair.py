@@ -115,7 +115,7 @@ class CodePair(Tokenizer):
         }
 
 
-def choose_stream(stream: str, name: str) -> Codebooks | type[Codec]:
+def choose_stream(stream: str, name: str, target_lufs: float | None = None) -> Codebooks | type[Codec]:
     """Resolve `data.coarse` or `data.fine`.
 
     `name` is a shape or a codec. A class stands for a codec that is still to be made for the data.
@@ -128,7 +128,7 @@ def choose_stream(stream: str, name: str) -> Codebooks | type[Codec]:
         return Codebooks(int(shape[1]), int(shape[2]))
     if not re.search("[a-wyz]", name.lower()):
         raise UserError(f"data.{stream} takes CODEBOOKSxCODES, such as 12x4096, or a codec, not {name!r}")
-    codec = choose_codec(name)
+    codec = choose_codec(name, target_lufs)
     return Codebooks.of(codec.with_weights()) if isinstance(codec, Codec) else codec
 
 

@@ -44,9 +44,13 @@ class PairedAudioPreparation(TrackPreparation):
         super().__init__(files, where, config)
         self._config, self._given = config, given
         names = {} if given else {"coarse": config.coarse, "fine": config.fine}
-        self._chosen = {stream: choose_stream(stream, name) for stream, name in names.items()}
+        self._chosen = {
+            stream: choose_stream(stream, name, self._target_lufs) for stream, name in names.items()
+        }
         recipes = map(_recipe, self._chosen.values())
-        self.recipe = given.fingerprint() if given else fingerprint_of(CodePair.kind, *recipes)
+        self.recipe = (
+            given.fingerprint() if given else self._new_recipe(fingerprint_of(CodePair.kind, *recipes))
+        )
 
     def tokenizer_class(self) -> type[Tokenizer]:
         return CodePair
@@ -64,10 +68,13 @@ class PairedAudioPreparation(TrackPreparation):
         if isinstance(chosen, Codebooks) and chosen.codec:
             return chosen.codec
         log.info(f"fitting the {stream} codec to the training tracks")
-        if not isinstance(chosen, Codebooks):
-            return chosen.for_recordings(self._training_clips)
-        settings = _BUILT_IN[stream](chosen.books, chosen.size)
-        return MelCodec.fit(self._training_clips(settings.sample_rate), settings)
+        if isinstance(chosen, Codebooks):
+            settings = _BUILT_IN[stream](chosen.books, chosen.size)
+            codec: Codec = MelCodec.fit(self._training_clips(settings.sample_rate), settings)
+        else:
+            codec = chosen.for_recordings(self._training_clips)
+        codec.target_lufs = self._target_lufs
+        return codec
 
     def _write(self, folder: Folder, mapper: Mapper) -> Corpus:
         pair = self.tokenizer()
@@ -83,7 +90,7 @@ def _recipe(chosen: Codebooks | type[Codec]) -> str:
 
 def _encode(pair: CodePair, track: Track) -> tuple[dict[str, np.ndarray], float]:
     coarse, fine = (
-        codec.to(own_device()).encode(track.sound(codec.sample_rate))
+        codec.to(own_device()).encode(track.sound(codec.sample_rate, codec.target_lufs))
         for codec in (pair.coarse.codec, pair.fine.codec)
         if codec
     )

@@ -156,12 +156,12 @@ class FineTask(SoundTask):
     def output_codec(self) -> Codec | None:
         return self.layout.fine.stream.codec
 
-    def prompt(self, coarse: np.ndarray, seconds: float | None = None) -> FinePrompt:
+    def prompt(self, coarse: np.ndarray, seconds: float | None = None, gain: float = 1.0) -> FinePrompt:
         """The prompt that refines `coarse`.
 
         `seconds` is the length of the sound, if that ends within the last frame.
         """
-        return FinePrompt.of(self.layout, coarse, seconds)
+        return FinePrompt.of(self.layout, coarse, seconds, gain)
 
     def sample_prompts(self, corpus: Corpus, seed: int) -> dict[str, Prompt]:
         """The coarse codes of held-out stretches."""
@@ -180,16 +180,18 @@ class FineTask(SoundTask):
         if request.max_tokens:
             raise UserError("this model's sound is as long as what it is given; for less, give seconds")
         limits = (request.max_source_seconds, None if request.seconds else request.max_seconds)
-        coarse, seconds = read_coarse(self.tokenizer, request.source, min(filter(None, limits), default=None))
+        coarse, seconds, gain = read_coarse(
+            self.tokenizer, request.source, min(filter(None, limits), default=None)
+        )
         if request.seconds and request.seconds < seconds:
             coarse, seconds = coarse[: self.tokenizer.coarse_frames(request.seconds)], request.seconds
-        return self.prompt(coarse, seconds)
+        return self.prompt(coarse, seconds, gain)
 
     def sound(self, prompt: Prompt, generated: Sequence[Token]) -> Sound:
         assert isinstance(prompt, FinePrompt)
         codec = self.output_codec
         samples = max(1, round(prompt.seconds * codec.sample_rate)) if codec and prompt.seconds else None
-        return Sound(prompt.walk.fine_codes([*prompt.tokens, *generated]), codec, samples)
+        return Sound(prompt.walk.fine_codes([*prompt.tokens, *generated]), codec, samples, gain=prompt.gain)
 
     def _corrupted(self, coarse: np.ndarray, draws: KeyedRNG) -> np.ndarray:
         replaced = draws.uniform("corrupt", *coarse.shape[1:]) < self.config.fine.corrupt

@@ -16,7 +16,6 @@ from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import is_run
 from raytrainer.storage.formats import DATA, MODEL
 from raytrainer.storage.hub import HubRepo
-from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.tokenizers.codec import Codec, CodecLayout
 from raytrainer.tokenizers.registry import (
     PRETRAINED_CODECS,
@@ -29,6 +28,8 @@ from raytrainer.tokenizers.registry import (
 )
 
 DEFAULT_CODEC = "mel"
+TARGET_LUFS = -20.0
+"""The loudness of newly prepared tracks, which leaves room for the peaks of most music."""
 
 
 PUBLISHED = {
@@ -42,29 +43,33 @@ PUBLISHED = {
 _PUBLISHED_NAMES = {short: name for name in PUBLISHED for short in (name, name.split("/")[1])}
 
 
-def choose_codec(name: str) -> Codec | type[Codec]:
+def choose_codec(name: str, target_lufs: float | None = None) -> Codec | type[Codec]:
     """Resolve a user's name for a codec, which may end in a number of codebooks, as mimi:8 does.
 
     A class stands for a codec that is still to be made for the data, with `for_recordings`.
+    The codec of prepared data or of a model keeps its own `target_lufs`, and so its tokens.
     """
     base, codebooks = split_codebooks(name)
-    if folder := _transformers_folder(base):
-        return FAMILIES[_model_type(folder)].open(folder, base, codebooks)
-    chosen = _other_codec(base)
+    chosen: Codec | type[Codec] | None = None
+    if base not in {*tokenizer_kinds(), *PRETRAINED_CODECS}:
+        chosen = _stored_in(base)
+    if chosen is None:
+        if folder := _transformers_folder(base):
+            chosen, codebooks = FAMILIES[_model_type(folder)].open(folder, base, codebooks), None
+        else:
+            chosen = _other_codec(base)
+        if isinstance(chosen, Codec):
+            chosen.target_lufs = target_lufs
     if codebooks is None:
         return chosen
-    has_them = isinstance(chosen, Codec) and 0 < codebooks <= chosen.layout.levels
-    if has_them and isinstance(chosen, Codec) and (fewer := chosen.first_levels(codebooks)):
+    can_cut = isinstance(chosen, Codec) and 0 < codebooks <= chosen.layout.levels
+    if can_cut and isinstance(chosen, Codec) and (fewer := chosen.first_levels(codebooks)):
         return fewer
     raise UserError(f"{base} cannot be cut to {codebooks} codebooks; drop the :{codebooks}")
 
 
 def _other_codec(name: str) -> Codec | type[Codec]:
     is_kind = name in tokenizer_kinds()
-    if not is_kind and (stored := _stored_in(name)):
-        if not isinstance(stored, Codec):
-            raise UserError(f"{name} holds a {stored.kind} tokenizer; name an audio codec, or music data")
-        return stored
     if not is_kind and Path(name).expanduser().is_dir():
         return _fetch_snac(name)
     if name in _PUBLISHED_NAMES:
@@ -103,12 +108,18 @@ def _model_type(folder: Path) -> str:
         return ""
 
 
-def _stored_in(location: str) -> Tokenizer | None:
-    """The tokenizer of a prepared folder, a run, a checkpoint or an export."""
+def _stored_in(location: str) -> Codec | None:
+    """The codec of a prepared folder, a run, a checkpoint or an export."""
     folder = Folder.at(location)
     if DATA.is_in(folder):
-        return Corpus.open(folder).tokenizer()
-    return read_model(location, lazy=True).tokenizer if is_run(folder) or MODEL.is_in(folder) else None
+        stored = Corpus.open(folder).tokenizer()
+    elif is_run(folder) or MODEL.is_in(folder):
+        stored = read_model(location, lazy=True).tokenizer
+    else:
+        return None
+    if not isinstance(stored, Codec):
+        raise UserError(f"{location} holds a {stored.kind} tokenizer; name an audio codec, or music data")
+    return stored
 
 
 def _fetch_snac(name: str) -> Codec:
@@ -143,6 +154,7 @@ class PublishedSnac(Codec):
         return super().describe().replace(self.kind, self.name, 1)
 
     def with_weights(self) -> Codec:
+        self._fetched.target_lufs = self.target_lufs
         return self._fetched.to(self._device)
 
     def to(self, device: str) -> Self:

@@ -114,6 +114,7 @@ class PretrainedCodec(Codec):
 
     def first_levels(self, count: int) -> Self:
         codec = type(self)(self.published, dataclasses.replace(self.settings, codebooks=count))
+        codec.target_lufs = self.target_lufs
         return codec.to(self._device)
 
     def with_weights(self) -> Self:

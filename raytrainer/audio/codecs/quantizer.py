@@ -16,6 +16,8 @@ from typing import Self
 import torch
 import torch.nn.functional as F
 
+from raytrainer.data.prepare.mapper import with_progress
+
 _K_MEANS_POINTS = 100_000
 
 _BLOCK = 512  # points compared with the centres at once, so that the distances stay in the cache
@@ -88,20 +90,28 @@ class ResidualQuantizer:
             picked = torch.randperm(len(points), generator=generator)[:_K_MEANS_POINTS]
             return k_means(points[picked], size, 3, generator)
 
-        means = levels[0].means(frames)
-        first = clustered(means)
-        residual = _Residual(frames - levels[0].spread_held(first[nearest(means, first)]), levels)
-        del means
-        searches = []
-        for level in levels[1:]:
-            searches.append(_Search(level, clustered(level.means(residual.frames)), residual))
-            searches[-1].choose_codes()
-            searches[-1].move_codebook()
-        for _ in range(rounds):
-            for search in searches:
-                search.choose_codes()
-                search.move_codebook()
-        return cls(levels, torch.stack([first, *(search.codebook for search in searches)]))
+        codebooks: list[torch.Tensor] = []
+
+        def steps() -> Iterator[None]:
+            first = clustered(levels[0].means(frames))
+            codes = nearest(levels[0].means(frames), first)
+            residual = _Residual(frames - levels[0].spread_held(first[codes]), levels)
+            yield
+            searches = []
+            for level in levels[1:]:
+                searches.append(_Search(level, clustered(level.means(residual.frames)), residual))
+                searches[-1].choose_codes()
+                searches[-1].move_codebook()
+                yield
+            for _ in range(rounds):
+                for search in searches:
+                    search.choose_codes()
+                    search.move_codebook()
+                yield
+            codebooks.extend([first, *(search.codebook for search in searches)])
+
+        list(with_progress(steps(), [1] * (len(levels) + rounds), "steps of fitting the codec"))
+        return cls(levels, torch.stack(codebooks))
 
     def encode(self, frames: torch.Tensor, sweeps: int) -> torch.Tensor:
         """(frames, bands) to (groups, codes a group). Each sweep chooses every code again, given the rest."""

@@ -44,7 +44,8 @@ class SnacCodec(Codec):
         self.piece_groups = 8 * self.context_groups
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.from_files, (self.files(),)  # torch refuses to pickle weight-normed modules
+        # torch refuses to pickle weight-normed modules
+        return self.from_files, (self.files(),), {"target_lufs": self.target_lufs}
 
     @classmethod
     def fetch(cls, name: str) -> Self:

@@ -7,6 +7,7 @@ import raytrainer
 from raytrainer import UserError
 from raytrainer.audio.coarse_to_fine.task import PairedDataset
 from raytrainer.audio.io import read_audio
+from raytrainer.audio.recording import encode_file
 from raytrainer.tokenizers import registry
 from raytrainer.tokenizers.codec import Codec, CodecLayout
 from tests.music import songs, write_song
@@ -26,10 +27,9 @@ def test_audio_becomes_two_streams_of_the_same_instants(corpus):
     assert (pair.coarse_rate, pair.fine.codec.groups_per_second, pair.ratio) == (25, 100, 4)
     assert (pair.coarse[:2], pair.fine[:2]) == ((2, 8), (3, 10))
     (held_out,) = (song for song in songs().iterdir() if song.name in corpus.manifest["summary"]["held out"])
-    sound = read_audio(held_out, 24_000)
     window = PairedDataset.of(corpus, "val", pair, frames=10, everywhere=False).read(np.array([3]))
-    assert np.array_equal(window["coarse"][0], pair.coarse.codec.encode(sound)[30:40])
-    assert np.array_equal(window["fine"][0], pair.fine.codec.encode(sound)[120:160])
+    assert np.array_equal(window["coarse"][0], encode_file(pair.coarse.codec, held_out).codes[30:40])
+    assert np.array_equal(window["fine"][0], encode_file(pair.fine.codec, held_out).codes[120:160])
 
 
 @pytest.mark.slow
