@@ -114,6 +114,7 @@ def _check_inductor(world, *jobs):
     from torch._inductor import config, metrics
 
     config.fx_graph_cache = False  # or nothing would be generated on a second run
+    config.cpp.vec_isa_ok = False  # probing and including the vector headers takes most of the time
     for spec in jobs:
         compiled = dataclasses.replace(spec, config=spec.config.with_values({"train.compile": True}))
         before = metrics.generated_kernel_count
