@@ -19,6 +19,18 @@ QUESTION = [{"role": "user", "content": "Rain?"}]
 ARGUMENTS = '{"city": "Köln"}'
 TAGGED = f'<tool_call>\n{{"name": "rain", "arguments": {ARGUMENTS}}}\n</tool_call>'
 
+WORDS = [
+    "<tool_call>",
+    "</tool_call>",
+    '"name"',
+    '"arguments"',
+    '"parameters"',
+    "Forecast",
+    "function",
+    " the ",
+]
+"""Tokens beside the bytes: Qwen's tags, and words that save steps."""
+
 
 class Forecast(pydantic.BaseModel):
     """Few values fit, so that an untrained model soon comes to the end."""
@@ -38,6 +50,10 @@ def servers(tmp_path_factory):
         @functools.cache
         def start(name):
             ours, theirs = both_tokenizers((TEMPLATES / f"{name}.jinja").read_text())
+            theirs.add_tokens(WORDS)
+            ours = ours.from_files(
+                ours.files() | {"tokenizer.json": theirs.backend_tokenizer.to_str().encode()}
+            )
             model = write_tiny(tmp_path_factory.mktemp(name), tokenizer=ours, layers=1, context=2048)
             return stack.enter_context(serving(model, slots=2)), theirs
 
@@ -123,7 +139,7 @@ def test_tool_choice_and_the_variables_of_the_template(servers, script):
     message = ask(server, tools=TOOLS, parallel_tool_calls=False).message
     assert (message.content, len(message.tool_calls)) == ("Wait.", 1)
     assert ask(server, tools=TOOLS, stop=["Kö"]).message.tool_calls[0].function.arguments == ARGUMENTS
-    assert ask(server, tools=TOOLS, max_tokens=60).finish_reason == "length"
+    assert ask(server, tools=TOOLS, max_tokens=25).finish_reason == "length"
     prompts = script(server, "No.")
     ask(server, tools=TOOLS, tool_choice="none", reasoning_effort="none")
     ask(server, extra_body={"chat_template_kwargs": {"enable_thinking": False}})
