@@ -31,6 +31,7 @@ def serve(
     follow: bool = ServeSettings.follow,
     follow_seconds: float = ServeSettings.follow_seconds,
     slots: int | None = ServeSettings.slots,
+    cache_bytes: int | None = ServeSettings.cache_bytes,
     context: int | None = ServeSettings.context,
     max_queue: int = ServeSettings.max_queue,
     max_body_bytes: int = ServeSettings.max_body_bytes,
@@ -54,14 +55,14 @@ def serve(
         max_replicas: Add replicas under load, up to this many.
         device: What a replica computes on.
         threads: CPU threads of a replica. By default a share of this machine's cores, or 1 on a cluster.
-        quantize: Compute the matrix products in int8, on a CPU.
+        quantize: Store the matrices in 8 bits, which is faster on a CPU.
         follow: Switch to each new best checkpoint of a run that is still training.
         follow_seconds: How often `follow` looks for one.
-        slots: Sequences that a replica writes at once. By default 16, or fewer if their cache would be very
-            large.
+        slots: Sequences that a replica writes at once. By default 16.
+        cache_bytes: The most memory for a replica's KV cache. By default 2 GiB, or a third of a GPU.
         context: Read at most this many tokens at a time, which shrinks the cache. By default the model's
             context.
-        max_queue: Sequences that may wait for a slot on a replica. Past that the answer is 503.
+        max_queue: Requests that may wait for a slot on a replica. Past that the answer is 503.
         max_body_bytes: The largest request for text.
         max_prompt_tokens: The longest prompt. By default the context; of a longer one the model reads only
             the end.
@@ -104,11 +105,8 @@ def _require_address(settings: ServeSettings) -> None:
 def _require_model(settings: ServeSettings, as_typed: str | os.PathLike[str]) -> None:
     """Refuse a model that cannot be served. A Hub model is downloaded once for this machine's replicas."""
     from raytrainer.convert.loading import read_model
-    from raytrainer.generation.int8 import require_int8
     from raytrainer.tasks import task_class
 
-    if settings.quantize:
-        require_int8()
     task_class(read_model(as_typed).config.task.name)
     if settings.follow and (HubRepo.named_by(as_typed) or not is_run(Folder.at(as_typed))):
         raise UserError(f"--follow needs a run folder, and {as_typed} is not one")

@@ -69,7 +69,7 @@ def add_generation_arguments(parser: Parser) -> None:
     parser.add_argument("--stop", metavar="TEXT", action="append", help="end before this; may be repeated")
     parser.add_argument("--seed", metavar="S", type=int, help="makes the result repeatable")
     parser.add_device()
-    parser.add_argument("--quantize", choices=["int8"], help="compute in int8, on a CPU")
+    parser.add_argument("--quantize", choices=["int8"], help="store the matrices in 8 bits, on a CPU")
     parser.add_argument(
         "--context", metavar="N", type=int, help="read at most this many tokens at a time, which saves memory"
     )

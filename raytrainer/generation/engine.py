@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from raytrainer.generation.cuda import DecodeGraphs, can_capture
-from raytrainer.generation.kv_cache import KVCache
+from raytrainer.generation import cpu_kernels
+from raytrainer.generation.graphs import DecodeGraphs, can_capture, has_hooks
+from raytrainer.generation.kv_cache import BLOCK, KVCache, blocks_for
 from raytrainer.generation.request import GenerationRequest
 from raytrainer.generation.sampling import Draw, choose_on_device
 from raytrainer.model.devices import send
 from raytrainer.model.transformer import Transformer
 
 SLOTS = 16
+_KEPT_TOKENS = 2048
 _PIECE_TOKENS = {"cpu": 128, "mps": 512, "cuda": 2048}
 # Not cuDNN's, which plans anew for each length of the keys.
 _CUDA_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -42,12 +44,19 @@ class Engine:
     It is not thread-safe: one thread adds requests and steps. To cancel a request, `end` it.
     """
 
-    def __init__(self, model: Transformer, slots: int = SLOTS, context: int | None = None) -> None:
-        """A `context` shorter than the model's saves memory."""
+    def __init__(
+        self,
+        model: Transformer,
+        slots: int = SLOTS,
+        context: int | None = None,
+        cache_bytes: int | None = None,
+    ) -> None:
+        """When the sequences outgrow `cache_bytes`, the newest wait for the others."""
         self.model, self.context = model, context or model.arch.context
         weight = next(model.norm.parameters())  # frozen matrices may be held in another type
         self.device = weight.device
-        self.cache = KVCache(model.arch, slots, self.context, self.device, weight.dtype)
+        self.cache = KVCache(model.cached_arch, slots, self.context, self.device, weight.dtype, cache_bytes)
+        self.cache.compiled = cpu_kernels.is_installed(model)
         self.piece_tokens = _PIECE_TOKENS[self.device.type]
         """A prompt is read this many tokens a step, so that a long one never stalls the others."""
         self.graphs = DecodeGraphs(model, self.cache) if can_capture(model) else None
@@ -98,8 +107,13 @@ class Engine:
         self._admit()
         if not self.running:
             return []
+        pieces = self._make_room(self._plan())
+        predictions = self._predict(pieces)
+        for piece in pieces:
+            if not self._extras[piece.slot]:  # with extra inputs, the tokens alone do not decide the keys
+                self.cache.publish(piece.slot, piece.request.tokens, piece.request.start)
         advanced = []
-        for request, index, hand_over in self._predict(self._plan()):
+        for request, index, hand_over in predictions:
             if request.finish:
                 continue
             is_next = index == len(request.tokens)
@@ -114,23 +128,47 @@ class Engine:
 
     def _release_ended(self) -> None:
         for slot in [slot for slot, request in self.running.items() if request.finish]:
-            self.cache.clear(slot)
-            self._extras.pop(slot, None)
-            del self.running[slot]
+            self._release(slot)
         self.waiting = deque(request for request in self.waiting if not request.finish)
 
+    def _release(self, slot: int) -> GenerationRequest:
+        request = self.running.pop(slot)
+        if request.error:  # a NaN may have spread to the blocks of the tokens before it
+            self.cache.pool.withdraw(self.cache.tables[slot])
+        self.cache.clear(slot)
+        self._extras.pop(slot, None)
+        return request
+
     def _admit(self) -> None:
+        """Start waiting requests in their order, while there is a slot and room for their tokens."""
         for slot in range(len(self.cache.filled)):
             if self.waiting and slot not in self.running:
+                together = self.running | {slot: self.waiting[0]}
+                if sum(map(self._blocks_wanted, together, together.values())) > self.cache.pool.available:
+                    return
                 self.running[slot] = self.waiting.popleft()
-                if self.graphs:
-                    self.cache.clear(slot)  # of its dummy tokens
+
+    def _blocks_wanted(self, slot: int, request: GenerationRequest) -> int:
+        """The blocks that a request still lacks for its tokens and the next few."""
+        soon = min(len(request.tokens) - request.start + BLOCK, self.context)
+        return blocks_for(soon) - len(self.cache.tables[slot])
+
+    def _make_room(self, pieces: list[_Piece]) -> list[_Piece]:
+        """Preempt the newest requests until the cache has room for the pieces of the others.
+
+        A preempted request waits again, and later reads its tokens anew.
+        """
+        cache = self.cache
+        while (
+            sum(cache.missing_blocks(piece.slot, len(piece.indices)) for piece in pieces)
+            > cache.pool.available
+        ):
+            self.waiting.appendleft(self._release(next(reversed(self.running))))
+            pieces = [piece for piece in pieces if piece.slot in self.running]
+        return pieces
 
     def _plan(self) -> list[_Piece]:
-        """Every request's newest token, a piece of the oldest prompt, and the shortest others up to a budget.
-
-        Where a prompt is cut never depends on the other requests, so neither does its rounding.
-        """
+        """Each request's newest token, a piece of the oldest prompt, and the shortest others that fit."""
         pieces = [self._next_piece(slot, request) for slot, request in self.running.items()]
         prompts = [piece for piece in pieces if len(piece.indices) > 1]
         planned = [piece for piece in pieces if len(piece.indices) == 1] + prompts[:1]
@@ -139,13 +177,19 @@ class Engine:
             budget -= len(piece.indices)
             if budget >= 0:
                 planned.append(piece)
-        return sorted(planned, key=lambda piece: piece.slot)
+        return planned
 
     def _next_piece(self, slot: int, request: GenerationRequest) -> _Piece:
         if request.slide(self.context):
             self.cache.clear(slot)
         if not self.cache.filled[slot]:
             self._extras[slot] = self._window_inputs(request)
+        if not self._extras[slot] and not request.score_prompt:
+            spared = self.cache.reuse(slot, request.tokens, request.start)
+            if not request.generated_count:  # a request that was preempted counts from nothing again
+                request.cached_tokens = spared + (
+                    request.cached_tokens if self.cache.filled[slot] > spared else 0
+                )
         unread = range(request.start + self.cache.filled[slot], len(request.tokens))
         return _Piece(slot, request, unread[: self.piece_tokens])
 
@@ -181,7 +225,7 @@ class Engine:
         batch = {"inputs": send([[piece.request.tokens[index]] for piece, index in rows], self.device)}
         for name in self._extras[pieces[0].slot]:
             batch[name] = torch.stack([self._extras[piece.slot][name] for piece, _ in rows]).to(self.device)
-        if self.graphs and len(rows) == len(wanted) == len(pieces):
+        if self.graphs and len(rows) == len(wanted) == len(pieces) <= self.graphs.max_rows:
             return self.graphs.logits(batch, [piece.slot for piece in pieces])
         cache = self.cache.extend([(piece.slot, len(piece.indices)) for piece in pieces])
         hidden = self.model.hidden(batch, cache)
@@ -189,6 +233,33 @@ class Engine:
 
     def _rows(self, tensor: Tensor, rows: list[int]) -> Tensor:
         return tensor if len(rows) == len(tensor) else tensor[send(rows, self.device)]
+
+
+class KeptEngine:
+    """Keeps an engine for one sequence between calls, so that the next turn of a chat finds its prefix."""
+
+    def __init__(self, context: int) -> None:
+        self._context = context
+        self._idle: deque[tuple[Engine, object]] = deque(maxlen=1)
+
+    def steps(self, model: Transformer, request: GenerationRequest) -> Iterator[list[GenerationRequest]]:
+        """Run a request. A call that overlaps with another gets a new engine, and so does a changed model."""
+        tokens, version = len(request.tokens) + request.prompt.max_tokens, _version(model)
+        engine = kept_version = None
+        with contextlib.suppress(IndexError):
+            engine, kept_version = self._idle.pop()
+        if engine is None or kept_version != version or engine.context < min(tokens, self._context):
+            engine = Engine(model, 1, min(max(2 * tokens, _KEPT_TOKENS), self._context))
+        engine.add(request)
+        yield from engine.steps()
+        self._idle.append((engine, version))
+
+
+def _version(model: Transformer) -> object:
+    """Stays equal for as long as the model's weights do. With hooks, anything may have changed."""
+    if has_hooks(model):
+        return object()
+    return [(id(p), p.is_cpu and p.data_ptr(), p.is_inference() or p._version) for p in model.parameters()]
 
 
 def _take_draw(request: GenerationRequest, draw: Draw, token: int, vocab: int) -> None:

@@ -1,33 +1,32 @@
-"""Matrix products in int8 on a CPU, with no calibration data.
+"""Matrices stored in int8 on a CPU, with no calibration data.
 
-Each row of the activations has a scale of its own, so no sequence alters another. That alone is too
-coarse for a transformer, where a few channels are far larger than the rest. So activations and
-weights are first turned by the same orthogonal matrix, which leaves their product as it was and
-spreads each outlier over many channels (as in QuaRot, Ashkboos et al., 2024).
+A step's time goes to reading the weights, so only they are rounded to 8 bits. Activations keep 16 bits or
+more, which holds their outliers, and keeps a sequence's text the same in any batch.
 """
 
-import functools
-import math
-import warnings
+import logging
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raytrainer.errors import UserError
+from raytrainer.generation import cpu_kernels
+from raytrainer.generation.cpu_kernels import GROUP
 from raytrainer.model.transformer import Transformer
 
-_BLOCK = 64
-_LEVELS = 63  # 7 bits: without VNNI, x86 adds pairs of products in 16 bits, which 8 would overflow
+log = logging.getLogger(__name__)
+
 _TINY = 1e-20
-
-
-def require_int8() -> None:
-    if torch.backends.quantized.engine not in ("x86", "fbgemm"):
-        raise UserError("int8 needs an x86 CPU with AVX2; drop quantize")
+_WEIGHTS_AT_ONCE = 2**20  # few enough to stay in the CPU's cache in float32
 
 
 def quantize(model: Transformer) -> None:
-    require_int8()
+    if reason := cpu_kernels.why_unavailable():
+        log.warning(
+            "int8 saves memory but is slow without its compiled kernels (%s); "
+            "install gcc or name a C compiler in CC, or drop quantize",
+            reason,
+        )
     for name in [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]:
         # Int8Head shifts all logits alike, which a softmax ignores and a soft cap does not.
         kind = Int8Head if name == "head.out" and not model.arch.logit_softcap else Int8Linear
@@ -36,50 +35,55 @@ def quantize(model: Transformer) -> None:
 
 
 class Int8Linear(nn.Module):
-    """A linear layer that multiplies in int8, after a rotation that spreads outliers."""
+    """A linear layer whose weights are int8 levels, with a scale for each output and group of 64 inputs."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self._rotation = _rotation(math.gcd(weight.shape[1], _BLOCK))
-        self._bias = None if bias is None else bias.detach()
-        turned = self._turn(weight.detach())
-        scales = turned.abs().amax(dim=1).clamp(min=_TINY).double() / 127
-        with warnings.catch_warnings(action="ignore"):  # deprecated, but the only way to the fast kernel
-            levels = torch.quantize_per_channel(
-                turned, scales, torch.zeros(len(scales)).long(), 0, torch.qint8
-            )
-        self._packed = torch.ops.quantized.linear_prepack(levels, None)
-        self._product = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
+        (self.out_features, self.in_features), self._compiled = (
+            weight.shape,
+            not cpu_kernels.why_unavailable(),
+        )
+        self._bias = None if bias is None else bias.detach().float().contiguous()
+        self._parts = [
+            self._round(rows) for rows in weight.detach().split(-(-_WEIGHTS_AT_ONCE // self.in_features))
+        ]
+        if self._compiled:
+            self._packed = cpu_kernels.pack_int8(*map(torch.cat, zip(*self._parts, strict=True)))
+            self._parts = []
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self._turn(x)
-        scales = x.abs().amax(dim=-1, keepdim=True).clamp_(min=_TINY)
-        # The kernel takes one scale for the whole batch, so it gets rows that all reach exactly 1.
-        y = self._product(x.div_(scales), 1 / _LEVELS, _LEVELS + 1, self._packed)
-        return y.mul_(scales) if self._bias is None else torch.addcmul(self._bias, y, scales, out=y)
+        if self._compiled:
+            return cpu_kernels.int8_linear(x, self._packed, self._bias, self.in_features, self.out_features)
+        x = F.pad(x, (0, -self.in_features % GROUP))
+        y = torch.cat(
+            [F.linear(x, levels.float().mul_(scales).flatten(1)) for levels, scales in self._parts], -1
+        )
+        return y if self._bias is None else y + self._bias
 
-    def _turn(self, x: Tensor) -> Tensor:
-        return (x.reshape(-1, len(self._rotation)) @ self._rotation).view(x.shape)
+    def _round(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The levels (rows, groups, GROUP) and scales (rows, groups, 1). A NaN lives on in its scale."""
+        groups = F.pad(self._stored_form(rows), (0, -self.in_features % GROUP)).unflatten(1, (-1, GROUP))
+        scales = groups.abs().amax(-1, keepdim=True).clamp(min=_TINY) / 127
+        return (groups / scales).round_().to(torch.int8), scales
+
+    def _stored_form(self, rows: Tensor) -> Tensor:
+        return rows
 
 
 class Int8Head(Int8Linear):
-    """A softmax ignores what all tokens share, and GPT-2's largest activations meet little else."""
+    """An LM head without what all tokens share, and with its channels scaled to one size.
+
+    GPT-2's largest activations meet weights that differ little from token to token, and plain rounding
+    would lose those differences.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        centred = weight - weight.mean(dim=0)
-        balance = centred.square().mean(dim=0).clamp(min=_TINY) ** 0.25
-        super().__init__(centred / balance, bias)
-        self._balance = balance
+        spread, self._mean = torch.std_mean(weight.detach(), dim=0, correction=0)
+        self._spread = spread.clamp(min=_TINY)
+        super().__init__(weight, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x * self._balance)
+        return super().forward(x * self._spread)
 
-
-@functools.cache
-def _rotation(size: int) -> Tensor:
-    """A Hadamard matrix with fixed random signs, without which a constant vector would become an outlier."""
-    matrix = torch.ones(1, 1)
-    while len(matrix) < size:
-        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    signs = torch.randint(2, (size, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
-    return matrix * signs / math.sqrt(size)
+    def _stored_form(self, rows: Tensor) -> Tensor:
+        return (rows - self._mean) / self._spread

@@ -17,9 +17,9 @@ from raytrainer.convert.loading import read_model
 from raytrainer.data.prepare.chat import ResponseEncoder
 from raytrainer.data.readers.examples import Chat
 from raytrainer.errors import UserError, warn_once
-from raytrainer.generation import int8
+from raytrainer.generation import cpu_kernels, int8
 from raytrainer.generation.cuda import to_bfloat16
-from raytrainer.generation.engine import Engine
+from raytrainer.generation.engine import Engine, KeptEngine
 from raytrainer.generation.grammar import GrammarCompiler, GrammarMatcher, Schema
 from raytrainer.generation.mkldnn_linear import lay_out_for_one_row
 from raytrainer.generation.reply import THINK, THINK_END, CallSyntax, ReplyFormat, reply_token_bytes
@@ -92,6 +92,9 @@ class Model:
             int8.quantize(self.transformer)
         else:
             lay_out_for_one_row(self.transformer)
+        if self.device.type == "cpu":
+            cpu_kernels.install(self.transformer)
+        self._kept_engine = KeptEngine(self.context)
 
     @property
     def text_task(self) -> TextTask:
@@ -341,7 +344,8 @@ class Model:
 
     def stream_request(self, request: TextRequest) -> Iterator[str]:
         """Run one request, and yield its text piece by piece."""
-        return (text for _ in self._engine([request]).steps() if (text := request.take_text()))
+        steps = self._kept_engine.steps(self.transformer, request)
+        return (text for _ in steps if (text := request.take_text()))
 
     def chat_request(
         self,
@@ -573,7 +577,7 @@ def load(
     Args:
         model: A run folder (its best checkpoint), a checkpoint, an export or a Hugging Face name.
         device: auto, cpu, cuda or mps.
-        quantize: "int8" computes the matrix products in 8 bits, on a CPU.
+        quantize: "int8" stores the matrices in 8 bits, which is faster on a CPU.
         context: Read at most this many tokens at a time, which saves memory.
     """
     return Model(read_model(model), device, quantize, context)

@@ -182,6 +182,8 @@ class QKNorm(RMSNorm):
 class Attention(nn.Module):
     """The projections around attention. The context attends, as the layer's `AttentionSpec` describes."""
 
+    rotate = staticmethod(rotate)  # decoding on a CPU puts a kernel here
+
     def __init__(self, arch: Architecture, layer: int) -> None:
         super().__init__()
         self.layer, self.head_size = layer, arch.head_size
@@ -195,7 +197,7 @@ class Attention(nn.Module):
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_size)).split(self.head_counts, dim=2)
         q, k, v = (part.transpose(1, 2) for part in (self.q_norm(q), self.k_norm(k), v))  # (B, heads, T, D)
         if rotation is not None:
-            q, k = rotate(q, rotation), rotate(k, rotation)
+            q, k = self.rotate(q, rotation), self.rotate(k, rotation)
         y = ctx.attend(self.layer, q, k, v)
         return self.out(y.transpose(1, 2).flatten(2))
 

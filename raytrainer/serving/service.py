@@ -11,19 +11,16 @@ import torch
 from raytrainer.convert.loading import read_model, with_base
 from raytrainer.errors import UserError
 from raytrainer.generation.engine import SLOTS, Engine
-from raytrainer.generation.kv_cache import KVCache
 from raytrainer.generation.mkldnn_linear import pack_for_batches
 from raytrainer.generation.model import Model
 from raytrainer.model.io import StoredModel
 from raytrainer.serving.metrics import ServerMetrics
 from raytrainer.serving.protocol import ModelCard
-from raytrainer.serving.scheduler import Batcher, RequestGroup, Scheduler, express_slots
+from raytrainer.serving.scheduler import Batcher, RequestGroup, Scheduler
 from raytrainer.serving.settings import ServeSettings
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import best_first
 from raytrainer.tokenizers.chat import ChatTemplate
-
-_CACHE_BYTES = 2 * 2**30
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +49,8 @@ class ServedModel:
         self.model = model = Model(stored, settings.device, settings.quantize, settings.context)
         pack_for_batches(model.transformer)
         self.chat = ChatTemplate.of(model.tokenizer)
-        scheduler = Scheduler[RequestGroup](settings.slots or _affordable_slots(model))
-        engine = Engine(model.transformer, scheduler.all_slots, model.context)
+        scheduler = Scheduler[RequestGroup](settings.slots or SLOTS)
+        engine = Engine(model.transformer, scheduler.all_slots, model.context, settings.cache_bytes)
         self.batcher = Batcher(engine, scheduler, settings.max_queue, thread, metrics)
         self.limits = Limits(
             context=model.context,
@@ -81,17 +78,6 @@ class ServedModel:
             "sample": {key: sample[key] for key in (*shown, *scales)},
             "tags": self.model.tags,
         }
-
-
-def _affordable_slots(model: Model) -> int:
-    """How many slots the KV cache has room for.
-
-    A GPU gives a third of its memory, since --follow holds two caches for a moment.
-    """
-    budget = torch.cuda.mem_get_info(model.device)[1] // 3 if model.device.type == "cuda" else _CACHE_BYTES
-    dtype = next(model.transformer.norm.parameters()).dtype
-    fitting = budget // KVCache.slot_bytes(model.transformer.arch, model.context, dtype)
-    return next((slots for slots in range(SLOTS, 1, -1) if slots + express_slots(slots) <= fitting), 1)
 
 
 class Service:

@@ -38,13 +38,15 @@ class ServeSettings:
     threads: Annotated[int, Range(1, 1024)] | None = None
     """CPU threads of a replica. By default a share of this machine's cores, or 1 on a cluster."""
     quantize: Literal["int8"] | None = None
-    """Compute the matrix products in int8, on a CPU."""
+    """Store the matrices in 8 bits, which is faster on a CPU."""
     follow: bool = False
     """Switch to each new best checkpoint of a run that is still training."""
     follow_seconds: Annotated[float, Range(0, 10**6, open_low=True)] = 2.0
     """How often --follow looks for one."""
     slots: Annotated[int, Range(1, 4096)] | None = None
-    """Sequences that a replica writes at once. By default 16, or fewer if their cache would be very large."""
+    """Sequences that a replica writes at once. By default 16."""
+    cache_bytes: Count | None = None
+    """The most memory for a replica's KV cache. By default 2 GiB, or a third of a GPU."""
     context: Count | None = None
     """Read at most this many tokens at a time, which shrinks the cache. By default the model's context."""
     max_queue: Natural = 128

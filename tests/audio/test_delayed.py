@@ -98,7 +98,6 @@ def test_noise_replaces_only_inputs_with_near_codes():
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(reason="the engine does not read cached_arch yet")
 def test_a_run_samples_evaluates_and_exports(tmp_path):
     run = tagged_run()
     assert "val/loss_codebook_6" in json_lines(run)[-1]

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from raytrainer.generation.cuda import DecodeGraphs
 from raytrainer.generation.engine import Engine, run_uncached
+from raytrainer.generation.graphs import DecodeGraphs
 from raytrainer.generation.request import GenerationRequest
 from raytrainer.generation.sampling import BrokenLogits, Sampler
 from raytrainer.model.transformer import Transformer

@@ -4,14 +4,12 @@ from torch import nn
 
 import raytrainer
 from raytrainer.generation.engine import Engine
-from raytrainer.generation.int8 import Int8Linear, quantize
+from raytrainer.generation.int8 import Int8Head, Int8Linear, quantize
 from raytrainer.generation.model import Model
 from raytrainer.generation.request import GenerationRequest
 from raytrainer.generation.sampling import Sampler
 from raytrainer.tasks.base import Prompt
 from tests.generation.models import VARIANTS, tiny_model, tiny_stored
-
-pytestmark = pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="needs an x86 CPU")
 
 
 def randn(*shape):
@@ -20,18 +18,26 @@ def randn(*shape):
 
 @pytest.mark.parametrize("width", [256, 96, 33])
 def test_the_product_is_close_for_rows_of_any_size(width):
-    weight, bias = randn(40, width), randn(40)
+    weight, bias = randn(400, width), randn(400)
     x = randn(4, 1, width) * torch.tensor([0, 1e-3, 1, 1e3])[:, None, None]
     exact = x @ weight.T
     errors = (Int8Linear(weight, bias)(x) - bias - exact).norm(dim=-1)
-    assert (errors <= 0.03 * exact.norm(dim=-1)).all()
+    assert (errors <= 0.01 * exact.norm(dim=-1)).all()
 
 
-def test_an_outlier_channel_does_not_drown_the_others():
+def test_an_outlier_weight_coarsens_only_its_own_group():
     weight, x = randn(40, 256), randn(8, 256)
-    weight[:, 7], x[:, 7] = 0, 60  # plain rounding would leave the others one level, for an error of 27%
+    weight[:, 7], x[:, :64] = 200, 0  # with one scale for each output, the error would be 45%
     exact = x @ weight.T
-    assert (Int8Linear(weight, None)(x) - exact).norm() < 0.08 * exact.norm()
+    assert (Int8Linear(weight, None)(x) - exact).norm() < 0.01 * exact.norm()
+
+
+def test_the_head_keeps_small_differences_that_large_activations_meet():
+    weight, x = randn(300, 64), randn(8, 64)
+    weight[:, 7], x[:, 7] = 2 + weight[:, 7] / 1000, 1000
+    exact = (x @ weight.T).log_softmax(-1)
+    assert (Int8Head(weight, None)(x).log_softmax(-1) - exact).abs().max() < 0.5
+    assert (Int8Linear(weight, None)(x).log_softmax(-1) - exact).abs().max() > 2
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -42,7 +48,7 @@ def test_every_variant_stays_close_to_float32(variant):
         quantize(model)
         rough = model.logits(batch).log_softmax(-1)
     assert not any(isinstance(module, nn.Linear) for module in model.modules())
-    assert 0 < (exact.exp() * (exact - rough)).sum(-1).mean() < 2e-3
+    assert 0 < (exact.exp() * (exact - rough)).sum(-1).mean() < 3e-4
 
 
 @pytest.mark.slow

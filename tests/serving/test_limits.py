@@ -180,12 +180,13 @@ def test_broken_logits_fail_only_their_own_request(small):
         assert "choices" in next(other) and small.metric("running_sequences") == 1
 
 
-def test_a_step_that_raises_costs_its_requests_and_not_the_server(small):
+def test_a_step_that_raises_costs_its_requests_and_not_the_server(small, monkeypatch):
     def fail(*_):
         raise MemoryError("private detail")
 
     expected, served = small.text(seed=1), small.service.served
-    with served.model.transformer.norm.register_forward_hook(fail):
+    with monkeypatch.context() as patch:
+        patch.setattr("raytrainer.generation.engine.Engine._forward", fail)
         for _ in range(3):
             assert not served.batcher.broken
             assert_refused(response := small.complete(), 500)

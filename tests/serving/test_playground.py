@@ -113,7 +113,6 @@ def test_a_sound_model_gets_an_upload_a_player_and_a_spectrogram(page, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(reason="the engine does not read cached_arch yet")
 def test_tags_steer_alike_in_the_page_over_http_and_in_python(page):
     options = {"seconds": 0.5, "seed": 1, "guidance": 9, "match_guidance": 2}
     plain, steered = (

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from raytrainer.audio.coarse_to_fine.layout import NO_CODE
 from raytrainer.audio.coarse_to_fine.pair import Codebooks, CodePair
-from raytrainer.generation.cuda import DecodeGraphs
 from raytrainer.generation.engine import Engine, run_uncached
+from raytrainer.generation.graphs import DecodeGraphs
 from raytrainer.generation.request import GenerationRequest
 from raytrainer.generation.sampling import Sampler
 from tests.generation.models import randomize
