@@ -1,11 +1,13 @@
 """A simulated CUDA device: tensors that say `cuda:0`, and whose values a CPU computes.
 
 The product takes its CUDA branches under CUDA's autocast rules. Mixing devices is an error, and each wait
-for the device and each kernel is recorded. It shows nothing of speed, Triton, Liger, NCCL or CUDA graphs.
+for the device and each kernel is recorded. A CUDA graph repeats its kernels on the same tensors. It
+shows nothing of speed, Triton, Liger or NCCL.
 """
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import itertools
 import os
@@ -18,6 +20,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from raytrainer.model import cuda_loss
 from raytrainer.model.attention import causal_mask
@@ -39,7 +42,7 @@ class Trace:
     kernels: list = field(default_factory=list)
 
 
-_traces = []
+_traces, _capturing = [], []
 
 
 @contextlib.contextmanager
@@ -52,6 +55,8 @@ def tracing():
 
 
 def _record_wait():
+    if _capturing:
+        raise RuntimeError("a CUDA graph that is being captured cannot wait for the device")
     for trace in _traces:
         own = (pair for pair in traceback.walk_stack(None) if "/raytrainer/" in pair[0].f_code.co_filename)
         trace.waits += [f"{frame.f_code.co_filename}:{line}" for frame, line in itertools.islice(own, 1)]
@@ -116,7 +121,8 @@ def _dispatch(op, args, kwargs):
     _check(op, args, kwargs, [tensor for tensor in tensors if tensor.is_cpu and tensor.ndim], stays)
 
     host_kwargs = dict(zip(kwargs, map(_on_host, host_args[len(args) :]), strict=True))
-    result = _CUDA_ONLY.get(op, op)(*host_args[: len(args)], **host_kwargs)
+    kernel = functools.partial(_CUDA_ONLY.get(op, op), *host_args[: len(args)], **host_kwargs)
+    result = _capturing[-1].add(op, kernel) if _capturing else kernel()
     if not stays and op is not aten.copy_.default:
         return result
     if op._schema.is_mutable:
@@ -125,6 +131,38 @@ def _dispatch(op, args, kwargs):
     # A view must be of its base's kind, whichever mode it is taken in.
     with torch.inference_mode(args[0].is_inference()) if op.is_view else contextlib.nullcontext():
         return _mapped(SimulatedTensor, result)
+
+
+class _Graph:
+    """Stands for torch.cuda.CUDAGraph. As on a GPU, capturing changes no tensor that was there before."""
+
+    def __init__(self):
+        self._kernels = []
+
+    @contextlib.contextmanager
+    def capture(self, pool=None, **_):
+        _capturing.append(self)
+        try:
+            yield
+        finally:
+            _capturing.pop()
+
+    def add(self, op, kernel):
+        if op._schema.is_mutable:
+            self._kernels.append(kernel)
+            return kernel.keywords.get("out", kernel.args[0])
+        result = kernel()
+        if not op.is_view:
+            self._kernels.append(lambda: torch._foreach_copy_(tree_leaves(result), tree_leaves(kernel())))
+        return result
+
+    def replay(self):
+        with _one_kernel("graph"):
+            for kernel in self._kernels:
+                kernel()
+
+    def pool(self):
+        return None
 
 
 def _mapped(change, value):
@@ -246,7 +284,7 @@ class _FusedRMSNorm(torch.autograd.Function):
 
 
 def _fused_rms_norm(x, shape, weight=None, eps=None):
-    if not x.is_cuda:
+    if not x.is_cuda or _capturing:  # a graph sees only what is dispatched
         return torch.rms_norm(x, shape, weight, eps)
     widens = torch.is_autocast_enabled("cuda") and aten.rms_norm.default.has_kernel_for_dispatch_key(
         _AUTOCAST
@@ -297,6 +335,7 @@ def install():
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.backends.cuda.is_flash_attention_available = lambda: True
+    torch.cuda.CUDAGraph, torch.cuda.graph = _Graph, _Graph.capture
     torch.Tensor.pin_memory = lambda tensor: tensor
     torch.nn.Parameter.data = SimulatedTensor.data = property(torch.Tensor.detach, _set_data)
     F.scaled_dot_product_attention = _fused_attention

@@ -17,7 +17,7 @@ from tests.audio.coarse_to_fine.test_prompt import coarse_codes
 from tests.generation.models import VARIANTS, randomize, tiny_model, tiny_stored, tiny_task
 from tests.generation.test_engine import assert_same, crowd, uncached
 from tests.generation.test_sampling import SAMPLERS, assert_batched_draws_equal_single_ones
-from tests.gpu.support import NEEDS_CUDA, waits_of
+from tests.gpu.support import NEEDS_CUDA, real, waits_of
 from tests.pairs import PAIR, fine_task
 
 pytestmark = NEEDS_CUDA
@@ -28,7 +28,12 @@ def without_tf32():
     torch.set_float32_matmul_precision("highest")
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+def variants(*simulated):
+    """All of them on a GPU, and a few on the slow simulated device."""
+    return [name if name in simulated else real(name) for name in VARIANTS]
+
+
+@pytest.mark.parametrize("variant", variants("ngrams", "classic", "sliding"))
 def test_cuda_graphs_give_the_tokens_of_a_cpu_without_a_cache(variant):
     model, together = tiny_model(**VARIANTS[variant]).requires_grad_(False), crowd()
     expected, engine = uncached(model, crowd()), Engine(model.cuda(), slots=3)
@@ -44,7 +49,7 @@ def test_cuda_graphs_give_the_tokens_of_a_cpu_without_a_cache(variant):
     assert_same(together[:1], expected[:1])
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", variants("grouped", "capped"))
 def test_bfloat16_follows_float32_past_the_first_graphs_length(variant):
     model = tiny_model(**VARIANTS[variant], context=600).requires_grad_(False)
     halved = copy.deepcopy(model)
@@ -67,7 +72,7 @@ def test_a_loaded_model_decodes_in_its_precision_and_waits_once_a_step(precision
         dataclasses.replace(stored, config=stored.config.with_values({"train.precision": precision}))
     )
     engine = Engine(model.transformer, slots=4)
-    assert engine.cache.keys.dtype == (torch.bfloat16 if precision == "auto" else torch.float32)
+    assert engine.cache.dtype == (torch.bfloat16 if precision == "auto" else torch.float32)
     for seed, sampler in enumerate([Sampler(), Sampler(top_p=0.9), Sampler(top_k=5)]):
         engine.add(GenerationRequest(Prompt([1, 2, 3], 30), sampler, seed))
     assert len(waits := waits_of(engine.step)) == 1, waits
