@@ -50,6 +50,11 @@ _TEXT_OPTIONS = {
     "json_schema": (json_object, "JSON", "write only JSON that is valid for this schema"),
 }
 
+_MUSIC_OPTIONS = {
+    "guidance": "how hard the tags steer: 0 not at all, 1 as in training, and more exaggerates them",
+    "match_guidance": "how closely the music follows its earlier bars: 0 not at all, 1 as in training",
+}
+
 
 def sample_arguments(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
@@ -62,6 +67,12 @@ def sample_arguments(parser: Parser) -> None:
         "--out", metavar="FILE", help="write to this file; for sound, its ending picks the format"
     )
     add_generation_arguments(parser)
+    music = parser.add_argument_group("music only")
+    music.add_argument(
+        "--tags", metavar="TAG,TAG", action="append", help="steer towards these tags; may be repeated"
+    )
+    for key, text in _MUSIC_OPTIONS.items():
+        music.add_argument(f"--{key.replace('_', '-')}", type=float, metavar="X", help=text)
 
 
 def add_generation_arguments(parser: Parser) -> None:
@@ -102,6 +113,7 @@ def _write_sound(model: "Model", args: argparse.Namespace, options: dict[str, An
             raise UserError(
                 f"this model makes sound, and --{key.replace('_', '-')} is for text; leave it out"
             )
+    options |= {key: getattr(args, key) for key in ("tags", *_MUSIC_OPTIONS)}
     codec = model.sound_task.output_codec
     numbered = (f"sample-{n}{'.wav' if codec else '.npy'}" for n in itertools.count(1))
     unused = (name for name in numbered if not output_folder(name).exists())
@@ -119,7 +131,9 @@ def _write_sound(model: "Model", args: argparse.Namespace, options: dict[str, An
 
 
 def _write_text(model: "Model", args: argparse.Namespace, options: dict[str, Any]) -> None:
-    if args.prompt_audio or args.seconds is not None:
+    if args.prompt_audio or any(
+        getattr(args, key) is not None for key in ("seconds", "tags", *_MUSIC_OPTIONS)
+    ):
         raise UserError("this model writes text, so use --prompt and --max-tokens, not the audio options")
     pieces = model.stream(args.prompt, **options)
     if args.out is None:

@@ -8,7 +8,7 @@ from raytrainer.audio.io import read_audio
 from raytrainer.audio.recording import encode_file
 from raytrainer.storage import Folder
 from tests.generation.models import write_tiny
-from tests.music import music_run, write_song
+from tests.music import music_run, tagged_run, write_song
 from tests.pairs import made_up_tracks, tiny_fine, write_folders
 
 
@@ -40,6 +40,18 @@ def test_a_prompt_comes_before_its_continuation(tmp_path):
     assert model.generate_sound(prompt, seconds=0.5, seed=0).codes.tolist() == codes.tolist()
 
 
+@pytest.mark.slow
+def test_tags_and_guidance_steer_as_in_python(tmp_path):
+    words = ["--tags", "Slow Jazz", "--tags", "<b>rock</b>", "--guidance", "9", "--match-guidance", "2"]
+    out = tmp_path / "out.npy"
+    assert (
+        main(["sample", str(tagged_run()), *words, "--seconds", "1", "--seed", "0", "--out", str(out)]) == 0
+    )
+    model, options = load(tagged_run()), {"guidance": 9, "match_guidance": 2, "seconds": 1, "seed": 0}
+    steered, plain = (model.generate_sound(tags=tags, **options).codes.tolist() for tags in (model.tags, []))
+    assert np.load(out).tolist() == steered != plain
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -47,6 +59,8 @@ def test_a_prompt_comes_before_its_continuation(tmp_path):
         (["--seconds", "0"], "sample.seconds takes a number above 0"),
         (["--seconds", "1", "--max-tokens", "5"], "give only one"),
         (["--prompt", "la la"], "use --prompt-audio"),
+        (["--tags", "jazz"], "train one with data.tags"),
+        (["--match-guidance", "2"], "trained without delayed.match"),
         (["--prompt-audio", "missing.wav"], "cannot read missing.wav"),
         (["--prompt-audio", "a.wav", "--out", "a.wav"], "would overwrite the input"),
         (["--prompt-audio", "wide.npy"], "give integers of shape (frames, 7)"),
@@ -64,8 +78,9 @@ def test_mistakes_get_one_line(tmp_path, monkeypatch, capsys, words, message):
 
 def test_text_and_sound_are_not_mixed_up(tmp_path, capsys):
     write_tiny(tmp_path / "text")
-    assert main(["sample", str(tmp_path / "text"), "--seconds", "1"]) == 2
-    assert "this model writes text" in capsys.readouterr().err
+    for flag in ("--seconds", "--tags", "--guidance"):
+        assert main(["sample", str(tmp_path / "text"), flag, "1"]) == 2
+        assert "this model writes text" in capsys.readouterr().err
     with pytest.raises(UserError, match="does not write text"):
         load(music_run()).generate()
 
