@@ -56,6 +56,8 @@ class AudioInfo:
     """As the header states it, which may be an estimate."""
     demuxer: str
     """FFmpeg's name for the format, or libsndfile."""
+    metadata: dict[str, str]
+    """Such as its artist and genre."""
 
 
 class Undecodable(UserError):
@@ -143,7 +145,10 @@ class _FFmpegReader:
 
         stream, length = self.container.streams.audio[0], self.container.duration
         seconds = length / av.time_base if length else None
-        return AudioInfo(stream.rate, stream.channels, seconds, self.container.format.name.split(",")[0])
+        demuxer = self.container.format.name.split(",")[0]
+        # Ogg keeps its tags with the stream, and the other formats with the container.
+        metadata = stream.metadata | self.container.metadata
+        return AudioInfo(stream.rate, stream.channels, seconds, demuxer, metadata)
 
     def packets(self) -> Iterator[bytes]:
         return map(bytes, self.container.demux(self.container.streams.audio[0]))
@@ -166,8 +171,8 @@ class _OggReader:
     file: "SoundFile"
 
     def info(self) -> AudioInfo:
-        rate = self.file.samplerate
-        return AudioInfo(rate, self.file.channels, self.file.frames / rate, "libsndfile")
+        rate, metadata = self.file.samplerate, self.file.copy_metadata()
+        return AudioInfo(rate, self.file.channels, self.file.frames / rate, "libsndfile", metadata)
 
     def packets(self) -> Iterator[bytes]:
         return (block.tobytes() for block in self._blocks("int16"))

@@ -8,7 +8,7 @@ from raytrainer.audio.dataset import EncodedTracks
 from raytrainer.audio.tags import read_tags
 from raytrainer.config.data import DataConfig
 from raytrainer.data.sources import plan_preparation
-from tests.music import prepared_songs, songs, tiny_delayed
+from tests.music import melody, prepared_songs, songs, tiny_delayed, write_media
 
 NAMES = ["Jazz/Earth, Wind/01.mp3", "Jazz/Café/01.mp3", "Rock/Live at 5.0.flac", "loose.wav"]
 FILES = {Path(name): f"/home/me/Music/{name}" for name in NAMES}
@@ -28,6 +28,15 @@ def test_folders_below_the_common_one_are_tags():
     ]
     with pytest.raises(UserError, match="gives no track a tag"):
         read_tags("folders", {Path("a"): "/music/a.wav", Path("b"): "/music/b.wav"}, None)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "encoder"), [("mp3", "libmp3lame"), ("flac", "flac"), ("ogg", "libopus"), ("m4a", "aac")]
+)
+def test_genres_artists_and_albums_in_metadata_are_tags(tmp_path, suffix, encoder):
+    fields = {"genre": "Jazz; Funk", "artist": "Earth, Wind", "album": "Été", "title": "One"}
+    file = write_media(tmp_path / f"song.{suffix}", melody(0.2), encoder, **fields)
+    assert read_tags("metadata", {file: str(file)}, None) == {file: ["earth wind", "funk", "jazz", "été"]}
 
 
 @pytest.mark.parametrize(
