@@ -13,6 +13,7 @@ from torch import Tensor
 
 from raytrainer.audio import metrics
 from raytrainer.audio.dataset import EncodedTracks
+from raytrainer.audio.held_out import HeldOutMusic
 from raytrainer.audio.io import AudioSource, require_within
 from raytrainer.audio.recording import Encoded, encode_file
 from raytrainer.audio.sound import read_codes
@@ -135,31 +136,11 @@ class ContinuationTask(SoundTask):
         except UserError as error:
             log.warning(f"no continuation is measured: {error}")
             return {}
-        size = groups * codec.group_samples
         prompts = [
-            self.prompt(codes[:groups], 2 * size, self.own_steering(rows, number))
+            self.prompt(codes[:groups], 2 * groups * codec.group_samples, self.own_steering(rows, number))
             for number, codes in enumerate(real)
         ]
         made = np.stack([self.sound(*pair).codes for pair in zip(prompts, generate(prompts), strict=True)])
-
-        def clips(sounds: np.ndarray) -> list[metrics.Clip]:
-            return [metrics.Clip(sound, codec.sample_rate, codec.group_samples) for sound in sounds]
-
-        whole = np.stack([codec.decode(codes) for codes in real])
-        given, true = clips(whole[:, :size]), clips(whole[:, size:])
-        new = clips(np.stack([codec.decode(codes)[size:] for codes in made]))
-        training = (self.tracks(part, "train") for part in corpus.parts().values())
-        sources = (codes[:, 0] for tracks in training for codes in tracks.scan(groups))
-        copies = metrics.longest_copies([*made[:, groups:, 0], *real[:, groups:, 0]], sources).reshape(2, -1)
-
-        def measures(clips: list[metrics.Clip], codes: np.ndarray, copied: np.ndarray) -> dict[str, float]:
-            repeated = [metrics.longest_copies([row[groups:]], [row[:groups]]) for row in codes[..., 0]]
-            return metrics.continuation_measures(given, clips) | {
-                # The real music has no distance from itself, so its prompts stand in for it.
-                "frechet_distance": metrics.texture_distance(given if clips is true else clips, true),
-                "copied_s": float(copied.max() / codec.groups_per_second),
-                "repeated_s": float(np.mean(repeated) / codec.groups_per_second),
-            }
-
-        sides = {"music": measures(new, made, copies[0]), "music_real": measures(true, real, copies[1])}
+        held_out = HeldOutMusic(codec, real, [self.tracks(part, "train") for part in corpus.parts().values()])
+        sides = {"music": held_out.measure(made), "music_real": held_out.measure_real()}
         return {f"{side}/{name}": value for side, values in sides.items() for name, value in values.items()}
