@@ -66,7 +66,7 @@ def evaluate(
 ) -> dict[str, float]:
     """Measure a model, and return its `val/*` or `bench/*` metrics under the keys of metrics.jsonl.
 
-    With `benchmarks`, held-out data is scored too only if `data`, `windows` or `compare` is given.
+    With `benchmarks`, held-out data is scored too only if `data`, `windows`, `prompts` or `compare` is given.
 
     Args:
         model: A run folder (its best checkpoint), a checkpoint, an export or a Hugging Face name.
@@ -91,11 +91,11 @@ def evaluate(
     precision = convert("the precision", precision, key_types()["train.precision"])
     workers = convert("--workers", workers, Natural)
     if save_items:
-        _check_items_file(save_items, sources)
+        _check_items_file(save_items)
     stored = read_model(model)
     encoded = encode_benchmarks(_at_full_length(stored), wanted) if sources else []
     metrics: dict[str, float] = {"step": stored.step}
-    if not sources or data is not None or windows is not None or compare is not None:
+    if not sources or any(option is not None for option in (data, windows, prompts, compare)):
         held_out = _held_out(model, stored, data, windows, prompts)
         yardsticks = _yardsticks(held_out, compare, device, precision)
         metrics |= _validate(stored, held_out, device, precision) | yardsticks
@@ -105,7 +105,7 @@ def evaluate(
         if warning := benchmark.truncation_warning(stored.config.model.longest_context):
             log.warning("%s", warning)
     if workers:
-        results = _score_on_ray(model, encoded, workers, device, precision)
+        results = _score_on_ray(stored.location, encoded, workers, device, precision)
     else:
         results = _score_here(stored, encoded, device, precision)
     for benchmark, its in zip(encoded, results, strict=True):
@@ -259,8 +259,7 @@ def _score_on_ray(
 ) -> list[list[ItemResult]]:
     from raytrainer.cluster.evaluation import run_on_workers
 
-    located = str(Folder.at(model)) if Folder.at(model).exists() else model
-    work = functools.partial(_score_as_worker, located, benchmarks, precision)
+    work = functools.partial(_score_as_worker, model, benchmarks, precision)
     shares = run_on_workers(work, Config().with_values({"run.device": device}).run, workers)
     return [merge(share for theirs in shares for share in theirs[at]) for at in range(len(benchmarks))]
 
@@ -278,12 +277,12 @@ def _progress(name: str, items: int) -> tqdm:
     return tqdm(desc=one_line(name), total=items, unit="item", leave=False, delay=2, disable=None)
 
 
-def _check_items_file(file: Location, sources: Sequence[Location]) -> None:
+def _check_items_file(file: Location) -> None:
     target = output_folder(file)
     if not target.name.endswith(".jsonl"):
         raise UserError(f"--save-items takes a file that ends in .jsonl, not {file}")
-    if str(target) in (str(Folder.at(source)) for source in sources):
-        raise UserError(f"--save-items would overwrite the benchmark {file}; name another file")
+    if target.exists() and not target.parent.read(target.name).startswith(b'{"benchmark": '):
+        raise UserError(f"--save-items would overwrite {file}, which it did not write; name another file")
     target.parent.require_writable("--save-items")
 
 

@@ -19,7 +19,6 @@ _FREE = (
     "eval.patience",
     "eval.prompts",
     "eval.benchmarks",
-    "eval.benchmark_every",
     "fine.hop",
     "train.micro_batch_size",
     "train.sharding",

@@ -49,14 +49,14 @@ class FSDPStrategy(DDPStrategy):
             _return_freed_memory()
         if compiled:
             _compile_parts(model)
-        # Blocks travel in `dtype`. The ends stay float32, and so the residual stream.
+        # Blocks travel in `dtype`. The embedding and the head stay float32, and so the residual stream.
         policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for block in self._blocks:
             fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=not self._keeps_blocks)
         fully_shard(model, mesh=mesh, reshard_after_forward=False)
-        # That is the score, which nothing changes in place.
+        # That is the loss, which nothing changes in place.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
-        # By default FSDP follows the passes that it has seen, and the leader has also seen samples.
+        # By default FSDP follows the passes that it has seen, and rank 0 has also seen samples.
         units: list[Any] = [self._root, *self._blocks]
         for earlier, unit in zip([units[-1], *units[:-1]], units, strict=True):
             unit.set_modules_to_backward_prefetch([earlier])
@@ -90,20 +90,20 @@ class FSDPStrategy(DDPStrategy):
             return
         with self.outside_training():
             if self.world.is_main:
-                with self._calling_out(heartbeat), devices.autocast(self.world.device, self._dtype):
+                with self._broadcasting_layers(heartbeat), devices.autocast(self.world.device, self._dtype):
                     work()
                 return
-            while (layer := self._call_out()) != _DONE:
+            while (layer := self._broadcast_layer()) != _DONE:
                 heartbeat()
                 self._blocks[layer].unshard()
                 if not self._keeps_blocks:
                     self._blocks[layer].reshard()
 
     @contextlib.contextmanager
-    def _calling_out(self, heartbeat: Callable[[], None]) -> Iterator[None]:
+    def _broadcasting_layers(self, heartbeat: Callable[[], None]) -> Iterator[None]:
         def need(layer: int, *_: object) -> None:
             heartbeat()
-            self._call_out(layer)
+            self._broadcast_layer(layer)
 
         with contextlib.ExitStack() as hooks:
             for layer, block in enumerate(self._blocks):
@@ -111,13 +111,12 @@ class FSDPStrategy(DDPStrategy):
                     block.register_forward_pre_hook(functools.partial(need, layer), prepend=True)
                 )
             yield
-        self._call_out(_DONE)
-        if hasattr(
-            self._root, "reset_iter_state"
-        ):  # in newer torch; a failed sample may have left a pass open
+        self._broadcast_layer(_DONE)
+        # Newer torch has it. A failed sample may have left a pass open.
+        if hasattr(self._root, "reset_iter_state"):
             self._root.reset_iter_state()
 
-    def _call_out(self, layer: int = _DONE) -> int:
+    def _broadcast_layer(self, layer: int = _DONE) -> int:
         """Broadcast rank 0's `layer`."""
         called = torch.tensor(layer, device=self.world.device)
         dist.broadcast(called, 0, group=self.group.peers)

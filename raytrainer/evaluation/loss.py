@@ -69,7 +69,7 @@ class Evaluator:
                     )
                     self.heartbeat()
                 if self.lockstep:
-                    self._keep_company(windows, count)
+                    self._dummy_forward(windows, count)
         totals: Counter[str] = Counter()
         for theirs in self.world.all_gather(mine):
             totals.update(theirs)
@@ -82,7 +82,7 @@ class Evaluator:
             return min(size, max(1, _CPU_SCORING_TOKENS // self.task.config.model.context))
         return size
 
-    def _keep_company(self, windows: Dataset, count: int) -> None:
+    def _dummy_forward(self, windows: Dataset, count: int) -> None:
         """Make one pass that does not count, if another worker has one more: FSDP needs them all."""
         shares = (len(self.world.share(count)), self.world.largest_share(count))
         if len({math.ceil(share / self.batch_size) for share in shares}) > 1:

@@ -138,11 +138,9 @@ def _retokenize(
     A token is scored if its last byte is, so no word is cut where one of our windows ends.
     """
     start = np.array(theirs.start_of_text, dtype=np.int32)
-    ids, masks, covered = (
-        [np.array([theirs.end_of_text])[: not len(start)]],
-        [np.zeros(not len(start) and 1, bool)],
-        0,
-    )
+    # The first token cannot be scored, so a tokenizer with no start of text gets an end of text there.
+    first = start[:0] if len(start) else np.array([theirs.end_of_text])
+    ids, masks, covered = [first], [np.zeros(len(first), bool)], 0
     borders = [-1, *np.flatnonzero(passage.ids == ours.end_of_text), len(passage.ids)]
     for before, end in itertools.pairwise(borders):
         document = ScoredTokens(*(part[before + 1 : end] for part in passage))

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 from raytrainer.config import Config, resolve_defaults
 from raytrainer.config.changes import is_fixed, is_free
 from raytrainer.config.data import SOURCE_KEYS
+from raytrainer.config.outputs import is_maximised
 from raytrainer.config.schema import LENGTH_KEYS
 from raytrainer.config.tune import MOST_TRIALS, TuneConfig
 from raytrainer.errors import UserError
@@ -257,9 +258,9 @@ def with_lasting_data(config: Config, spec: TrainSpec) -> Config:
 
 
 def _without_sweep(config: Config) -> Config:
-    """The config of an ordinary run, which keeps the checkpoint that a sweep by a benchmark ranked it by."""
+    """The config of an ordinary run, which keeps the checkpoint that a sweep by an accuracy ranked it by."""
     metric = config.tune.metric
-    kept = {"eval.best_metric": metric} if metric.startswith("bench/") else {}
+    kept = {"eval.best_metric": metric} if metric.startswith("bench/") or is_maximised(metric) else {}
     return dataclasses.replace(config, tune=TuneConfig()).with_values(kept)
 
 

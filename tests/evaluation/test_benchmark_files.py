@@ -42,6 +42,7 @@ FAULTS = [
     ("a.jsonl", ONE.replace('"b"', '"\\ud800"'), "surrogate"),
     ("a.jsonl", ONE + '"words"', "line 2: an item is an object"),
     ("a.csv", "query,choices,gold\n0+1?,1|0,1", "may be a choice's place or another choice's text"),
+    ("a.jsonl", '{"question": "1+1?", "choices": [1, 2, 3], "answer": 2}', "may be a choice's place"),
     ("a.csv", "query,A,B,C,gold\nQ,x,,z,C", "line 2: b is missing"),
     ("a.csv", "question,answer,Answer\nQ,x,y", "two columns named answer"),
     ("a.csv", "question,answer\nQ,a\nWhy, then,b", "line 3: the row has 3 cells"),

@@ -11,6 +11,8 @@ from raytrainer.config.outputs import EvalConfig
 from raytrainer.errors import UserError
 from raytrainer.evaluation import likelihood
 from raytrainer.evaluation.benchmarks import scoring
+from raytrainer.evaluation.benchmarks.grading import answer_ending
+from raytrainer.evaluation.benchmarks.items import Item
 from raytrainer.evaluation.benchmarks.prompts import encode_benchmarks
 from tests.evaluation.support import (
     chat_task,
@@ -83,7 +85,7 @@ def test_examples_are_earlier_paragraphs_or_earlier_turns(tmp_path):
         ({"limit": 0}, "--limit takes a whole number of at least 1"),
         ({"chat": True}, "no chat template"),
         ({"benchmarks": (), "shots": 0}, "--shots is for benchmarks"),
-        ({"save_items": "quiz.test.jsonl"}, "would overwrite the benchmark"),
+        ({"save_items": "quiz.test.jsonl"}, "would overwrite .*, which it did not write"),
     ],
 )
 def test_a_wrong_option_is_refused(tmp_path, files, monkeypatch, options, message):
@@ -116,6 +118,26 @@ def test_a_benchmark_is_logged_decides_the_best_checkpoint_and_leaves_training_a
     assert raytrainer.resume(run.dir, other, allow_change=["eval"]).best_step == 12
     stopped = raytrainer.train(tiny(keys | {"eval.every": 1, "eval.patience": 1}, "stopped"))
     assert stopped.step in (4, 8) and ACCURACY in stopped.reason
+
+
+@pytest.mark.slow
+def test_a_run_that_stops_early_ends_with_its_benchmarks(tiny, files):
+    keys = {"benchmarks": files[:1], "benchmark_every": 100, "benchmark_limit": 4, "every": 1, "patience": 1}
+    run = raytrainer.train(tiny({"eval": keys, "optim.lr": 1e-30}))
+    assert [line["step"] for line in json_lines(run.dir) if ACCURACY in line] == [0, run.step] == [0, 1]
+
+
+def test_a_benchmarks_key_without_a_benchmark_is_said_to_be_unused(caplog):
+    assert encode_benchmarks(chat_task(), EvalConfig(benchmark_shots=3)) == []
+    assert "eval.benchmark_shots does nothing" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("answer", "chat", "ending"),
+    [("Paris", True, "\n"), ("42", False, "\n\n"), ("42", True, None), ("6 x 7\n#### 42", False, None)],
+)
+def test_where_a_generated_answer_ends(answer, chat, ending):
+    assert answer_ending(Item("Q", [answer]), chat) == ending
 
 
 def test_a_metric_that_no_benchmark_gives_is_refused_before_training(tiny, files):

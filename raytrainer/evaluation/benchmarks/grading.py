@@ -50,11 +50,13 @@ def grade_text(item: Item, text: str | None) -> ItemResult:
     return {"text": text} | {name: math.nan if text is None else int(right) for name, right in grades.items()}
 
 
-def fits_one_line(item: Item) -> bool:
-    """Whether only the first line that the model writes is graded. A number may come after some working."""
-    return not any(
-        _FINAL in answer or "\n" in answer.strip() or _is_number(answer) for answer in item.answers
-    )
+def answer_ending(item: Item, chat: bool) -> str | None:
+    """The line breaks that end an answer. A number may follow some working, which in a chat is long."""
+    if any(_FINAL in answer or "\n" in answer.strip() for answer in item.answers):
+        return None
+    if any(map(_is_number, item.answers)):
+        return None if chat else "\n\n"
+    return "\n"
 
 
 def metric_names(kind: Kind, items: Sequence[Item]) -> list[str]:

@@ -87,12 +87,12 @@ def read_items(file: InputFile) -> tuple[Kind, list[Item]]:
         *_choice_columns(names),
     ]
     if unread := [name for name in names if name and name not in (*read, "id")]:
-        _warn_once(f"{file}: the model is not shown the fields {', '.join(unread):.200}")
+        warn_once(f"{file}: the model is not shown the fields {', '.join(unread):.200}")
     return kind, items
 
 
 @functools.cache  # planning a run or a sweep reads a file several times
-def _warn_once(text: str) -> None:
+def warn_once(text: str) -> None:
     log.warning("%s", text)
 
 
@@ -210,7 +210,9 @@ def _golds(rows: Sequence[_Row], choices: Sequence[Sequence[str]]) -> list[int]:
         return list(map(way, golds, choices))
 
     by_index = read(_by_index)
-    is_typed = None not in by_index and not any(isinstance(gold, str) for gold in golds)
+    # A number in JSON is an index, but as an `answer` it may also be the choice itself.
+    may_be_text = any(isinstance(gold, str) for gold in golds) or "answer" in rows[0].fields
+    is_typed = None not in by_index and not may_be_text
     readings = [by_index] if is_typed else [by_index, read(_by_letter), read(_by_text)]
     best = min(readings, key=lambda reading: reading.count(None))
     if None in best:
@@ -226,5 +228,5 @@ def _golds(rows: Sequence[_Row], choices: Sequence[Sequence[str]]) -> list[int]:
             f"give {'letters' if best is by_index else 'indices from 0'} throughout"
         )
     if best is by_index and len(best) >= _ENOUGH_TO_SUSPECT and 0 not in best:
-        _warn_once(f"{rows[0].where} and on: no gold is 0; check that they count from 0, and not from 1")
+        warn_once(f"{rows[0].where} and on: no gold is 0; check that they count from 0, and not from 1")
     return best

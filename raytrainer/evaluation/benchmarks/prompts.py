@@ -12,7 +12,7 @@ from raytrainer.data.files import find_files
 from raytrainer.data.readers.examples import plain_name
 from raytrainer.errors import UserError, did_you_mean
 from raytrainer.evaluation.benchmarks.grading import metric_names
-from raytrainer.evaluation.benchmarks.items import Item, Kind, read_items
+from raytrainer.evaluation.benchmarks.items import Item, Kind, read_items, warn_once
 from raytrainer.evaluation.benchmarks.named import NAMED, QUESTION, find_named
 from raytrainer.evaluation.likelihood import ScoredTokens
 from raytrainer.storage import Folder
@@ -72,7 +72,10 @@ def absolute_source(source: str) -> str:
 
 def load_benchmarks(config: EvalConfig) -> list[Benchmark]:
     """Read or download `eval.benchmarks`."""
-    names = list(map(benchmark_name, config.benchmarks))
+    names, defaults = list(map(benchmark_name, config.benchmarks)), vars(EvalConfig())
+    for key, value in {} if names else vars(config).items():
+        if key.startswith("benchmark_") and value != defaults[key]:
+            warn_once(f"eval.{key} does nothing without eval.benchmarks")
     for name, source in zip(names, config.benchmarks, strict=True):
         if not name or names.count(name) > 1:
             raise UserError(

@@ -11,7 +11,7 @@ import numpy as np
 
 from raytrainer.evaluation.benchmarks.grading import (
     ItemResult,
-    fits_one_line,
+    answer_ending,
     grade_likelihoods,
     grade_text,
     summarise,
@@ -84,12 +84,12 @@ def _generate(
         prompt = dataclasses.replace(prompt, ends=prompt.ends | ({end.token} - {None}))  # type: ignore[operator]
         stop = [_NEXT_QUESTION, *filter(None, [end.text])]
         requests[at] = TextRequest(task.tokenizer, prompt, Sampler(temperature=0), stop=stop)
-    short = [request for at, request in requests.items() if fits_one_line(benchmark.items[at])]
+    endings = {at: answer_ending(benchmark.items[at], benchmark.chat) for at in batch}
     try:
         for _ in Engine.for_requests(evaluator.model, list(requests.values())).steps():
-            for request in short:
-                if "\n" in request.text.lstrip():
-                    request.end("stop")
+            for at, ending in endings.items():
+                if ending and ending in requests[at].text.lstrip():
+                    requests[at].end("stop")
             evaluator.heartbeat()
     except BrokenLogits:
         return {at: grade_text(benchmark.items[at], None) for at in batch}

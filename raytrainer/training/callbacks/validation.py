@@ -49,9 +49,7 @@ class Validation(Callback):
 
     def _validate(self, trainer: "Trainer", with_benchmarks: bool) -> None:
         spec, config, parallel = trainer.spec, trainer.config.eval, trainer.module.parallel
-        dtype = pick_precision(
-            trainer.config.train.precision, trainer.world.device
-        )  # as in `raytrainer eval`
+        dtype = pick_precision(trainer.config.train.precision, trainer.world.device)
         evaluator = Evaluator(
             spec.task, trainer.model, trainer.world, dtype, trainer.channel.heartbeat, parallel.group.size > 1
         )
@@ -72,6 +70,10 @@ class Validation(Callback):
             wanted, known = config.best_metric, ", ".join(metrics)
             raise UserError(f"no validation gives eval.best_metric {wanted}; choose one of {known}")
         trainer.report_eval(metrics)
+        if trainer.is_finished and not with_benchmarks:  # this validation has stopped the run early
+            with trainer.clock("eval"):
+                for benchmark in spec.benchmarks:
+                    trainer.log(_run_benchmark(trainer, evaluator, benchmark))
 
 
 def _run_benchmark(trainer: "Trainer", evaluator: Evaluator, benchmark: EncodedBenchmark) -> dict[str, float]:
