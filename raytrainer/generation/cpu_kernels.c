@@ -121,12 +121,14 @@ static inline void round_inputs(InputGroup *to, const float *from, long count) {
 }
 
 // `rows` rows times one tile of the matrix. Inlined for each number of rows, so that its loops unroll.
+// Meanwhile it fetches the memory from `ahead` on, `pace` bytes for each group.
 static inline __attribute__((always_inline)) void multiply_tile(
-    const int rows, const InputGroup *x, long stride, const WeightGroup *w, long groups, Vector y[][VECTORS]) {
-    for (long g = 0; g < groups; g++, x += stride, w++) {
+    const int rows, const InputGroup *x, const WeightGroup *w, long groups, Vector y[][VECTORS],
+    const char *ahead, long pace) {
+    for (long g = 0; g < groups; g++, x += rows, w++, ahead += pace) {
         Sums sums[ROWS][VECTORS] = {0};
         for (int i = 0; i < GROUP / 2; i++) {
-            __builtin_prefetch((const char *)w->levels[i] + PREFETCH_BYTES, 0, 2);
+            __builtin_prefetch(ahead + i * (pace / (GROUP / 2)), 0, 2);
             for (int r = 0; r < rows; r++)
                 for (int v = 0; v < VECTORS; v++)
                     sums[r][v] = add_products(sums[r][v], w->levels[i][v * LANES], x[r].levels + 2 * i);
@@ -142,25 +144,36 @@ static inline __attribute__((always_inline)) void multiply_tile(
 int int8_linear(
     float *y, const float *x, long rows, const WeightGroup *matrix, const float *bias, long inputs, long outputs,
     long threads) {
-    long groups = (inputs + GROUP - 1) / GROUP;
-    InputGroup *rounded = malloc(groups * rows * sizeof(InputGroup) + 1);  // (groups, rows)
+    if (!rows) return 1;
+    long groups = (inputs + GROUP - 1) / GROUP, passes = (rows + ROWS - 1) / ROWS;
+    InputGroup *rounded = malloc(groups * rows * sizeof(InputGroup));  // (passes, groups, the pass's rows)
     if (!rounded) return 0;
 #pragma omp parallel for num_threads(threads) if (rows > 2)
-    for (long g = 0; g < groups; g++)
-        for (long row = 0; row < rows; row++)
-            round_inputs(rounded + g * rows + row, x + row * inputs + g * GROUP, min(GROUP, inputs - g * GROUP));
+    for (long row = 0; row < rows; row++) {
+        long first = row - row % ROWS, count = min(ROWS, rows - first);
+        for (long g = 0; g < groups; g++)
+            round_inputs(
+                rounded + first * groups + g * count + row % ROWS, x + row * inputs + g * GROUP,
+                min(GROUP, inputs - g * GROUP));
+    }
+    // The passes over one tile share the fetching of the next, so that memory is never idle.
+    long pace = sizeof(WeightGroup) / passes, lead = passes > 1 ? groups * sizeof(WeightGroup) : PREFETCH_BYTES;
 #pragma omp parallel for schedule(guided) num_threads(threads) if (rows * inputs * outputs > 1 << 16)
     for (long first = 0; first < outputs; first += TILE)
         for (long row = 0; row < rows; row += ROWS) {
             long count = min(ROWS, rows - row), width = min(TILE, outputs - first);
+            const WeightGroup *w = matrix + first / TILE * groups;
+            const char *ahead = (const char *)w + lead + row / ROWS * groups * pace;
             Vector sums[ROWS][VECTORS] = {0};
-#define MULTIPLY(n) \
-    if (n <= ROWS && n == count) multiply_tile(n, rounded + row, rows, matrix + first / TILE * groups, groups, sums)
+#define MULTIPLY(n) if (n <= ROWS && n == count) multiply_tile(n, rounded + row * groups, w, groups, sums, ahead, pace)
             MULTIPLY(1); MULTIPLY(2); MULTIPLY(3); MULTIPLY(4);
             MULTIPLY(5); MULTIPLY(6); MULTIPLY(7); MULTIPLY(8);
-            for (long r = 0; r < count; r++)
-                for (long j = 0; j < width; j++)
-                    y[(row + r) * outputs + first + j] = ((float *)sums[r])[j] + (bias ? bias[first + j] : 0);
+            for (long r = 0; r < count; r++) {
+                float *to = y + (row + r) * outputs + first;
+                if (width == TILE) memcpy(to, sums[r], TILE * sizeof(float));  // a known size is a few stores
+                else memcpy(to, sums[r], width * sizeof(float));
+                for (long j = 0; bias && j < width; j++) to[j] += bias[first + j];
+            }
         }
     free(rounded);
     return 1;

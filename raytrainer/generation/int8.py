@@ -17,7 +17,7 @@ from raytrainer.model.transformer import Transformer
 log = logging.getLogger(__name__)
 
 _TINY = 1e-20
-_WEIGHTS_AT_ONCE = 2**20  # few enough to stay in the CPU's cache in float32
+_WEIGHTS_AT_ONCE = 2**18  # few enough to stay in the CPU's cache in float32
 
 
 def quantize(model: Transformer) -> None:
