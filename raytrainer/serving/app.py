@@ -47,6 +47,7 @@ def create_app(
 
     app = FastAPIOffline(
         title="raytrainer",
+        description="OpenAI's API for one model. The [playground](./) is the quickest way to try it.",
         version=version("raytrainer"),
         lifespan=lifespan,
         redoc_url=None,
@@ -56,15 +57,15 @@ def create_app(
     app.add_middleware(BodyLimitMiddleware, service.settings)
     app.add_middleware(AuthMiddleware, key_digest, service.metrics)
     documented_key = [Depends(HTTPBearer(auto_error=False))] if key_digest else []  # the middleware checks it
-    for routes in (_openai_routes(service), audio_routes(service)):
-        app.include_router(routes, dependencies=documented_key, responses=_ERRORS)
+    for tag, routes in {"Text": _openai_routes(service), "Sound": audio_routes(service)}.items():
+        app.include_router(routes, tags=[tag], dependencies=documented_key, responses=_ERRORS)
     add_playground(app, service.served.model.makes_sound)
 
-    @app.get("/health")
+    @app.get("/health", tags=["Monitoring"])
     async def health() -> protocol.Health:
         return {"status": "ok"}
 
-    @app.get("/metrics", response_class=Response, dependencies=documented_key)
+    @app.get("/metrics", tags=["Monitoring"], response_class=Response, dependencies=documented_key)
     async def metrics() -> Response:
         """Prometheus metrics of every replica."""
         families = await all_metrics() if all_metrics else service.metrics.collect()
