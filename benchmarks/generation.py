@@ -141,6 +141,7 @@ def compare_speed(contenders: Mapping[str, Any], ids: list[int], args: argparse.
     for title, prompts, tokens in (
         ("1 stream", short[:1], args.tokens),
         ("16 streams", short, args.tokens // 4),
+        ("1 stream after 1,000 tokens", [ids[:1000]], args.tokens),
         (f"a prompt of {LONG_PROMPT}", [ids[:LONG_PROMPT]], 0),
     ):
         rates: dict[str, list[float]] = {name: [] for name in contenders}

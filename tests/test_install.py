@@ -46,6 +46,7 @@ def test_installed_it_trains_in_another_folder(origin, tmp_path, text_file):
         "--no-compile",
     ]
     run(*pip, "--target", site, package)
+    assert (site / "raytrainer/generation/cpu_kernels.c").is_file()  # without it, decoding would only be slow
 
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert run(sys.executable, "-c", "import raytrainer; print(raytrainer.__file__)", **elsewhere).startswith(
