@@ -3,7 +3,7 @@
 import argparse
 
 from raytrainer.cli.arguments import Parser
-from raytrainer.config import Config
+from raytrainer.config import Config, load_config
 from raytrainer.stdio import echo
 
 _CODECS = (
@@ -135,7 +135,9 @@ def run_prepare(args: argparse.Namespace) -> None:
         frame_ratio=args.frame_ratio,
         workers=args.workers,
     )
-    preset = corpus.tokenizer_class().preset
+    preset, alias = corpus.tokenizer_class().preset, corpus.manifest["tokenizer"].get("alias")
+    if alias and load_config(preset).data.tokenizer not in (None, alias):
+        preset += f" --data.tokenizer {alias}"
     echo(f"{corpus.describe()}\nNext:\n  raytrainer train {preset} --data.path {corpus.folder}")
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from raytrainer import UserError, evaluate, export, load, train
+from raytrainer import UserError, evaluate, export, load, main, train
 from raytrainer.audio.code_space import CodeSpace
 from raytrainer.audio.delayed import DelayedTask
 from raytrainer.audio.io import probe
@@ -13,8 +13,9 @@ from raytrainer.generation.request import GenerationRequest
 from raytrainer.generation.sampling import Sampler
 from raytrainer.model.loss import IGNORE
 from raytrainer.tasks.sound import SoundRequest
-from tests.music import prepared_songs, random_codes, tagged_run, tiny_delayed
-from tests.support import assert_same_run, json_lines
+from tests.music import prepared_songs, random_codes, songs, tagged_run, tiny_delayed
+from tests.neural_codecs import random_codec
+from tests.support import TINY, assert_same_run, flags, json_lines
 
 
 def untrained(values=None):
@@ -119,6 +120,16 @@ def test_a_run_goes_on_exactly(tmp_path):
     for name, steps in (("whole", 4), ("parts", 2), ("parts", 4)):
         train(tiny_delayed(tmp_path / name, values | {"train.steps": steps}))
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+@pytest.mark.slow
+def test_the_command_that_prepare_suggests_for_mimi_trains(tmp_path, capsys):
+    codec, data = f"{random_codec('mimi')[0]}:3", str(tmp_path / "data")
+    assert main(["prepare", str(songs()), "--tokenizer", codec, "--out", data, "--run.workers", "0"]) == 0
+    _, *words = capsys.readouterr().out.splitlines()[-1].split()
+    keys = TINY | {"model.context": 16, "train.steps": 2, "run.dir": tmp_path / "run"}
+    assert (words[1], main([*words, *flags(keys)])) == ("music-small", 0)
+    assert load(tmp_path / "run").generate_sound(seconds=0.4).codes.shape == (5, 3)
 
 
 def test_what_cannot_work_is_refused():

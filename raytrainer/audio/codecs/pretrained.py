@@ -214,6 +214,7 @@ class MimiCodec(PretrainedCodec):
     """Kyutai's Mimi: causal convolutions around a transformer, at 12.5 frames a second."""
 
     kind = "mimi"
+    preset = "music-small"
 
     @staticmethod
     def _shape(config: Any) -> tuple[int, int]:
