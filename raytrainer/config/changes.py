@@ -47,6 +47,7 @@ _FIXED = (
     "lora.targets",
     "optim.name",
     "optim.options",
+    "optim.embedding_optimizer",
     "data.tokenizer",
     "data.vocab_size",
     "data.chat_template",
@@ -71,6 +72,7 @@ def is_fixed(key: str) -> bool:
 def inherit(config: Config, stored: Config) -> Config:
     """`config`, with the keys that it leaves unset as the stored run resolved them."""
     inherited = ("model.", "optim.", "data.tokenizer", "music.tags", "schedule.warmup_steps", *RELEASE_VALUES)
+    inherited += ("train.sampled_softmax",)
     was = stored.flat()
     unset = [key for key, value in config.flat().items() if value is None and key.startswith(inherited)]
     # Its own values too, or an inherited model.size would replace them.

@@ -10,6 +10,7 @@ from raytrainer.errors import UserError
 
 _STEPS = 600
 _MICRO_BATCH_TOKENS = 2**14
+_ADAGRAD_FACTOR = 8  # over the rate of AdamW, whose steps do not shrink
 _SIZE = {
     "layers": 2,
     "width": 96,
@@ -57,6 +58,7 @@ def resolve_defaults(config: Config, inherited: Mapping[str, Any] | None = None)
     _check_attention(model)
     if model.get("logit_softcap") and config.task.name in ("music", "fine"):
         raise UserError(f"the {config.task.name} task's heads have no soft cap; set model.logit_softcap to 0")
+    _check_text_options(config, model)
 
     optim = _chosen(config, "optim")
     modern, warm = model["start"] == "zero", config.init.model is not None
@@ -64,8 +66,12 @@ def resolve_defaults(config: Config, inherited: Mapping[str, Any] | None = None)
     narrower = rate_factor(config.model.size)
     optim.setdefault("lr", (0.02 if muon else 1e-3 * narrower) / (10 if warm and not config.lora.rank else 1))
     optim.setdefault("betas", (0.8, 0.95) if muon else (0.9, 0.95))
+    adagrad = optim.get("embedding_optimizer") == "adagrad"
+    if adagrad and (not muon or model["tied"]):
+        raise UserError("optim.embedding_optimizer adagrad needs muon and an untied head; set it to null")
     # GPT-2's small starting weights cannot take AdamW at Muon's rate.
-    optim.setdefault("embedding_lr_scale", (7.5 if modern else 0.1) if muon else 1 / narrower)
+    beside_muon = (7.5 if modern else 0.1) * (_ADAGRAD_FACTOR if adagrad else 1)
+    optim.setdefault("embedding_lr_scale", beside_muon if muon else 1 / narrower)
     optim.setdefault("other_lr_scale", (1.0 if modern else 0.1) * narrower if muon else 1.0)
 
     data = {"packing": True, "reader_version": 2, **_chosen(config, "data")}
@@ -98,6 +104,16 @@ def _check_model(model: Mapping[str, Any]) -> None:
         )
     if round(model["mlp_ratio"] * width) < 1:
         raise UserError(f"model.mlp_ratio ({model['mlp_ratio']}) leaves the MLP no channels; raise it")
+
+
+def _check_text_options(config: Config, model: Mapping[str, Any]) -> None:
+    task, values = config.task.name, model.get("value_embeddings", 0)
+    if values > model["layers"]:
+        raise UserError(f"model.value_embeddings ({values}) must not exceed model.layers ({model['layers']})")
+    if values and task in ("music", "fine", "wave"):
+        raise UserError(f"the {task} task has no value embeddings; set model.value_embeddings to 0")
+    if (config.train.sampled_softmax or 1) > 1 and (task != "text" or model.get("logit_softcap")):
+        raise UserError("train.sampled_softmax is for the text task without model.logit_softcap; set it to 1")
 
 
 def _check_attention(model: Mapping[str, Any]) -> None:

@@ -93,9 +93,13 @@ class ModelConfig:
     token_shift: bool | None = None
     """Feed each sub-layer a learned mix of this position and the one before."""
     ngram_rows: Annotated[int, Range(0, 10**9)] | None = None
-    """Rows of an extra embedding table, indexed by hashes of the last 2, 3, ... tokens. By default none."""
+    """Rows of an extra embedding table, indexed by hashes of the last 2, 3, ... tokens.
+    By default none, or up to 65536 in the subword recipe."""
     ngram_length: Annotated[int, Range(2, 64)] | None = None
-    """The longest run of tokens that is hashed. By default 5."""
+    """The longest run of tokens that is hashed. By default 5, or 2 in the subword recipe."""
+    value_embeddings: Annotated[int, Range(0, 1024)] | None = None
+    """In this many of the last layers, add an embedding of each token to its attention values.
+    By default none, or 2 in the subword recipe."""
     pad_vocab: bool | None = None
     """Pad the vocabulary to a multiple of 64, which GPUs multiply faster. Off by default."""
     dtype: WeightType | None = None

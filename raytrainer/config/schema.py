@@ -24,6 +24,11 @@ from raytrainer.errors import UserError, did_you_mean
 
 LENGTH_KEYS = ("train.steps", "train.tokens", "train.epochs")
 _MOST_STEP_TOKENS = 2**28
+_TABLE_KEYS = ("model.ngram_rows", "model.ngram_length", "model.value_embeddings")
+_OTHER_MODEL_KEYS = {"init.model", "task.name"} | {
+    f"model.{key}" for key in ("style", "size", "layers", "width", "token_shift")
+}
+"""Tables that a preset has gained since the release suit its own model, and give way when these are set."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,8 @@ class Config:
             )
             if workers.most_workers > merged["train.batch_size"]:
                 merged["train.batch_size"] = self.released.train.batch_size
+        if self.released and changes.keys() & _OTHER_MODEL_KEYS:
+            merged |= {key: self.released.flat()[key] for key in _TABLE_KEYS}
         if changes.get("train.sharding", "hybrid") != "hybrid":
             merged["train.shard_group"] = None
         if changes.get("train.activation_checkpointing") is False:

@@ -66,6 +66,9 @@ class TrainConfig:
     """With activation checkpointing, run only every n-th block again: less work, and less memory saved."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The arithmetic of the forward pass. auto is what the device does fast."""
+    sampled_softmax: Annotated[int, Range(1, 1024)] | None = None
+    """On a CPU, score only a step's targets and one in this many other ids, until the last tenth of the run.
+    By default 1, which is the whole softmax, or 4 in the subword recipe. A GPU always takes the whole."""
     compile: bool | None = None
     """Use torch.compile. By default on CUDA, for runs long enough to repay it."""
     liger: bool = True
@@ -117,8 +120,12 @@ class OptimConfig:
     """Further arguments of an optimizer of torch.optim, such as {nesterov: true}."""
     lr: Annotated[float, Range(0, 1e38, open_low=True)] | None = None
     """The peak rate of the block matrices. By default 0.02 (muon) or 1e-3, and a tenth with init.model."""
+    embedding_optimizer: Literal["adamw", "adagrad"] | None = None
+    """Beside muon, what trains the embedding tables. adagrad is row-wise, and touches only the rows in use.
+    By default adamw, or adagrad in the subword recipe."""
     embedding_lr_scale: NonNegative | None = None
-    """The rate of the embedding tables over lr. By default 7.5 for a modern model with muon."""
+    """The rate of the embedding tables over lr.
+    By default 7.5 for a modern model with muon, or 60 with adagrad."""
     other_lr_scale: NonNegative | None = None
     """The rate of the head, norms and biases over lr. By default 1 for a modern model."""
     weight_decay: NonNegative = 0.0

@@ -35,6 +35,7 @@ Quantization = Literal["q8_0", "q4_0", "f16"]
 
 GGUF, MODELFILE = "model.gguf", "Modelfile"
 _MODERN_TO_PORTABLE = {"mlp": "swiglu", "token_shift": False}
+_RECIPE_TABLES = ("ngram_rows", "value_embeddings")
 _MORE_WEIGHTS = re.compile(rf"({WEIGHTS}|model)-\d+\.safetensors")
 _EXPORT_FILES = {
     MANIFEST,
@@ -103,7 +104,10 @@ def where_it_runs(config: Config, tokenizer: Tokenizer) -> str:
     family, obstacles = llama_cpp.closest_family(arch)
     needed = llama_cpp.keys_in_the_way(obstacles)
     if not is_stock:
-        needed = "--model.style portable" if obstacles == _MODERN_TO_PORTABLE else needed
+        # The subword recipe's tables go away with the style.
+        tables = _RECIPE_TABLES if arch.value_embeddings else ()
+        if {key: obstacles[key] for key in obstacles if key not in tables} == _MODERN_TO_PORTABLE:
+            needed = "--model.style portable"
         return (
             "raytrainer, and transformers with trust_remote_code; "
             f"not in llama.cpp, Ollama or vLLM, which need {needed}"

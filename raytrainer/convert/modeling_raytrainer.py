@@ -91,6 +91,8 @@ class Embedding(nn.Module):
         self.tokens = nn.Embedding(config.vocab_size, config.width)
         self.ngrams = nn.Embedding(config.ngram_rows, config.width) if config.ngram_rows else None
         self.ngram_length = config.ngram_length
+        if channels := config.options.get("value_embeddings", 0) * config.kv_heads * config.head_size:
+            self.values = nn.Embedding(config.vocab_size, channels)
 
     def forward(self, ids: Tensor, shared: Pass) -> Tensor:
         x = self.tokens(ids)
@@ -130,8 +132,10 @@ class Attention(nn.Module):
             RMSNorm(config, width) if config.qk_norm else nn.Identity() for width in self.norm_widths
         )
 
-    def forward(self, x: Tensor, shared: Pass) -> Tensor:
+    def forward(self, x: Tensor, shared: Pass, values: Tensor | None) -> Tensor:
         q, k, v = self.qkv(x).split([heads * self.head_size for heads in self.head_counts], dim=-1)
+        if values is not None:
+            v = v + values
         q = self.q_norm(q.unflatten(-1, (-1, self.norm_widths[0])))
         k = self.k_norm(k.unflatten(-1, (-1, self.norm_widths[1])))
         q, k, v = (part.reshape(*x.shape[:2], -1, self.head_size).transpose(1, 2) for part in (q, k, v))
@@ -193,11 +197,11 @@ class Block(nn.Module):
         self.attention, self.mlp = Attention(config, spec), MLP(config)
         self.dropout, self.parallel = nn.Dropout(config.dropout), config.options.get("parallel_block")
 
-    def forward(self, x: Tensor, shared: Pass) -> Tensor:
+    def forward(self, x: Tensor, shared: Pass, values: Tensor | None) -> Tensor:
         y = self.attention_norm(x)
         if self.attention_shift is not None:
             y = self.attention_shift(y, shared)
-        attended = x + self.dropout(self.attention_post_norm(self.attention(y, shared)))
+        attended = x + self.dropout(self.attention_post_norm(self.attention(y, shared, values)))
         y = self.mlp_norm(x if self.parallel else attended)
         if self.mlp_shift is not None:
             y = self.mlp_shift(y, shared)
@@ -244,8 +248,11 @@ class RaytrainerForCausalLM(PreTrainedModel, GenerationMixin):
         if self.positions is not None:
             x = x + self.positions(shared.positions)
         x = self.dropout(x)
-        for block in self.blocks:
-            x = block(x, shared)
+        values: list[Tensor | None] = [None] * len(self.blocks)
+        if last := self.config.options.get("value_embeddings"):
+            values[-last:] = self.embed.values(input_ids).chunk(last, dim=-1)
+        for block, own in zip(self.blocks, values, strict=True):
+            x = block(x, shared, own)
         logits = F.linear(self.norm(x), (self.lm_head or self.embed.tokens).weight)
         logits = soft_cap(logits, self.config.options.get("logit_softcap"))
         loss = None

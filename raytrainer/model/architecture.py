@@ -61,6 +61,7 @@ class Architecture:
     qk_norm_across_heads: bool = False
     parallel_block: bool = False
     scale_embeddings: bool = False
+    value_embeddings: int = 0
     dtype: str = field(default="float32", compare=False)
     family: str | None = field(default=None, compare=False)
 

@@ -1,8 +1,11 @@
 """Fused linear cross-entropy: the head and its loss as one operation that never holds all the logits."""
 
+import threading
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -15,6 +18,8 @@ IGNORE = -100
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27, "mps": 2**25}
 _CPU_BYTES_A_LOGIT = 8  # what the plain softmax and its input take, which the tiled loss spends on more rows
 _TILE_VALUES = 2**18
+_ALIGNMENT = 8
+_kept = threading.local()
 
 
 def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: float | None = None) -> Tensor:
@@ -33,6 +38,17 @@ def scored_head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, softcap: f
     """`head_loss` that computes only the scored positions. On CUDA, finding them waits for the device."""
     scored = (targets != IGNORE).nonzero()[:, 0]
     return head_loss(hidden.index_select(0, scored), weight, targets[scored], softcap)
+
+
+def sampled_head_loss(hidden: Tensor, weight: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
+    """`head_loss` over the batch's sorted `candidates`, with their `log_weights` added to the logits."""
+    candidates, targets = batch["candidates"], batch["targets"].flatten()
+    places = torch.searchsorted(candidates, targets).masked_fill(targets == IGNORE, IGNORE)
+    # As one more channel of the product, the weights cost no pass over the logits.
+    weights = F.pad(batch["log_weights"][:, None], (0, _ALIGNMENT - 1)).to(weight.dtype)
+    matrix = torch.cat([weight.index_select(0, candidates), weights], dim=1)
+    loss_of = scored_head_loss if "padding" in batch else head_loss
+    return loss_of(F.pad(hidden, (0, _ALIGNMENT), value=1.0), matrix, places)
 
 
 @torch.no_grad()
@@ -99,7 +115,7 @@ class _TiledHeadLoss(_ChunkedHeadLoss):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
         matrix, rows = weight.to(dtype), _chunk_rows(weight) * _CPU_BYTES_A_LOGIT // dtype.itemsize
-        buffer = matrix.new_empty(min(rows, len(hidden)), len(matrix))
+        buffer = _logits_buffer(min(rows, len(hidden)), len(matrix), dtype)
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_grads, weight_grad = [], _weight_grad(ctx, weight)
         for part, wanted in zip(hidden.to(dtype).split(rows), targets.split(rows), strict=True):
@@ -113,6 +129,14 @@ class _TiledHeadLoss(_ChunkedHeadLoss):
         return total
 
 
+def _logits_buffer(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+    """The same memory in every step. The allocator would map so much anew, and fault it in page by page."""
+    buffer = getattr(_kept, "buffer", None)
+    if buffer is None or buffer.dtype != dtype or len(buffer) < rows * columns:
+        buffer = _kept.buffer = torch.empty(rows * columns, dtype=dtype, device="cpu")
+    return buffer[: rows * columns].view(rows, columns)
+
+
 def _weight_grad(ctx: Any, weight: Tensor) -> Tensor:
     """Zeros to add the gradient to. A frozen head has none."""
     return weight.new_zeros(weight.shape if ctx.needs_input_grad[1] else 0, dtype=torch.float32)
@@ -124,9 +148,10 @@ def _turn_into_slope(logits: Tensor, targets: Tensor) -> Tensor:
     wanted, normalisers = logits[places].float(), []
     for tile in logits.split(max(1, _TILE_VALUES // logits.shape[1])):
         exact = tile.float()
-        probs = exact.softmax(dim=-1)
-        normalisers.append(exact.amax(dim=-1) - probs.amax(dim=-1).log())  # spares a second exponential
-        tile.copy_(probs)
+        largest = exact.amax(dim=-1)
+        probs = torch.softmax(exact, dim=-1, out=exact)
+        normalisers.append(largest - probs.amax(dim=-1).log())  # spares a second exponential
+        tile.copy_(probs)  # in float32 it is the tile already
     log_probs = wanted - torch.cat(normalisers)
     logits[places] = log_probs.expm1().to(logits.dtype)
     return -log_probs.masked_fill(targets == IGNORE, 0.0).sum()

@@ -7,14 +7,14 @@ Its options:
 - a squared-ReLU, GELU, GeGLU or SwiGLU MLP, after attention or in parallel with it
 - soft caps on attention scores and logits
 - a tied or untied LM head, and zero or GPT-2 initialisation
-- token shift and hashed n-gram embeddings
+- token shift, hashed n-gram embeddings and value embeddings
 - dropout that is the same on any number of workers
 
 Shapes: B sequences, T positions, C channels, D channels a head, of which R rotate.
 """
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from raytrainer.model import kernels
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.attention import AttentionContext, FullSequenceContext
-from raytrainer.model.loss import IGNORE, head_loss, scored_head_loss
+from raytrainer.model.loss import IGNORE, head_loss, sampled_head_loss, scored_head_loss
 from raytrainer.model.prefix_sharing import SharedPrefixContext, find_distinct_tokens
 from raytrainer.model.rope import RoPE
 from raytrainer.model.tensors import fill, local
@@ -40,7 +40,8 @@ _ODD_A, _ODD_B = 0x7FEB352D, 0x2C1B3C6D
 Batch = Mapping[str, Tensor]
 """By window: `inputs`, `targets`, in training `noise`, maybe `documents`, and whatever a task adds.
 
-Packed examples also have `padding`, which is true where no loss depends on the hidden state.
+Packed examples also have `padding`, which is true where no loss depends on the hidden state. For a sampled
+softmax there are the step's `candidates` and `log_weights`.
 """
 
 
@@ -193,8 +194,12 @@ class Attention(nn.Module):
         self.q_norm = QKNorm(arch, arch.heads) if arch.qk_norm else nn.Identity()
         self.k_norm = QKNorm(arch, arch.kv_heads) if arch.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, rotation: Rotation | None, ctx: AttentionContext) -> Tensor:
+    def forward(
+        self, x: Tensor, rotation: Rotation | None, ctx: AttentionContext, values: Tensor | None = None
+    ) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_size)).split(self.head_counts, dim=2)
+        if values is not None:
+            v = v + values.reshape(v.shape).to(v.dtype)
         q, k, v = (part.transpose(1, 2) for part in (self.q_norm(q), self.k_norm(k), v))  # (B, heads, T, D)
         if rotation is not None:
             q, k = self.rotate(q, rotation), self.rotate(k, rotation)
@@ -240,12 +245,17 @@ class Block(nn.Module):
         self.mlp_post_norm = make_norm(arch, post)
 
     def forward(
-        self, x: Tensor, rotation: Rotation | None, noise: Tensor | None, ctx: AttentionContext
+        self,
+        x: Tensor,
+        rotation: Rotation | None,
+        noise: Tensor | None,
+        ctx: AttentionContext,
+        values: Tensor | None = None,
     ) -> Tensor:
         y = self.attention_norm(x)
         if self.attention_shift is not None:
             y = self.attention_shift(y, ctx)
-        y = self.attention_post_norm(self.attention(y, rotation, ctx))
+        y = self.attention_post_norm(self.attention(y, rotation, ctx, values))
         attended = x + dropout(y, self.dropout, noise, site=2 * self.layer + 1)
 
         y = self.mlp_norm(x if self.parallel else attended)
@@ -256,13 +266,18 @@ class Block(nn.Module):
 
 
 class TokenEmbedding(nn.Module):
-    """The embedding of each token, plus those of the hashed n-grams that end with it."""
+    """The embedding of each token, plus those of the hashed n-grams that end with it.
+
+    It also holds the value embeddings, with those of all their layers side by side in one row.
+    """
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         self.tokens = Embedding(arch.vocab_rows, arch.width)
         self.ngrams = Embedding(arch.ngram_rows, arch.width) if arch.ngram_rows else None
         self.ngram_length = arch.ngram_length
+        if channels := arch.value_embeddings * arch.kv_heads * arch.head_size:
+            self.values = Embedding(arch.vocab_size, channels)
 
     def forward(self, ids: Tensor, ctx: AttentionContext) -> Tensor:
         if self.ngrams is None:
@@ -293,18 +308,21 @@ class LMHead(nn.Module):
 
     def forward(self, hidden: Tensor, batch: Batch) -> LossOutput:
         targets = batch["targets"].flatten()
+        count = (targets != IGNORE).sum()[None]
+        if "candidates" in batch:
+            sampled = _uncompiled(sampled_head_loss)(hidden.flatten(0, 1), self.out.weight, batch)
+            return LossOutput(sampled[None], count)
         # Padding is there for the speed of training; a reported loss is over the real ids.
         weight = self.out.weight if self.training else self.out.weight[: self.vocab_size]
         loss_of = head_loss
         if not self.out.weight.requires_grad or skips_padding(batch):
-            # How many are scored varies, so the compiler must not see it.
-            loss_of = (
-                torch.compiler.disable(scored_head_loss)
-                if torch.compiler.is_compiling()
-                else scored_head_loss
-            )
-        loss = loss_of(hidden.flatten(0, 1), weight, targets, self.softcap)
-        return LossOutput(loss[None], (targets != IGNORE).sum()[None])
+            loss_of = _uncompiled(scored_head_loss)
+        return LossOutput(loss_of(hidden.flatten(0, 1), weight, targets, self.softcap)[None], count)
+
+
+def _uncompiled(loss: Callable[..., Tensor]) -> Any:
+    """For a loss whose shapes vary from step to step, which the compiler must not see."""
+    return torch.compiler.disable(loss) if torch.compiler.is_compiling() else loss
 
 
 class Transformer(nn.Module):
@@ -359,8 +377,11 @@ class Transformer(nn.Module):
             x = x + self.positions(ctx.positions)
         x = dropout(x, self.arch.dropout, noise, site=0)
         rotations = [rotary(ctx.positions) for rotary in self.rotaries]
-        for block, rotary in zip(self.blocks, self._rotary_of_layer, strict=True):
-            x = block(x, None if rotary is None else rotations[rotary], noise, ctx)
+        values: list[Tensor | None] = [None] * len(self.blocks)
+        if last := self.arch.value_embeddings:
+            values[-last:] = self.embed.values(inputs).chunk(last, dim=-1)
+        for block, rotary, own in zip(self.blocks, self._rotary_of_layer, values, strict=True):
+            x = block(x, None if rotary is None else rotations[rotary], noise, ctx, own)
         return x
 
     def condition(self, extras: Batch) -> Batch:
@@ -400,7 +421,7 @@ class Transformer(nn.Module):
 
     def _start_std(self, name: str, module: Linear | Embedding) -> float:
         arch = self.arch
-        if "ngrams" in name:
+        if "ngrams" in name or name == "embed.values":
             return 0.0
         if arch.start == "gpt2":
             residual = name.startswith("blocks") and name.endswith(".out")

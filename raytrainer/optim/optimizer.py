@@ -1,10 +1,11 @@
-"""AdamW and Muon, with their state keyed by parameter name, as a checkpoint stores it.
+"""AdamW, Muon and row-wise Adagrad, with their state keyed by parameter name, as a checkpoint stores it.
 
 Under FSDP, every tensor here but those of `parameters` is this worker's rows alone.
 """
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,19 +16,21 @@ from raytrainer.model.tensors import Shapes, local
 from raytrainer.optim.muon import SINGLE_PROCESS, DistributedMuon, muon_updates
 
 BUILT_IN = ("muon", "adamw")
+_ADAGRAD_DAMPING = 3
+"""A row starts as if it had had this many gradients of the present size."""
 
 
 @dataclass(frozen=True)
 class ParamGroup:
     """What a group of parameters shares: its update rule, its rate over `optim.lr`, and its decay."""
 
-    muon: bool
+    rule: Literal["adamw", "muon", "adagrad"]
     lr_scale: float
     weight_decay: float
 
 
 class Optimizer:
-    """Fused AdamW, alone or with Muon on the blocks' matrices."""
+    """Fused AdamW, alone or with Muon on the blocks' matrices and maybe Adagrad on the embedding tables."""
 
     def __init__(
         self, model: nn.Module, config: OptimConfig, matrices: DistributedMuon = SINGLE_PROCESS
@@ -48,14 +51,15 @@ class Optimizer:
             }
 
     def gradients(self, names: Sequence[str] | None = None) -> list[Tensor]:
-        gradients = [self.parameters[name].grad for name in names or self.parameters]
-        return [local(gradient) for gradient in gradients if gradient is not None]
+        """The gradients' own memory. Of a sparse one, that is the rows in use."""
+        parameters = (self.parameters[name] for name in names or self.parameters)
+        return [_rows_and_gradient(weight)[1] for weight in parameters if weight.grad is not None]
 
     @torch.no_grad()
     def step(self, lr: float) -> None:
         for group, names in self.groups.items():
             if reached := [name for name in names if self.parameters[name].grad is not None]:
-                (self._muon if group.muon else self._adamw)(reached, lr * group.lr_scale, group.weight_decay)
+                getattr(self, f"_{group.rule}")(reached, lr * group.lr_scale, group.weight_decay)
 
     def clear(self) -> None:
         torch._foreach_zero_(list(self.state.values()))
@@ -64,9 +68,11 @@ class Optimizer:
         """Make `state` hold tensors for these stored keys to be loaded into. Here it always does."""
 
     def _initial_state(self, parameter: Tensor, group: ParamGroup) -> dict[str, Tensor]:
-        slots = ("momentum",) if group.muon else ("exp_avg", "exp_avg_sq")
+        if group.rule == "adagrad":
+            return {"sum": local(parameter).new_zeros(len(local(parameter)))}
+        slots = ("momentum",) if group.rule == "muon" else ("exp_avg", "exp_avg_sq")
         state = {slot: torch.zeros_like(local(parameter)) for slot in slots}
-        return state if group.muon else state | {"step": torch.zeros((), device=parameter.device)}
+        return state if group.rule == "muon" else state | {"step": torch.zeros((), device=parameter.device)}
 
     def _weights(self, names: Sequence[str]) -> list[Tensor]:
         return [local(self.parameters[name]) for name in names]
@@ -93,6 +99,20 @@ class Optimizer:
             maximize=False,
         )
 
+    def _adagrad(self, names: Sequence[str], lr: float, weight_decay: float) -> None:
+        """Each row's steps shrink as it is used, so a rare one learns at once and a common one averages."""
+        for name, weight, total in zip(names, self._weights(names), self._slots(names, "sum"), strict=True):
+            rows, gradient = _rows_and_gradient(self.parameters[name])
+            squares = torch.linalg.vector_norm(gradient, dim=1).square_().div_(gradient.shape[1])
+            total[rows] += squares
+            scales = (total[rows] + _ADAGRAD_DAMPING * squares + 1e-30).rsqrt_()[:, None]
+            if weight_decay:
+                weight.mul_(1 - lr * weight_decay)
+            if isinstance(rows, slice):
+                weight.addcmul_(gradient, scales, value=-lr)
+            else:
+                weight.index_add_(0, rows, gradient * scales, alpha=-lr)
+
     def _muon(self, names: Sequence[str], lr: float, weight_decay: float) -> None:
         torch._foreach_lerp_(self._slots(names, "momentum"), self.gradients(names), 1 - self.config.momentum)
         if weight_decay:
@@ -109,12 +129,22 @@ class Optimizer:
         torch._foreach_sub_(self._weights(list(updates)), list(updates.values()), alpha=lr)
 
 
+def _rows_and_gradient(parameter: Tensor) -> tuple[Tensor | slice, Tensor]:
+    """The rows that the gradient covers, and its values there."""
+    assert parameter.grad is not None
+    if not parameter.grad.is_sparse:
+        return slice(None), local(parameter.grad)
+    parameter.grad = parameter.grad.coalesce()
+    return parameter.grad.indices()[0], parameter.grad.values()
+
+
 def _group_of(config: OptimConfig, matrix: bool, in_block: bool, table: bool) -> ParamGroup:
     assert config.embedding_lr_scale is not None and config.other_lr_scale is not None
     block_matrix = matrix and in_block
     decays = config.decay_on == "everything" or block_matrix or (matrix and config.name != "muon")
+    is_adagrad = table and not in_block and config.embedding_optimizer == "adagrad"
     return ParamGroup(
-        muon=block_matrix and config.name == "muon",
+        rule="muon" if block_matrix and config.name == "muon" else "adagrad" if is_adagrad else "adamw",
         lr_scale=1.0 if block_matrix else config.embedding_lr_scale if table else config.other_lr_scale,
         weight_decay=config.weight_decay if decays else 0.0,
     )

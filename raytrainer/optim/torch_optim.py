@@ -94,7 +94,7 @@ def check_optimizer(config: Config) -> None:
     weight = torch.zeros(2, 2)
     weight.grad = torch.zeros(2, 2)
     try:
-        _build(optim, [([weight], ParamGroup(False, 1.0, optim.weight_decay))]).step()
+        _build(optim, [([weight], ParamGroup("adamw", 1.0, optim.weight_decay))]).step()
     except (TypeError, ValueError, RuntimeError, AssertionError) as error:
         raise UserError(f"optim.options do not suit {name}: {error}") from None
 

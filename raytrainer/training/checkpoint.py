@@ -168,7 +168,9 @@ class SnapshotWriter:
         group, rows = self._group, {name: local(tensor) for name, tensor in {**weights, **state}.items()}
         shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
         slots = {
-            key: shapes[key.split("/")[0]] if tensor.ndim and group.size > 1 else tuple(tensor.shape)
+            key: (shapes[key.split("/")[0]][0], *tensor.shape[1:])
+            if tensor.ndim and group.size > 1
+            else tuple(tensor.shape)
             for key, tensor in state.items()
         }
         files = plan_files(WEIGHTS, shapes, group.size) | plan_files(OPTIMIZER, slots, group.size)

@@ -46,7 +46,9 @@ def estimate(config: Config, model: Transformer, placement: Placement) -> dict[s
     matrices = sum(p.numel() for p in model.blocks.parameters() if p.ndim == 2 and p.requires_grad)
     frozen = sum(p.numel() * p.itemsize for p in model.parameters() if not p.requires_grad)
     total, muon = sum(sizes.values()), matrices if config.optim.name == "muon" else 0
-    slots = 2 * total - muon + (total if config.grokfast.enabled else 0)
+    tables = sum(module.weight.numel() for module in model.modules() if isinstance(module, nn.Embedding))
+    stateless = tables if config.optim.embedding_optimizer == "adagrad" else 0  # one value a row
+    slots = 2 * (total - stateless) - muon + (total if config.grokfast.enabled else 0)
     state = {"weights": total, "gradients": total, "optimizer": slots}
     parts = {"frozen weights": frozen // placement.shards}
     parts |= {name: 4 * values // placement.shards for name, values in state.items()}

@@ -37,6 +37,7 @@ from raytrainer.training.run_dir import RunState, set_aside
 from raytrainer.training.run_logger import METRICS, RunLogger
 from raytrainer.training.spec import TrainSpec, too_short
 from raytrainer.training.state import TrainerState
+from raytrainer.training.subword_recipe import subword_recipe
 from raytrainer.training.warm_start import fitting_weights, read_source
 
 _SPLITTING = ("data.val_path", "data.val_fraction", "data.reader_version", "data.tags")
@@ -180,7 +181,7 @@ def plan_new(config: Config, folder: Folder, source: StoredModel | None = None) 
             f"init.model brings its own tokenizer, not {config.data.tokenizer}; "
             "set data.tokenizer to null, or init.embeddings to false"
         )
-    config = _within_positions(config, source.config) if source else config
+    given = config = _within_positions(config, source.config) if source else config
     config = resolve_defaults(config, source.architecture.model_keys() if source else None)
     config = _with_own_length(config, source)
     check_optimizer(config)
@@ -193,6 +194,8 @@ def plan_new(config: Config, folder: Folder, source: StoredModel | None = None) 
     kind = task_class(config.task.name)
     kind.require_readable(config, data.tokenizer_class())
     tokenizer = tokenizer or data.tokenizer()
+    if recipe := subword_recipe(given, data, tokenizer):
+        config = _with_own_length(resolve_defaults(given.with_values(recipe)), source)
     config = kind.complete(_with_tags(config, data.tags(), source), tokenizer)
     task = kind(config, tokenizer)
     if config.lora.rank:

@@ -3,6 +3,7 @@
 import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,6 +64,9 @@ class TrainModule:
             if config.optim.name in BUILT_IN
             else TorchOptimizer(self.model, config.optim)
         )
+        self._choose_sparse_gradients()
+        self.softmax_stride = (config.train.sampled_softmax or 1) if world.device.type == "cpu" else 1
+        """Above 1, the softmax is sampled. A GPU would have to be waited for to count the candidates."""
         self._grokfast_averages: dict[str, Tensor] = {}
         self.metric_sums: dict[str, Tensor] = {}
         """This worker's part of the last step's `LossWithSums.sums`, if the model gives any."""
@@ -204,12 +208,15 @@ class TrainModule:
 
     def describe(self) -> str:
         """The workers, the precision, and the techniques in use."""
+        wanted_stride = self.config.train.sampled_softmax or 1
         techniques = {
             f"LoRA of rank {self.config.lora.rank}": self.base,
             self.parallel.name: self.parallel.name,
             "activation checkpointing": self.config.train.activation_checkpointing,
             "compiled": self.parallel.compiled,
             "Liger": self.liger,
+            "sampled softmax": self.softmax_stride > 1,
+            "whole softmax: only CPUs sample it": self.softmax_stride < wanted_stride,
             "deterministic": self.config.train.deterministic,
         }
         how = [str(self.dtype).removeprefix("torch."), *(name for name, on in techniques.items() if on)]
@@ -232,6 +239,16 @@ class TrainModule:
         # Validation gathers the same weights, and its precision may be higher than training's.
         dtype = devices.pick_precision(config.precision, world.device)
         return FSDPStrategy(self.model, world, compiled, config.sharding, shards, dtype)
+
+    def _choose_sparse_gradients(self) -> None:
+        """On a CPU, a pass over a whole table costs more than the lookups. The updates are the same."""
+        is_plain = self.parallel.group.size == 1 and not self.parallel.compiled
+        if self.world.device.type != "cpu" or not is_plain or self.config.grokfast.enabled:
+            return
+        for group, names in self.optimizer.groups.items():
+            for name in names if group.rule == "adagrad" else ():
+                table: Any = self.model.get_submodule(name.removesuffix(".weight"))
+                table.sparse = True
 
     def _accumulate(self, micro_batches: Sequence[Batch], scale: float) -> Tensor:
         """Gradient accumulation over the micro-batches. Returns their summed loss and count of tokens."""

@@ -29,8 +29,10 @@ from raytrainer.training.messages import STOP, Ending, Started, WorkerChannel
 from raytrainer.training.recovery import find_anchor, find_resume_point
 from raytrainer.training.run_dir import writer_lock
 from raytrainer.training.run_logger import RunLogger
+from raytrainer.training.sampled_softmax import is_sampled, with_candidates
 from raytrainer.training.spec import TrainSpec
 from raytrainer.training.state import TrainerState
+from raytrainer.training.subword_recipe import memorising_warning
 from raytrainer.training.train_module import TrainModule
 
 _OWN_METRICS = ("step", "train/loss", "val/loss", "data/tokens")  # what status and sweeps rely on
@@ -148,6 +150,9 @@ class Trainer:
     def train_step(self, micro_batches: Sequence[Batch]) -> StepReport:
         """One optimizer step on this worker's part of a global batch. A collective."""
         began, module, loss_scale = time.perf_counter(), self.module, self.guards.loss_scale
+        if is_sampled(stride := module.softmax_stride, self.step, self.spec.schedule.steps):
+            vocab_size = self.model.arch.vocab_size
+            micro_batches = with_candidates(micro_batches, vocab_size, stride, self.step, self.world)
         sums = module.forward_backward(micro_batches, loss_scale)
         self.batches.prefetch(self.state)
         totals = self._all_reduce_stats([*sums, *module.metric_sums.values()])
@@ -264,6 +269,8 @@ class Trainer:
                 for line in self.spec.task.describe_data(self.spec.corpus):
                     self.logger.event("data", line)
             self.event("resume" if newest else "start", self._describe(resumed=bool(newest)))
+            if warning := memorising_warning(self.spec, self.batches.sampler.windows):
+                self.event("data", warning)
             if absent := self.callbacks.absent():
                 self.event("callbacks", f"warning: the run goes on without its callback {', '.join(absent)}")
             self.channel.send(Started(self.step, self.spec.schedule.steps))

@@ -303,6 +303,7 @@ CASES = {
     "model.ngram_length": falls(
         2, stepped, lambda it: it.module.model.embed.ngrams.weight.any(1).sum(), {"model.ngram_rows": 4096}
     ),
+    "model.value_embeddings": makes_true(1, planned, lambda it: "embed.values.weight" in it.model.weights()),
     "model.pad_vocab": becomes(True, planned, lambda it: len(it.model.weights()[HEAD]), 320),
     "init.model": makes_true(EARLIER, planned, is_inherited(QKV)),
     "init.strict": falls(False, fails, start=WARM | {"model.layers": 2}),
@@ -332,6 +333,7 @@ CASES = {
     ),
     "train.deterministic": makes_true(True, stepped, lambda it: it.was_deterministic),
     "train.precision": becomes("bfloat16", stepped, lambda it: it.module.dtype, torch.bfloat16),
+    "train.sampled_softmax": makes_true(4, refused_by("raytrainer.model.transformer.sampled_head_loss")),
     "train.compile": makes_true(True, refused_by("torch.compile")),
     "train.liger": becomes(
         False, refused_by("raytrainer.training.train_module.use_liger"), lambda call: call.args[0], False
@@ -343,6 +345,12 @@ CASES = {
     ),
     "optim.options": falls({"eps": 1}, stepped, lambda it: it.moved[QKV], {"optim.name": "Adam"}),
     "optim.lr": rises(0.01, stepped, lambda it: it.moved[QKV]),
+    "optim.embedding_optimizer": makes_true(
+        "adagrad",
+        stepped,
+        lambda it: f"{EMBEDDING}/sum" in it.state,
+        {"optim.name": "muon", "model.tied": False},
+    ),
     "optim.embedding_lr_scale": becomes(0, stepped, lambda it: it.moved[EMBEDDING], 0),
     "optim.other_lr_scale": becomes(0, stepped, lambda it: it.moved[HEAD], 0),
     "optim.weight_decay": falls(50, stepped, lambda it: it.size[QKV]),

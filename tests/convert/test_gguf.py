@@ -256,6 +256,7 @@ def lowercasing():
     ("make", "keys", "said"),
     [
         (ByteTokenizer, {"token_shift": True}, "--model.token_shift false"),
+        (ByteTokenizer, {"value_embeddings": 1}, "--model.value_embeddings 0"),
         (ByteTokenizer, {"ngram_rows": 64}, "--model.ngram_rows 0"),
         (ByteTokenizer, {"logit_softcap": 30}, "--model.logit_softcap 0"),
         (ByteTokenizer, {"qk_norm": False, "mlp": "geglu"}, "--model.mlp swiglu"),

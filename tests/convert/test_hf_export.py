@@ -71,7 +71,7 @@ def through_transformers(stored, folder, trust=True):
         ("raytrainer", {"norm_position": "both", "zero_centered_norm": True, "scale_embeddings": True}),
         ("raytrainer", {"norm_position": "post", "qk_norm_across_heads": True, "kv_heads": 2}),
         ("raytrainer", {"parallel_block": True, "rope_fraction": 0.5, "mlp": "gelu_exact"}),
-        ("raytrainer", {"ngram_rows": 64, "ngram_length": 2}),
+        ("raytrainer", {"ngram_rows": 64, "ngram_length": 2, "value_embeddings": 2, "kv_heads": 1}),
         ("raytrainer", {"ngram_rows": 64, "tied": True, "kv_heads": 1, "rope_base": 50, "dropout": 0.2}),
         ("raytrainer", {"style": "classic", "mlp": "geglu", "norm_eps": 0.1}),
         ("raytrainer", {"style": "classic", "token_shift": True, "bias": False}),

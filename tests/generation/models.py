@@ -12,7 +12,7 @@ VARIANTS = {
     "modern": {},
     "classic": {"style": "classic"},
     "classic-no-bias": {"style": "classic", "bias": False, "dropout": 0.2},
-    "ngrams": {"ngram_rows": 64},
+    "ngrams": {"ngram_rows": 64, "value_embeddings": 2, "kv_heads": 1},
     "grouped": {"heads": 4, "kv_heads": 2, "head_size": 6, "mlp": "swiglu", "token_shift": False},
     "padded": {"pad_vocab": True, "mlp": "geglu", "mlp_ratio": 2.0, "tied": True, "positions": "learned"},
     "sliding": {"sliding_window": 3, "global_layers": [1], "sliding_rope_base": 9, "attention_scale": 0.5},

@@ -23,6 +23,10 @@ pytestmark = NEEDS_CUDA
 RANDOM_MUSIC = {"data": {"tokenizer": "snac_44khz", "random": 10_000}, "music.codebook_start": False}
 SHORT = {"train.steps": 3, "eval.windows": 4}
 LLAMA = {"width": 64, "heads": 4, "kv_heads": 2, "mlp": "swiglu", "qk_norm": False, "token_shift": False}
+SUBWORD = {
+    "model": {"ngram_rows": 64, "ngram_length": 2, "value_embeddings": 1},
+    "optim.embedding_optimizer": "adagrad",
+}
 
 
 @pytest.fixture
@@ -98,7 +102,7 @@ def config_of(tiny, text_file, tmp_path):
             own = {"task.name": "dpo" if kind == "dpo" else "text", "lora.rank": 4, "train.batch_size": 6}
             write_records(tmp_path / "pairs.jsonl", records)
             return tiny_dpo(tmp_path, tmp_path / name, SHORT | own).with_values(keys)
-        kinds = {"wave": {"task.name": "wave"}, "packed": packed}
+        kinds = {"wave": {"task.name": "wave"}, "packed": packed, "subword": SUBWORD}
         return tiny(kinds.get(kind, {"model.style": kind}), name).with_values(keys)
 
     return make
@@ -106,6 +110,7 @@ def config_of(tiny, text_file, tmp_path):
 
 MOST_LAUNCHES = {
     "modern": 420,
+    "subword": 520,
     "classic": 220,
     "packed": 400,
     "lora": 700,
@@ -143,6 +148,8 @@ def test_sliding_windows_and_soft_caps_follow_the_cpu_on_packed_documents(config
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_step_waits_for_the_gpu_once_and_launches_few_kernels(config_of, kind):
     config = config_of(kind, {"train.micro_batch_size": 3, "train.precision": "bfloat16"})
+    if kind == "subword":  # the recipe sets it before the device is known
+        config = config.with_values({"train.sampled_softmax": 4})
     steps = started(spec_of(config), World(torch.device("cuda")))
     next(steps)
     searches = 2 * (kind == "lora")  # a frozen head looks for the scored positions of each micro-batch
@@ -173,7 +180,7 @@ def saved_bytes(model, batch):
 def test_the_dry_run_knows_what_a_window_keeps_for_the_backward_pass(config_of, kind):
     keys = {
         "run.device": "cuda",
-        "optim.name": "adamw",
+        "optim": {"name": "adamw", "embedding_optimizer": None},
         "train": {"micro_batch_size": 1, "liger": False, "precision": "bfloat16"},
     }
     config = config_of(kind, keys | {"model": {"layers": 4, "width": 128, "heads": 4}})

@@ -12,7 +12,7 @@ from raytrainer.model.transformer import Transformer
 SHORT = [[[1, 2, 3, 4], [1, 2, 5, 4], [1, 2, 3]], [[2, 3, 4], [1, 2, 3, 4], [1, 6, 6, 6]]]
 UNEVEN = [[[1, 2, *range(15), *range(15)]], [[1, 2, 3], [1], [2], [1, 2], [7]]]
 MODELS = {
-    "modern": {"ngram_rows": 32, "kv_heads": 1, "start": "gpt2"},
+    "modern": {"ngram_rows": 32, "value_embeddings": 1, "kv_heads": 1, "start": "gpt2"},
     "classic": {"style": "classic"},
     "windowed": {"sliding_window": 2, "start": "gpt2"},
 }

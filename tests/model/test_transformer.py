@@ -13,7 +13,7 @@ VARIANTS = [
     {"style": "classic"},
     {"style": "classic", "bias": False, "mlp": "geglu", "mlp_ratio": 2},
     {"mlp": "swiglu", "mlp_ratio": 2.7, "kv_heads": 1, "head_size": 12},
-    {"ngram_rows": 64, "pad_vocab": True},
+    {"ngram_rows": 64, "pad_vocab": True, "value_embeddings": 1},
     {"tied": True, "norm": "layer", "positions": "learned", "token_shift": False},
     {"sliding_window": 3, "global_layers": [1], "attention_scale": 0.5, "kv_heads": 1, "rope_fraction": 0.5},
     {"sliding_window": 5, "attention_softcap": 0.5, "logit_softcap": 2, "norm_position": "both"},

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from raytrainer.model.devices import peak_flops
-from raytrainer.model.tensors import local
 from raytrainer.training.callbacks.base import Callback
 from raytrainer.training.messages import Stepped
 
@@ -93,7 +92,7 @@ class GradientMonitor(Callback):
         for name, parameter in module.optimizer.parameters.items():
             if parameter.grad is not None:
                 layer = ".".join(name.split(".")[: 2 if name.startswith("blocks.") else 1])
-                layers.setdefault(layer, []).append(local(parameter.grad))
+                layers.setdefault(layer, []).extend(module.optimizer.gradients([name]))
         squares = torch.stack([module.squared_norm(gradients) for gradients in layers.values()])
         norms = trainer.world.all_reduce(squares).sqrt().tolist()
         clipped_by = max(1.0, decision.norm / decision.clip) if decision.clip else 1.0
