@@ -27,8 +27,13 @@ from raytrainer.tokenizers.text import TextTokenizer
 
 log = logging.getLogger(__name__)
 
-_PRIVATE_SECTIONS = ("run", "init", "lora", "wandb", "hub")
-
+_PRIVATE_SECTIONS = ("run", "init", "lora", "wandb", "mlflow", "tensorboard", "hub", "tune")
+_PRIVATE_KEYS = (
+    *SOURCE_KEYS,
+    *(f"data.{name}" for name in ("val_path", "tokenizer", "chat_template", "tags", "coarse", "fine")),
+    *("eval.benchmarks", "eval.best_metric"),
+)
+"""They may name a path or a host of the user's, so an export has their defaults."""
 
 ExportFormat = Literal["raytrainer", "hf", "gguf", "peft"]
 Quantization = Literal["q8_0", "q4_0", "f16"]
@@ -42,7 +47,8 @@ _EXPORT_FILES = {
     f"{WEIGHTS}.safetensors",
     "characters.json",
     "pair.json",
-    *map("".join, product(("", "coarse.", "fine."), ("mel", "snac"), (".json", ".safetensors"))),
+    *map("".join, product(("", "coarse.", "fine."), ("mel", "snac", "codec"), (".json", ".safetensors"))),
+    *(f"{stream}codec.config.json" for stream in ("", "coarse.", "fine.")),
     REMOTE_CODE.code,
     hf.GENERATION_CONFIG,
     hf.WEIGHTS,
@@ -60,10 +66,7 @@ def write_export(
     """Write `stored` in a format. `quantize` is for gguf."""
     blank = Config()
     config = dataclasses.replace(stored.config, **{name: getattr(blank, name) for name in _PRIVATE_SECTIONS})
-    config = config.with_values(
-        dict.fromkeys([*SOURCE_KEYS, "data.chat_template", "data.val_path", "data.tokenizer"])
-        | {"eval.benchmarks": (), "eval.best_metric": blank.eval.best_metric}
-    )
+    config = config.with_values({key: blank.flat()[key] for key in _PRIVATE_KEYS})
     if config.task.name == "dpo":  # without its reference it is a text model like any other
         config = dataclasses.replace(config, task=blank.task, dpo=blank.dpo)
     stored = dataclasses.replace(stored, config=config, optimizer={})

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from raytrainer.convert import settings as fields
 from raytrainer.convert.settings import GATED_MLPS, PLAIN_MLPS, Keys, Settings, Translation
-from raytrainer.convert.weights import Layout, WeightMapping, parameter_shapes
+from raytrainer.convert.weights import WeightMap, WeightMapping, parameter_shapes
 from raytrainer.errors import UserError, did_you_mean
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.rope import RoPE
@@ -76,7 +76,7 @@ class Family:
         """The config.json that comes closest to `arch`."""
         return {name: value for part in self.translations for name, value in part.write(arch).items()}
 
-    def layout(self, arch: Architecture) -> Layout:
+    def layout(self, arch: Architecture) -> WeightMap:
         qkv_rows = tuple(heads * arch.head_size for heads in (arch.heads, arch.kv_heads, arch.kv_heads))
         layout = {}
         for ours, theirs in self.modules.items():
@@ -183,7 +183,7 @@ class RemoteCode(Family):
             },
         }
 
-    def layout(self, arch: Architecture) -> Layout:
+    def layout(self, arch: Architecture) -> WeightMap:
         modules = {name.rpartition(".")[0] for name in parameter_shapes(arch)}
         return {module: WeightMapping((module,)) for module in modules} | {
             "head.out": WeightMapping(("lm_head",))

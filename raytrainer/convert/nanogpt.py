@@ -14,7 +14,7 @@ from raytrainer.config import Config, resolve_defaults
 from raytrainer.config.model import InitConfig, ModelConfig
 from raytrainer.convert.families import GPT2
 from raytrainer.convert.nanogpt_vocabulary import Vocabulary, find_vocabulary
-from raytrainer.convert.weights import Layout, WeightMapping, from_hf, their_names
+from raytrainer.convert.weights import WeightMap, WeightMapping, from_hf, their_names
 from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
 from raytrainer.model.io import StoredModel
@@ -54,7 +54,7 @@ def read_nanogpt(path: Path, optimizer: bool, hint: Config) -> StoredModel:
     arch = Architecture.from_config(config, vocabulary.tokenizer.vocab_size)
     layout = _layout(arch, tensors)
 
-    weights = from_hf(layout, arch, vocabulary.fit(tensors))
+    weights = dict(from_hf(layout, arch, vocabulary.fit(tensors)))
     vocabulary.make_new_ids_rare(arch, weights)
     saved = next((content[key] for key in ("optimizer", "optim") if isinstance(content.get(key), dict)), None)
     state = adamw_state(saved, tensors, layout, arch, vocabulary) if optimizer and saved else {}
@@ -110,7 +110,7 @@ def _heads(notes: Mapping[str, Any], hint: Config, path: Path) -> int:
     return heads
 
 
-def _layout(arch: Architecture, tensors: Mapping[str, Tensor]) -> Layout:
+def _layout(arch: Architecture, tensors: Mapping[str, Tensor]) -> WeightMap:
     layout = dict(GPT2.layout(arch))
     fused = tensors.get(f"{_FIRST}.attn.c_attn.weight")
     if fused is not None and fused.shape == (arch.width, 3 * arch.width):
@@ -135,7 +135,7 @@ def _step(content: Mapping[Any, Any]) -> int:
 def adamw_state(
     saved: Mapping[str, Any],
     parameters: Mapping[str, Tensor],
-    layout: Layout,
+    layout: WeightMap,
     arch: Architecture,
     vocabulary: Vocabulary,
 ) -> dict[str, Tensor]:

@@ -20,7 +20,7 @@ from torch import Tensor
 from raytrainer.config.values import Positive, convert
 from raytrainer.convert import hf
 from raytrainer.convert.families import family_for
-from raytrainer.convert.weights import VOCABULARY_TABLES, Layout, their_names
+from raytrainer.convert.weights import VOCABULARY_TABLES, WeightMap, their_names
 from raytrainer.errors import UserError
 from raytrainer.model import lora
 from raytrainer.model.io import StoredModel
@@ -120,7 +120,7 @@ def read_peft(folder: Path, base: StoredModel) -> StoredModel:
 
 
 def _sorted_tensors(
-    tensors: Mapping[str, Tensor], settings: Mapping[str, Any], prefix: str, layout: Layout
+    tensors: Mapping[str, Tensor], settings: Mapping[str, Any], prefix: str, layout: WeightMap
 ) -> tuple[dict[str, Tensor], dict[str, tuple[Tensor, Tensor]]]:
     """By the name of their parameter: tensors that replace it, and (scaled B, A) whose product adds to it."""
     whole: dict[str, Tensor] = {}
@@ -235,7 +235,7 @@ def write_peft(checkpoints: Sequence[StoredModel], base: StoredModel, folder: Fo
     folder.write_json(CONFIG, settings)  # last, since it is what makes the folder an adapter
 
 
-def _their_factors(stored: StoredModel, layout: Layout) -> Iterator[tuple[str, Tensor, Tensor]]:
+def _their_factors(stored: StoredModel, layout: WeightMap) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Each projection's A and B, with the module of theirs that holds its rows, and maybe those of others."""
     assert stored.base
     for name, parts in lora.updates(stored.architecture, stored.config.lora, stored.weights).items():
@@ -248,7 +248,7 @@ def _their_factors(stored: StoredModel, layout: Layout) -> Iterator[tuple[str, T
                     yield module, a, piece[:, 1:]
 
 
-def _short_name(module: str, layout: Layout) -> str:
+def _short_name(module: str, layout: WeightMap) -> str:
     """The last part of a module's name, or the last two where a block has it twice, as GPT-2 has c_proj."""
     parent, last = module.split(".")[-2:]
     names = (name.split(".")[-2:] for mapping in layout.values() for name in mapping.theirs)

@@ -45,7 +45,7 @@ def _swapped(tensor: Tensor, outer: int, inner: int) -> Tensor:
     return tensor.unflatten(0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
 
 
-Layout = Mapping[str, WeightMapping]
+WeightMap = Mapping[str, WeightMapping]
 """By the name of our module."""
 
 
@@ -54,12 +54,12 @@ def parameter_shapes(arch: Architecture) -> dict[str, tuple[int, ...]]:
     return {name: tuple(tensor.shape) for name, tensor in Transformer(arch).weights().items()}
 
 
-def their_names(layout: Layout, name: str) -> list[str]:
+def their_names(layout: WeightMap, name: str) -> list[str]:
     module, _, leaf = name.rpartition(".")
     return [f"{part}.{leaf}" for part in layout[module].theirs]
 
 
-def from_hf(layout: Layout, arch: Architecture, theirs: Mapping[str, Tensor]) -> LazyTensors:
+def from_hf(layout: WeightMap, arch: Architecture, theirs: Mapping[str, Tensor]) -> LazyTensors:
     """Our parameters in float32. A tensor of theirs that is missing, spare or misshapen is refused."""
     shapes = parameter_shapes(arch)
     used = {part for name in shapes for part in their_names(layout, name)}
@@ -76,7 +76,7 @@ def from_hf(layout: Layout, arch: Architecture, theirs: Mapping[str, Tensor]) ->
     return LazyTensors(split_into_pieces(shapes), fetch)
 
 
-def to_hf(layout: Layout, arch: Architecture, ours: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+def to_hf(layout: WeightMap, arch: Architecture, ours: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     """Their tensors, one at a time, for a model of `arch`, which may add biases and drop padding."""
     for name, shape in parameter_shapes(arch).items():
         mapping, is_bias = _mapping(layout, name), name.endswith(".bias")
@@ -95,11 +95,11 @@ def as_dtype(name: str, tensor: Tensor, dtype: str) -> Tensor:
     return cast
 
 
-def _mapping(layout: Layout, name: str) -> WeightMapping:
+def _mapping(layout: WeightMap, name: str) -> WeightMapping:
     return layout[name.rpartition(".")[0]]
 
 
-def _take(layout: Layout, name: str, shape: tuple[int, ...], theirs: Mapping[str, Tensor]) -> list[Tensor]:
+def _take(layout: WeightMap, name: str, shape: tuple[int, ...], theirs: Mapping[str, Tensor]) -> list[Tensor]:
     mapping, parts = _mapping(layout, name), their_names(layout, name)
     pieces = []
     for part, rows in zip(parts, mapping.rows or [shape[0] // len(parts)] * len(parts), strict=True):

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from raytrainer.config.train import LoraConfig
 from raytrainer.errors import UserError
 from raytrainer.model.architecture import Architecture
-from raytrainer.model.loss import compute_dtype as compute_dtype
+from raytrainer.model.loss import compute_dtype
 from raytrainer.model.tensors import LazyTensors, fill
 from raytrainer.model.transformer import Linear, Transformer, dropout
 

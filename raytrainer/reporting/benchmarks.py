@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raytrainer.reporting.curves import COLOURS, GREY, Chart, Curve, Pen, Scale
+from raytrainer.reporting.curves import COLOURS, GREY, Chart, Curve, RunPlotter, Scale
 from raytrainer.reporting.findings import Finding
 from raytrainer.reporting.records import RunRecord
 
@@ -70,33 +70,33 @@ def findings(run: RunRecord) -> Iterator[Finding]:
         )
 
 
-def charts(pens: Sequence[Pen]) -> Iterator[Chart]:
+def charts(plotters: Sequence[RunPlotter]) -> Iterator[Chart]:
     """A chart for each benchmark, with the chance level dashed."""
-    for name in dict.fromkeys(name for pen in pens for name in benchmark_names(pen.run)):
-        if len(pens) == 1:
+    for name in dict.fromkeys(name for plotter in plotters for name in benchmark_names(plotter.run)):
+        if len(plotters) == 1:
             shown = zip(_ACCURACIES.items(), COLOURS[1:], strict=False)
             lines = [
-                pens[0].plain(f"bench/{name}/{key}", label, colour, "points")
+                plotters[0].plain(f"bench/{name}/{key}", label, colour, "points")
                 for (key, label), colour in shown
             ]
         else:
-            lines = [pen.plain(f"bench/{name}/accuracy", style="points") for pen in pens]
-        lines += [pen.plain(f"bench/{name}/chance", "chance", GREY, "dashed") for pen in pens]
+            lines = [plotter.plain(f"bench/{name}/accuracy", style="points") for plotter in plotters]
+        lines += [plotter.plain(f"bench/{name}/chance", "chance", GREY, "dashed") for plotter in plotters]
         curves = [curve for some in lines for curve in some]
-        yield Chart(f"Benchmark {name}", curves, Scale(format=".3~p"), legend=len(pens) == 1)
+        yield Chart(f"Benchmark {name}", curves, Scale(format=".3~p"), legend=len(plotters) == 1)
 
 
-def yardstick_curves(pen: Pen, alone: bool) -> list[Curve]:
+def yardstick_curves(plotter: RunPlotter, alone: bool) -> list[Curve]:
     """A level line for each yardstick, as long as the run's curve of bits per byte."""
     return [
         dataclasses.replace(
             curve,
-            name=name if alone else f"{pen.run.name}, {name}",
-            colour=colour if alone else pen.colour,
+            name=name if alone else f"{plotter.run.name}, {name}",
+            colour=colour if alone else plotter.colour,
             y=[round(bits, 6)] * len(curve.y),
         )
-        for (name, bits), colour in zip(_yardsticks(pen.run).items(), (GREY, COLOURS[2]), strict=False)
-        for curve in pen.plain(_BITS, style="dashed")
+        for (name, bits), colour in zip(_yardsticks(plotter.run).items(), (GREY, COLOURS[2]), strict=False)
+        for curve in plotter.plain(_BITS, style="dashed")
     ]
 
 

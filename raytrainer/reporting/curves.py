@@ -90,16 +90,16 @@ class Chart:
 
 
 @dataclass(frozen=True)
-class Pen:
-    """Draws one run, with `stretches` as its resolution."""
+class RunPlotter:
+    """Draws one run, with `buckets` as its resolution."""
 
     run: RunRecord
     colour: str
-    stretches: int
+    buckets: int
 
     def plain(self, key: str, name: str = "", colour: str = "", style: Style = "line") -> list[Curve]:
         rows = self.run.metrics.rows(key)
-        rows = rows[extremes(self.run.metrics.at(key, rows), self.stretches)]
+        rows = rows[extremes(self.run.metrics.at(key, rows), self.buckets)]
         return self._curve(rows, self.run.metrics.at(key, rows), name, colour, style)
 
     def smooth(self, key: str, name: str = "", colour: str = "") -> list[Curve]:
@@ -118,7 +118,9 @@ class Pen:
         """Mark the run's events. Those too close to tell apart share a mark."""
         width = max(1, self.run.status.step / _MOST_MARKS)
         for kind, (colour, sign) in MARKS.items():
-            near = itertools.groupby(self.run.standing(kind), lambda event: (event.step or 0) // width)
+            near = itertools.groupby(
+                self.run.events_in_effect(kind), lambda event: (event.step or 0) // width
+            )
             if groups := [list(group) for _, group in near]:
                 steps = np.array([group[0].step for group in groups])
                 x = {axis: rounded(self.run.metrics.by_step(key, steps), 9) for axis, key in _AXES.items()}
@@ -154,19 +156,19 @@ def scale_for(curves: list[Curve]) -> Scale:
     return Scale(ceiling=1.25 * usual) if max(map(max, series)) > 2.5 * usual else Scale()
 
 
-def extremes(values: np.ndarray, stretches: int) -> np.ndarray:
+def extremes(values: np.ndarray, buckets: int) -> np.ndarray:
     """The places of both ends, and of the lowest and highest value of each stretch, so no spike is lost."""
-    if len(values) <= 2 * stretches:
+    if len(values) <= 2 * buckets:
         return np.arange(len(values))
     kept = [0, len(values) - 1]
-    for part in _cut(len(values), stretches):
+    for part in _cut(len(values), buckets):
         kept += [part.start + int(values[part].argmin()), part.start + int(values[part].argmax())]
     return np.unique(kept)
 
 
-def trend(values: np.ndarray, stretches: int) -> tuple[np.ndarray, np.ndarray]:
+def trend(values: np.ndarray, buckets: int) -> tuple[np.ndarray, np.ndarray]:
     """The middle place and the median of each stretch. Unlike a mean, no spike bends it."""
-    parts = _cut(len(values), min(stretches, len(values)))
+    parts = _cut(len(values), min(buckets, len(values)))
     places = np.array([(part.start + part.stop - 1) // 2 for part in parts], dtype=int)
     return places, np.array([np.median(values[part]) for part in parts])
 
@@ -176,5 +178,5 @@ def spread(count: int, most: int) -> list[int]:
     return sorted({round(place) for place in np.linspace(count - 1, 0, min(count, most))})
 
 
-def _cut(length: int, stretches: int) -> list[slice]:
-    return [slice(length * at // stretches, length * (at + 1) // stretches) for at in range(stretches)]
+def _cut(length: int, buckets: int) -> list[slice]:
+    return [slice(length * at // buckets, length * (at + 1) // buckets) for at in range(buckets)]

@@ -120,11 +120,11 @@ def _preferences(run: RunRecord) -> Iterator[Finding]:
         run.at_best(f"val/{name}")
         for name in ("reward_accuracy", "reward_margin", "chosen_nll", "chosen_nll_rise")
     )
-    if not (run.best and run.best[0]) or accuracy is None or margin is None or nll is None or rise is None:
+    if not run.best_step or accuracy is None or margin is None or nll is None or rise is None:
         return
     yield Finding(
         "good" if accuracy > 0.5 else "warning",
-        f"Reward accuracy is {accuracy:.1%} at step {run.best[0]:,}.",
+        f"Reward accuracy is {accuracy:.1%} at step {run.best_step:,}.",
         "On that share of the held-out pairs, tuning has favoured the chosen answer over the rejected one; "
         f"chance is 50%. The mean margin is {margin:.3g}.",
     )
@@ -146,13 +146,17 @@ def _training_level(run: RunRecord, step: float) -> float:
 
 def _guards(run: RunRecord) -> Iterator[Finding]:
     nouns = {"rollback": "rollback", "skip": "skipped step", "panic": "panic"}
-    acts = [counted(len(events), noun) for kind, noun in nouns.items() if (events := run.standing(kind))]
+    acts = [
+        counted(len(events), noun) for kind, noun in nouns.items() if (events := run.events_in_effect(kind))
+    ]
     scale = run.metrics.last("guard/lr_scale") or 1
     if acts:
         lowered = f"They lowered the peak rate to {scale:.0%} of optim.lr. " * (scale < 0.995)
-        tone: Literal["warning", "note"] = "warning" if lowered or run.standing("rollback") else "note"
+        tone: Literal["warning", "note"] = (
+            "warning" if lowered or run.events_in_effect("rollback") else "note"
+        )
         yield Finding(tone, f"The guards acted: {', '.join(acts)}.", f"{lowered}The events say why.")
-    if restarts := run.standing("restart"):
+    if restarts := run.events_in_effect("restart"):
         detail = f"The last went on from step {restarts[-1].step:,}."
         yield Finding("note", f"{counted(len(restarts), 'restart')}.", detail)
 
@@ -168,7 +172,7 @@ def _spike(run: RunRecord) -> Iterator[Finding]:
             worst = max(worst, (losses[top] / level, top, level))
     _, top, level = worst
     if top >= 0 and not (_is_dpo(run) and losses[top] < _PAIRWISE_SPIKE):
-        skipped = any(event.step == steps[top] for event in run.standing("skip"))
+        skipped = any(event.step == steps[top] for event in run.events_in_effect("skip"))
         yield Finding(
             "note" if skipped else "warning",
             f"Training loss spiked at step {steps[top]:,.0f}.",

@@ -71,7 +71,7 @@ class MetricsTable:
         return np.interp(steps, known, values) if len(known) else np.full(len(steps), np.nan)
 
 
-def sound_lines(content: bytes) -> Iterator[dict[str, Any]]:
+def valid_lines(content: bytes) -> Iterator[dict[str, Any]]:
     """The objects of a JSON Lines file, less any that a crash tore."""
     for line in content.splitlines():
         try:
@@ -97,7 +97,7 @@ def _columns(lines: bytes) -> dict[str, np.ndarray]:
     try:
         table = pyarrow.json.read_json(io.BytesIO(lines))
     except pa.ArrowInvalid:
-        objects = list(sound_lines(lines))
+        objects = list(valid_lines(lines))
         keys = dict.fromkeys(key for line in objects for key in line)
         table = pa.table({key: [_number(line.get(key)) for line in objects] for key in keys})
     return {
@@ -132,7 +132,7 @@ def read_events(folder: Folder) -> list[LoggedEvent]:
     events: list[LoggedEvent] = []
     standing: list[tuple[int, LoggedEvent]] = []
     started = False
-    for line in sound_lines(folder.read(EVENTS) if folder.has(EVENTS) else b""):
+    for line in valid_lines(folder.read(EVENTS) if folder.has(EVENTS) else b""):
         event = LoggedEvent(line.get("time", 0), line.get("step"), line.get("kind", ""), line.get("text", ""))
         if event.kind in _RETURNS and event.step is not None:
             while standing and standing[-1][0] > event.step:
@@ -184,7 +184,7 @@ class RunRecord:
         """Steps and losses, less those that a reset took out of the contest, as one for new data does."""
         steps, losses = self.metrics.series("val/loss")
         best = math.inf if self.status.best_step is None else self.status.best_step
-        resets = [event.step for event in self.standing("reset") if event.step and event.step < best]
+        resets = [event.step for event in self.events_in_effect("reset") if event.step and event.step < best]
         competing = steps > max(resets, default=-1)
         return steps[competing], losses[competing]
 
@@ -194,9 +194,17 @@ class RunRecord:
         steps, losses = self.validations
         return (int(steps[losses.argmin()]), float(losses.min())) if len(losses) else None
 
+    @property
+    def best_step(self) -> int | None:
+        """The step of the best checkpoint, by `eval.best_metric`."""
+        if self.config.get("eval.best_metric", "val/loss") != "val/loss":
+            return self.status.best_step
+        return self.best[0] if self.best else None
+
     def at_best(self, key: str) -> float | None:
-        """The value of a validation metric at the best step, if the run logs it."""
-        value = self.metrics.by_step(key, np.array(self.best[:1]))[0] if self.best else math.nan
+        """The value of a validation metric at `best_step`, if the run logs it."""
+        step = self.best_step
+        value = math.nan if step is None else self.metrics.by_step(key, np.array([step]))[0]
         return float(value) if math.isfinite(value) else None
 
     @cached_property
@@ -210,7 +218,7 @@ class RunRecord:
         }
         return seconds | {"train": max(0.0, seconds["train"] - seconds["data_wait"])}
 
-    def standing(self, kind: str) -> list[LoggedEvent]:
+    def events_in_effect(self, kind: str) -> list[LoggedEvent]:
         """The events of one kind at steps that the curves show."""
         return [
             event

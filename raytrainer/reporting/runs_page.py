@@ -9,13 +9,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from raytrainer.reporting import benchmarks, findings, tables
-from raytrainer.reporting.curves import COLOURS, Chart, Curve, Marks, Pen, Scale, colour_of, scale_for, spread
+from raytrainer.reporting.curves import (
+    COLOURS,
+    Chart,
+    Curve,
+    Marks,
+    RunPlotter,
+    Scale,
+    colour_of,
+    scale_for,
+    spread,
+)
 from raytrainer.reporting.records import RunRecord, distinct_names
 from raytrainer.reporting.rendering import render
 from raytrainer.storage import Folder
 from raytrainer.training.run_dir import SAMPLES
 
-_STRETCHES, _LEAST_STRETCHES = 2000, 200
+_BUCKETS, _LEAST_BUCKETS = 2000, 200
 
 _FILE = re.compile(r"step-(\d+)-([^/]+)\.(txt|wav|png)")
 _MEDIA = {"wav": "audio/wav", "png": "image/png"}
@@ -67,72 +77,82 @@ _REWARDS = {
 
 
 def charts_of(runs: Sequence[RunRecord]) -> list[Chart]:
-    stretches = max(_LEAST_STRETCHES, _STRETCHES // len(runs))
-    pens = [Pen(run, colour_of(number), stretches) for number, run in enumerate(runs)]
-    charts = _alone(pens[0]) if len(pens) == 1 else _overlaid(pens)
+    buckets = max(_LEAST_BUCKETS, _BUCKETS // len(runs))
+    plotters = [RunPlotter(run, colour_of(number), buckets) for number, run in enumerate(runs)]
+    charts = _alone(plotters[0]) if len(plotters) == 1 else _overlaid(plotters)
     return [chart for chart in charts if chart.curves]
 
 
-def _alone(pen: Pen) -> Iterator[Chart]:
-    marks = list(pen.marks())
+def _alone(plotter: RunPlotter) -> Iterator[Chart]:
+    marks = list(plotter.marks())
     losses = [
-        *pen.noisy("train/loss", "train/loss"),
-        *pen.plain("train_eval/loss", "train_eval/loss", COLOURS[2], "dashed"),
-        *pen.plain("val/loss", "val/loss", COLOURS[1], "points"),
+        *plotter.noisy("train/loss", "train/loss"),
+        *plotter.plain("train_eval/loss", "train_eval/loss", COLOURS[2], "dashed"),
+        *plotter.plain("val/loss", "val/loss", COLOURS[1], "points"),
     ]
     yield Chart("Loss", losses, scale_for(losses), marks, legend=True, wide=True)
-    if yardsticks := benchmarks.yardstick_curves(pen, alone=True):
-        bits = pen.plain("val/bits_per_byte", "this model", COLOURS[1], "points") + yardsticks
+    if yardsticks := benchmarks.yardstick_curves(plotter, alone=True):
+        bits = plotter.plain("val/bits_per_byte", "this model", COLOURS[1], "points") + yardsticks
         yield Chart("Bits per byte", bits, scale_for(bits), legend=True)
-    yield from benchmarks.charts([pen])
-    yield from _preference_charts(pen, marks)
-    yield Chart("Learning rate", pen.plain("optim/lr", "optim/lr"), _LEARNING_RATE, marks)
-    norms = pen.noisy("optim/grad_norm", "norm") + pen.plain("optim/clip", "clip", COLOURS[4], "dashed")
+    yield from benchmarks.charts([plotter])
+    yield from _preference_charts(plotter, marks)
+    yield Chart("Learning rate", plotter.plain("optim/lr", "optim/lr"), _LEARNING_RATE, marks)
+    norms = plotter.noisy("optim/grad_norm", "norm") + plotter.plain(
+        "optim/clip", "clip", COLOURS[4], "dashed"
+    )
     yield Chart("Gradient norm", norms, scale_for(norms), marks, legend=True)
-    yield Chart("Tokens a second", pen.noisy("speed/tokens_per_s", "tokens a second"), _SPEED, marks)
-    yield Chart("MFU", pen.noisy("speed/mfu", "MFU"), _MFU, marks)
-    for title, names in _parts_of_loss(pen.run).items():
-        parts = _each([pen.plain(key, names[key], colour_of(at), "points") for at, key in enumerate(names)])
+    yield Chart("Tokens a second", plotter.noisy("speed/tokens_per_s", "tokens a second"), _SPEED, marks)
+    yield Chart("MFU", plotter.noisy("speed/mfu", "MFU"), _MFU, marks)
+    for title, names in _parts_of_loss(plotter.run).items():
+        parts = _each(
+            [plotter.plain(key, names[key], colour_of(at), "points") for at, key in enumerate(names)]
+        )
         yield Chart(title, parts, scale_for(parts), legend=True)
-    layers = [key for key in pen.run.metrics.columns if key.startswith("grad_norm/")]
-    norms = _each([pen.smooth(key, key.partition("/")[2], colour_of(at)) for at, key in enumerate(layers)])
+    layers = [key for key in plotter.run.metrics.columns if key.startswith("grad_norm/")]
+    norms = _each(
+        [plotter.smooth(key, key.partition("/")[2], colour_of(at)) for at, key in enumerate(layers)]
+    )
     yield Chart("Gradient norm by layer", norms, Scale(log=True), legend=len(layers) <= len(COLOURS))
 
 
-def _preference_charts(pen: Pen, marks: list[Marks]) -> Iterator[Chart]:
+def _preference_charts(plotter: RunPlotter, marks: list[Marks]) -> Iterator[Chart]:
     """The charts of a DPO run. Other runs have no curves for them."""
     for title, (name, scale) in _REWARDS.items():
-        curves = pen.noisy(f"train/{name}", "training")
-        curves += pen.plain(f"val/{name}", "validation", COLOURS[1], "points")
+        curves = plotter.noisy(f"train/{name}", "training")
+        curves += plotter.plain(f"val/{name}", "validation", COLOURS[1], "points")
         yield Chart(title, curves, scale, marks, legend=True)
     sides = {"chosen": COLOURS[2], "rejected": COLOURS[4]}
     rewards = _each(
-        [pen.plain(f"val/reward_{side}", side, colour, "points") for side, colour in sides.items()]
+        [plotter.plain(f"val/reward_{side}", side, colour, "points") for side, colour in sides.items()]
     )
     yield Chart("Validation rewards", rewards, Scale(), marks, legend=True)
-    own_loss = pen.plain("val/chosen_nll", "val/chosen_nll", COLOURS[2], "points")
+    own_loss = plotter.plain("val/chosen_nll", "val/chosen_nll", COLOURS[2], "points")
     yield Chart("Validation loss of the chosen answers, per token", own_loss, Scale(), marks)
 
 
-def _overlaid(pens: Sequence[Pen]) -> Iterator[Chart]:
-    marks = [marks for pen in pens for marks in pen.marks(f"{pen.run.name}, ")]
-    held_out = _each([pen.plain("val/loss", style="points") for pen in pens])
+def _overlaid(plotters: Sequence[RunPlotter]) -> Iterator[Chart]:
+    marks = [marks for plotter in plotters for marks in plotter.marks(f"{plotter.run.name}, ")]
+    held_out = _each([plotter.plain("val/loss", style="points") for plotter in plotters])
     yield Chart("Validation loss", held_out, scale_for(held_out), marks, wide=True)
-    seen = _each([pen.noisy("train/loss") for pen in pens])
+    seen = _each([plotter.noisy("train/loss") for plotter in plotters])
     yield Chart("Training loss", seen, scale_for(seen), marks)
     for title, (name, scale) in _REWARDS.items():
-        curves = _each([pen.plain(f"val/{name}", style="points") for pen in pens])
+        curves = _each([plotter.plain(f"val/{name}", style="points") for plotter in plotters])
         yield Chart(f"Validation {title.lower()}", curves, scale)
-    bits = _each([pen.plain("val/bits_per_byte", style="points") for pen in pens])
-    bits += _each([benchmarks.yardstick_curves(pen, alone=False) for pen in pens])
+    bits = _each([plotter.plain("val/bits_per_byte", style="points") for plotter in plotters])
+    bits += _each([benchmarks.yardstick_curves(plotter, alone=False) for plotter in plotters])
     yield Chart("Bits per byte", bits, scale_for(bits))
-    yield from benchmarks.charts(pens)
-    yield Chart("Learning rate", _each([pen.plain("optim/lr") for pen in pens]), _LEARNING_RATE)
-    norms = _each([pen.noisy("optim/grad_norm") for pen in pens])
-    norms += _each([pen.plain("optim/clip", f"{pen.run.name}, clip", style="dashed") for pen in pens])
+    yield from benchmarks.charts(plotters)
+    yield Chart("Learning rate", _each([plotter.plain("optim/lr") for plotter in plotters]), _LEARNING_RATE)
+    norms = _each([plotter.noisy("optim/grad_norm") for plotter in plotters])
+    norms += _each(
+        [plotter.plain("optim/clip", f"{plotter.run.name}, clip", style="dashed") for plotter in plotters]
+    )
     yield Chart("Gradient norm, with the clip dashed", norms, scale_for(norms))
-    yield Chart("Tokens a second", _each([pen.noisy("speed/tokens_per_s") for pen in pens]), _SPEED)
-    yield Chart("MFU", _each([pen.noisy("speed/mfu") for pen in pens]), _MFU)
+    yield Chart(
+        "Tokens a second", _each([plotter.noisy("speed/tokens_per_s") for plotter in plotters]), _SPEED
+    )
+    yield Chart("MFU", _each([plotter.noisy("speed/mfu") for plotter in plotters]), _MFU)
 
 
 def _parts_of_loss(run: RunRecord) -> dict[str, dict[str, str]]:

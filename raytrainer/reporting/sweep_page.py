@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from raytrainer.config import Config, resolve_defaults
-from raytrainer.reporting.curves import COLOURS, GREY, Chart, Curve, Pen, Scale, Style, scale_for
+from raytrainer.reporting.curves import COLOURS, GREY, Chart, Curve, RunPlotter, Scale, Style, scale_for
 from raytrainer.reporting.findings import Finding
 from raytrainer.reporting.records import RunRecord
 from raytrainer.reporting.rendering import render
@@ -17,7 +17,7 @@ from raytrainer.sweeps.state import SweepState
 from raytrainer.sweeps.table import tally
 from raytrainer.sweeps.trials import Trial, best_of, ranked
 
-_MOST_CURVES, _COLOURED, _STRETCHES = 100, 5, 100
+_MOST_CURVES, _COLOURED, _BUCKETS = 100, 5, 100
 
 
 def sweep_page(folder: Folder) -> bytes:
@@ -123,9 +123,9 @@ def _progress(
     seen: list[Curve] = []
     for trial in reversed(shown):  # so that the best are drawn on top
         if trial.name in runs:
-            pen, name = Pen(runs[trial.name], colours[trial.name], _STRETCHES), _label(trial)
-            held_out += pen.plain(metric, name, style="line" if pen.colour == GREY else "points")
-            seen += pen.smooth("train/loss", name)
+            plotter, name = RunPlotter(runs[trial.name], colours[trial.name], _BUCKETS), _label(trial)
+            held_out += plotter.plain(metric, name, style="line" if plotter.colour == GREY else "points")
+            seen += plotter.smooth("train/loss", name)
     for title, curves in ((metric, held_out), ("train/loss", seen)):
         if curves:
             yield Chart(title, curves, scale_for(curves))

@@ -52,13 +52,13 @@ def figures(run: RunRecord) -> dict[str, Figure]:
     status, metrics, nothing = run.status, run.metrics, Figure("-")
     speeds, mfus = (metrics.series(key)[1] for key in ("speed/tokens_per_s", "speed/mfu"))
     best = nothing
-    if run.best:
+    if (loss := run.at_best("val/loss")) is not None:
         notes = [
             form.format(value)
             for key, form in _BESIDE_BEST.items()
             if (value := run.at_best(key)) is not None
         ]
-        best = Figure(f"{run.best[1]:.4f}", ", ".join([f"step {run.best[0]:,}", *notes]))
+        best = Figure(f"{loss:.4f}", ", ".join([f"step {run.best_step:,}", *notes]))
     given = run.config.get("log.watts")
     estimate = f"estimated at {given:g} W" if given else "a rough estimate; log.watts improves it"
     watts = estimate if status.kwh_estimated else "measured"

@@ -6,11 +6,12 @@ import torch
 
 import raytrainer
 from raytrainer.cli import main
+from raytrainer.convert.export import write_export
 from raytrainer.convert.loading import read_model
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.tokenizers.text import ByteTokenizer
-from tests.convert.support import assert_same_weights, tiny_stored
+from tests.convert.support import assert_same_weights, tiny_bpe, tiny_stored
 from tests.generation.models import write_tiny
 from tests.storage.hub_server import READER, WRITER, Repo, stand_in_hub
 
@@ -40,6 +41,15 @@ def test_an_export_keeps_the_model_and_drops_the_training(checkpoint, tmp_path, 
     assert_same_weights(exported, read_model(checkpoint))
     assert (exported.step, exported.config.sample.temperature, exported.optimizer) == (7, 0.3, {})
     assert not any(b"diaries" in file.read_bytes() for file in out.iterdir())
+
+
+@pytest.mark.parametrize("format", ["raytrainer", "hf"])
+def test_an_export_names_no_path_or_host_of_the_users(tmp_path, format):
+    stored = tiny_stored(tiny_bpe())
+    keys = ["data.path", "data.tags", "data.coarse", "data.fine", "mlflow.tracking_uri", "eval.benchmarks"]
+    config = stored.config.with_values(dict.fromkeys(keys, "/home/secret"))
+    write_export(dataclasses.replace(stored, config=config), Folder.at(tmp_path), format)
+    assert [file.name for file in tmp_path.iterdir() if b"secret" in file.read_bytes()] == []
 
 
 def test_nothing_is_overwritten(checkpoint, tmp_path):

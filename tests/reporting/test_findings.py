@@ -89,7 +89,7 @@ def test_acts_of_guards_that_a_rollback_undid_are_not_counted():
     skips = [(at, event["step"]) for at, event in enumerate(logged) if event["kind"] == "skip"]
     standing = [step for at, step in skips if at > rollback or step <= logged[rollback]["step"]]
     assert 2 <= len(standing) < len(skips)
-    assert [event.step for event in run.standing("skip")] == standing
+    assert [event.step for event in run.events_in_effect("skip")] == standing
     said = " ".join(found.headline for found in findings.of_run(run))
     assert f"The guards acted: 1 rollback, {len(standing)} skipped steps, " in said and "1 restart." in said
 
