@@ -148,7 +148,7 @@ class ScheduleConfig:
     """The length of warm-up. By default warmup_share of the run."""
     warmup_share: BelowOne = 0.02
     """The share of the run that warms up, unless warmup_steps is set."""
-    start: UpToOne = 0.07
+    start: Fraction = 0.07
     """The share of the peak at the first step."""
     end: Fraction = 0.015
     """The share of the peak when decay has ended."""

@@ -10,6 +10,7 @@ from raytrainer.audio.coarse_to_fine.pair import Codebooks, CodePair
 from raytrainer.config import resolve_defaults
 from raytrainer.data.rng import KeyedRNG
 from raytrainer.model.loss import IGNORE
+from raytrainer.optim.schedule import Schedule
 from raytrainer.tasks import make_task
 from tests.generation.models import randomize
 from tests.pairs import PAIR, fine_of, fine_task, made_up_tracks, tiny_fine, write_folders
@@ -44,6 +45,13 @@ def test_the_default_layout_is_325_positions():
     assert (targets != IGNORE).sum() == 200 * 16
     with torch.device("meta"):
         assert task.build_model().head.out.weight.shape == (16 * 1152, 768)
+
+
+def test_the_preset_warms_up_from_0_and_scores_its_training_data():
+    config = load_config("fine")
+    assert [Schedule.of(config.schedule, 50_000)(step) for step in (0, 250, 500)] == [0, 0.5, 1]
+    assert config.eval.train_windows == config.eval.windows
+    assert (config.released.schedule.start, config.released.eval.train_windows) == (0.07, 0)
 
 
 @pytest.mark.parametrize(("frame", "book"), [(0, 0), (5, 0), (2, 1), (6, 2)])
