@@ -1,99 +1,86 @@
-"""The built-in codec on a folder of audio: its error on held-out tracks, its time and its memory.
+"""What each codec keeps of the held-out tracks of a folder, and how fast it works.
 
-    python benchmarks/codec.py /usr/share/games/singularity/music --listen /tmp/round-trips
+    python benchmarks/codec.py /usr/share/hyperrogue/music mel mimi:4 mimi:8 mimi:16 --listen /tmp/round-trips
 
-Every fourth track is held out. The error is `log_mel_error` between the whole track and its decoded sound.
+The figures are those of `raytrainer roundtrip`, as means over excerpts of 6 s. `mel` is fitted on the other
+tracks. --steadiness also counts the codes that a lower volume, or encoding in pieces, leaves as they were.
 """
 
 import argparse
-import resource
-import sys
+import io
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import soundfile
 
-from raytrainer.audio.codecs.mel import MelCodec, MelSettings
-from raytrainer.audio.io import read_audio, stream_audio, write_audio
+from raytrainer.audio.codecs.named import TARGET_LUFS, choose_codec
+from raytrainer.audio.fidelity import fidelity
+from raytrainer.audio.io import Upload, write_audio
+from raytrainer.audio.recording import encode_file
 from raytrainer.audio.sound import spectrogram_png
-from raytrainer.audio.spectrum import log_mel_error
-from raytrainer.audio.tracks import excerpts
-from raytrainer.data.files import AUDIO_SUFFIXES
-
-VARIANTS = {
-    "default": MelSettings(),
-    "coarse": MelSettings.coarse(),
-    "fine": MelSettings.fine(),
-    "coarse-small": MelSettings.coarse(4, 256),
-    "fine-small": MelSettings.fine(4, 256),
-}
+from raytrainer.audio.tracks import Library, excerpts
+from raytrainer.data.files import find_files
+from raytrainer.tokenizers.codec import Codec
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--variant", choices=VARIANTS, default="default")
-    parser.add_argument("--listen", type=Path, help="a folder for excerpts and spectrograms of round trips")
+    parser.add_argument("codecs", nargs="+")
+    parser.add_argument("--seconds", type=float, default=54, help="of excerpts in all")
+    parser.add_argument("--steadiness", action="store_true")
+    parser.add_argument("--listen", type=Path, help="a folder for the round trips and their spectrograms")
     options = parser.parse_args()
-    tracks = sorted(path for path in options.folder.rglob("*") if path.suffix.lower() in AUDIO_SUFFIXES)
-    if len(tracks) < 3:
-        parser.error(f"{options.folder} needs at least 3 audio files")
-    held_out = tracks[2::4]
-    training = [track for track in tracks if track not in held_out]
-    settings = VARIANTS[options.variant]
-    rate = settings.sample_rate
-
-    started = time.perf_counter()
-    codec = MelCodec.fit(excerpts(training, rate), settings)
-    fitted = time.perf_counter()
-    codes = {track: codec.encode(stream_audio(track, rate)) for track in tracks}
-    encoded = time.perf_counter()
-    minutes = sum(map(len, codes.values())) / codec.groups_per_second / 60
-    tokens_per_s = codec.groups_per_second * codec.layout.group_tokens
-    print(f"{len(tracks)} tracks, {minutes:.1f} minutes, {tokens_per_s:.0f} tokens a second")
-    print(f"read and fit {fitted - started:.1f} s, read and encode {encoded - fitted:.1f} s")
-    print(f"peak memory {peak_memory_gb():.2f} GB")
-
-    errors = [report_round_trip(codec, track, codes[track], options.listen) for track in held_out]
-    print(f"mean log-mel error on held-out tracks: {np.mean(errors):.2f} dB")
-    report_predictability(codec, [codes[track] for track in training], [codes[track] for track in held_out])
+    sides = Library(find_files([options.folder]), str(options.folder)).split(0.2)
+    clips = {
+        split: partial(excerpts, [track.path for track in tracks], target_lufs=TARGET_LUFS)
+        for split, tracks in sides.items()
+    }
+    for name in options.codecs:
+        codec = choose_codec(name, TARGET_LUFS)
+        if not isinstance(codec, Codec):
+            started = time.perf_counter()
+            codec = codec.for_recordings(clips["train"])
+            codec.target_lufs = TARGET_LUFS
+            print(f"fitted in {time.perf_counter() - started:.0f} s")
+        originals = list(clips["val"](codec.sample_rate, options.seconds))
+        print(codec.describe())
+        report_round_trips(codec, originals, options.listen)
+        if options.steadiness:
+            report_steadiness(codec, np.concatenate(originals[:3]))
 
 
-def report_round_trip(codec: MelCodec, track: Path, codes: np.ndarray, listen: Path | None) -> float:
+def report_round_trips(codec: Codec, originals: list[np.ndarray], listen: Path | None) -> None:
     rate = codec.sample_rate
-    original = read_audio(track, rate)
-    started = time.perf_counter()
-    rebuilt = codec.decode(codes, samples=len(original))
-    speed = len(original) / rate / (time.perf_counter() - started)
-    error = log_mel_error(original, rebuilt, rate)
-    print(f"  {track.name}: {error:.2f} dB, decoded at {speed:.0f} times real time")
+    codec.encode(originals[0][:rate])  # loads its weights
+    times = [time.perf_counter()]
+    codes = [codec.encode(sound) for sound in originals]
+    times.append(time.perf_counter())
+    rebuilt = [codec.decode(its, samples=len(sound)) for its, sound in zip(codes, originals, strict=True)]
+    speeds = sum(map(len, originals)) / rate / np.diff([*times, time.perf_counter()])
+    means = np.mean([fidelity(*pair, rate) for pair in zip(originals, rebuilt, strict=True)], axis=0)
+    print("  log-mel error {:.2f} dB, SI-SDR {:.1f} dB, pitch class kept {:.0%}".format(*means))
+    print("  encodes at {:.0f} and decodes at {:.0f} times real time".format(*speeds), flush=True)
     if listen:
-        middle = slice(len(original) // 2, len(original) // 2 + 10 * rate)
-        one_then_other = np.concatenate([original[middle], rebuilt[middle]])
-        write_audio(listen / f"{track.stem}.wav", one_then_other, rate)
-        (listen / f"{track.stem}.png").write_bytes(spectrogram_png(one_then_other, rate))
-    return error
+        in_turn = np.concatenate([originals[0], rebuilt[0]])
+        write_audio(listen / f"{codec.alias}.wav", in_turn, rate)
+        (listen / f"{codec.alias}.png").write_bytes(spectrogram_png(in_turn, rate))
 
 
-def report_predictability(codec: MelCodec, training: list[np.ndarray], held_out: list[np.ndarray]) -> None:
-    """Held-out bits a code from counts: alone, and mixed evenly with counts given the level's last code."""
-    size = codec.layout.codebook_size
-    for level in range(codec.layout.levels):
-        columns = codec.layout.column_levels == level
-        seen, new = (np.concatenate(split)[:, columns].ravel() for split in (training, held_out))
-        unigram = (np.bincount(seen, minlength=size) + 1) / (len(seen) + size)
-        pairs = np.tile(unigram, (size, 1))
-        np.add.at(pairs, (seen[:-1], seen[1:]), 1)
-        bigram = (pairs[new[:-1], new[1:]] / pairs.sum(1)[new[:-1]] + unigram[new[1:]]) / 2
-        print(
-            f"  level {level}: unigram {-np.log2(unigram[new]).mean():.2f} bits, "
-            f"bigram {-np.log2(bigram).mean():.2f}, of {np.log2(size):.0f}"
-        )
+def report_steadiness(codec: Codec, sound: np.ndarray) -> None:
+    def from_file(samples: np.ndarray) -> np.ndarray:
+        soundfile.write(file := io.BytesIO(), samples, codec.sample_rate, "FLOAT", format="WAV")
+        return encode_file(codec, Upload(file.getvalue())).codes
 
-
-def peak_memory_gb() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    codes, usual = codec.encode(sound), codec.piece_groups
+    print(
+        f"  12 dB quieter, {np.mean(codec.encode(sound / 4) == codes):.1%} of the codes stay, "
+        f"and {np.mean(from_file(sound / 4) == from_file(sound)):.1%} with loudness normalised"
+    )
+    codec.piece_groups = len(codes)
+    print(f"  in one piece, not {-(-len(codes) // usual)}, {np.mean(codec.encode(sound) == codes):.1%} stay")
 
 
 if __name__ == "__main__":

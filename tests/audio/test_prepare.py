@@ -149,8 +149,12 @@ def test_tracks_get_one_loudness_unless_told(tmp_path, loudness):
     (code,) = np.unique([track for side in ("train", "val") for track in tracks_of(corpus, side)])
     assert {round(clip.max() * 255) for clip in corpus.tokenizer().heard} == {code}
     assert corpus.tokenizer().target_lufs == -20
-    keys = {"path": str(tmp_path / "music"), "tokenizer": loudness, "normalize_loudness": False}
-    corpus = open_data(Config().with_values({"data": keys}).data).build(Folder.at(tmp_path / "as it is"))
+    keys = {
+        "data.path": str(tmp_path / "music"),
+        "data.tokenizer": loudness,
+        "data.normalize_loudness": False,
+    }
+    corpus = open_data(Config().with_values(keys).data).build(Folder.at(tmp_path / "as it is"))
     assert len(np.unique([track for side in ("train", "val") for track in tracks_of(corpus, side)])) == 4
 
 

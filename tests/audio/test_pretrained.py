@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from raytrainer.audio.codecs.named import choose_codec
+from raytrainer.audio.fidelity import fidelity
 from raytrainer.errors import UserError
 from raytrainer.tokenizers.registry import pack_tokenizer, unpack_tokenizer
+from tests.convert.support import cached_model
 from tests.neural_codecs import CONFIGS, random_codec
 
 pytestmark = pytest.mark.slow
@@ -36,6 +38,15 @@ def test_pieces_join_as_if_encoded_and_decoded_whole(melody, name):
     np.testing.assert_allclose(decoded[: len(rebuilt)], rebuilt, atol=1e-4 * np.abs(rebuilt).max())
     np.testing.assert_array_equal(codec.first_levels(2).encode(sound), codes[:, :2])
     assert [len(codec.encode(sound[:size])) for size in (0, 1, codec.group_samples + 1)] == [0, 1, 2]
+
+
+def test_the_published_mimi_joins_its_pieces_and_keeps_the_melody(melody):
+    codec, sound = choose_codec(f"{cached_model('kyutai/mimi')}:8"), melody(1.6)
+    codec.piece_groups = 7
+    codes = codec.encode(sound)
+    assert (codes == whole(codec.model, sound)[0][:, :8]).mean() > 0.98  # rounding may tip a near tie
+    kept = fidelity(sound, codec.decode(codes), codec.sample_rate)
+    assert kept.si_sdr > 5 and kept.pitch_class_kept > 0.9
 
 
 def test_a_stored_codec_is_the_same_and_is_loaded_once(melody):

@@ -249,16 +249,22 @@ _CUDA_ONLY = {
 """What a CPU has no kernel for."""
 
 
-def _fused_attention(queries, keys, values, attn_mask=None, is_causal=False, scale=None, enable_gqa=False):
+def _fused_attention(
+    queries, keys, values, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False
+):
     """A CPU build would choose attention that holds its scores for a CUDA tensor, and a GPU does not."""
     if not queries.is_cuda:
-        options = {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+        options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
         return torch._C._nn.scaled_dot_product_attention(queries, keys, values, attn_mask, **options)
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else queries.dtype
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = queries.new_zeros(attn_mask.shape, dtype=dtype).masked_fill_(~attn_mask, -torch.inf)
     return aten._scaled_dot_product_flash_attention_for_cpu(
-        *(x.to(dtype) for x in (queries, keys, values)), 0.0, is_causal, attn_mask=attn_mask, scale=scale
+        *(x.to(dtype) for x in (queries, keys, values)),
+        dropout_p,
+        is_causal,
+        attn_mask=attn_mask,
+        scale=scale,
     )[0]
 
 
