@@ -130,6 +130,16 @@ def read_audio(source: AudioSource, sample_rate: int, *, max_seconds: float | No
     return np.concatenate(list(stream_audio(source, sample_rate, max_seconds=max_seconds)))
 
 
+def resample(sound: np.ndarray, from_rate: int, to_rate: int) -> np.ndarray:
+    if from_rate == to_rate:
+        return sound
+    import av
+
+    frame = av.AudioFrame.from_ndarray(sound[None], "flt", "mono")
+    frame.sample_rate = from_rate
+    return np.concatenate([piece.to_ndarray()[0] for piece in _converted([frame], to_rate)])
+
+
 def require_within(source: AudioSource, seconds: float, max_seconds: float | None) -> None:
     if max_seconds is not None and round(seconds, 6) > max_seconds:
         raise UserError(f"{source} is longer than {max_seconds:g} seconds; trim it")

@@ -135,7 +135,7 @@ def run_prepare(args: argparse.Namespace) -> None:
         frame_ratio=args.frame_ratio,
         workers=args.workers,
     )
-    preset, alias = corpus.tokenizer_class().preset, corpus.manifest["tokenizer"].get("alias")
+    preset, alias = corpus.tokenizer().preset, corpus.manifest["tokenizer"].get("alias")
     if alias and load_config(preset).data.tokenizer not in (None, alias):
         preset += f" --data.tokenizer {alias}"
     echo(f"{corpus.describe()}\nNext:\n  raytrainer train {preset} --data.path {corpus.folder}")

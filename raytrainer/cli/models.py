@@ -87,18 +87,27 @@ def run_eval(args: argparse.Namespace) -> None:
         echo(f"{key:<{width}} {shown}")
 
 
+_BESIDE = {
+    "music": ("music_real", "real music through the codec"),
+    "fine": ("fine_coarse", "the coarse stream alone"),
+}
+_SHOWN_BESIDE = tuple(f"{section}/" for section, _ in _BESIDE.values())
+
+
 def _shown(key: str, scores: Mapping[str, float]) -> str | None:
     """A metric's value, with what belongs beside it. None for one that stands beside another."""
-    if key.startswith("music_real/") or (key.endswith("_stderr") and key.removesuffix("_stderr") in scores):
+    if key.startswith(_SHOWN_BESIDE) or (key.endswith("_stderr") and key.removesuffix("_stderr") in scores):
         return None
     if key == "step" or (key.startswith("bench/") and key.endswith("/items")):
         return str(scores[key])
     error = scores.get(f"{key}_stderr")
-    real = scores.get(key.replace("music/", "music_real/")) if key.startswith("music/") else None
+    section, _, name = key.partition("/")
+    other, label = _BESIDE.get(section, ("", ""))
+    beside = scores.get(f"{other}/{name}")
     return (
         f"{scores[key]:.4f}"
         + ("" if error is None else f" +/- {error:.4f}")
-        + ("" if real is None else f"  (real music through the codec: {real:.4f})")
+        + ("" if beside is None else f"  ({label}: {beside:.4f})")
     )
 
 

@@ -41,6 +41,7 @@ _FIXED = (
     "fine.frames",
     "fine.delay",
     "fine.coarse_as_fine",
+    "refine.code_width",
     "init.",
     "lora.rank",
     "lora.alpha",

@@ -56,7 +56,7 @@ def resolve_defaults(config: Config, inherited: Mapping[str, Any] | None = None)
     model.setdefault("heads", max(1, model["width"] // (32 if model["width"] <= 256 else 64)))
     _check_model(model)
     _check_attention(model)
-    if model.get("logit_softcap") and config.task.name in ("music", "fine"):
+    if model.get("logit_softcap") and config.task.name in ("music", "fine", "refine"):
         raise UserError(f"the {config.task.name} task's heads have no soft cap; set model.logit_softcap to 0")
     _check_text_options(config, model)
 

@@ -25,7 +25,7 @@ class EvalConfig:
     weighted: bool = True
     """Of a mixture, val/loss weighs the sources' losses as training does. If false, it is their mean."""
     prompts: Annotated[int, Range(0, 1024)] = 8
-    """Of music, the held-out prompts whose continuations are measured, by `eval` and at the end of a run."""
+    """Of sound, the held-out prompts whose results are measured, by `eval` and at the end of a run."""
     benchmarks: tuple[str, ...] = ()
     """Also score these, as bench/NAME/*: arc_easy, piqa, hellaswag, lambada, gsm8k, or files of your own."""
     benchmark_every: Count | None = None

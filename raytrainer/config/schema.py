@@ -16,7 +16,15 @@ import yaml
 from raytrainer.config import guards, outputs
 from raytrainer.config.data import SOURCE_KEYS, DataConfig, with_release_values
 from raytrainer.config.model import InitConfig, ModelConfig, sized_keys
-from raytrainer.config.tasks import DelayedConfig, DPOConfig, FineConfig, MusicConfig, TaskConfig, WaveConfig
+from raytrainer.config.tasks import (
+    DelayedConfig,
+    DPOConfig,
+    FineConfig,
+    MusicConfig,
+    RefineConfig,
+    TaskConfig,
+    WaveConfig,
+)
 from raytrainer.config.train import LoraConfig, OptimConfig, RunConfig, ScheduleConfig, TrainConfig
 from raytrainer.config.tune import TuneConfig
 from raytrainer.config.values import convert, describe
@@ -42,6 +50,7 @@ class Config:
     music: MusicConfig = field(default_factory=MusicConfig)
     delayed: DelayedConfig = field(default_factory=DelayedConfig)
     fine: FineConfig = field(default_factory=FineConfig)
+    refine: RefineConfig = field(default_factory=RefineConfig)
     wave: WaveConfig = field(default_factory=WaveConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     init: InitConfig = field(default_factory=InitConfig)

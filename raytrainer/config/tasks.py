@@ -11,8 +11,8 @@ class TaskConfig:
     """What the model learns to do."""
 
     name: str = "text"
-    """text, dpo (preference pairs), wave (text that also sees the block before), music, or fine (coarse
-    codes to fine ones)."""
+    """text, dpo (preference pairs), wave (text that also sees the block before), music, delayed (music, a
+    position a frame), fine (coarse codes to fine ones), or refine (a codec's later codebooks)."""
     options: dict[str, Any] | None = None
     """Settings for a task from outside the package, such as {distance: 3}."""
 
@@ -83,6 +83,14 @@ class FineConfig:
     """Predict the coarse stream itself, whole, from what the options above leave of it."""
     hop: Count | None = None
     """Coarse frames from one generated window to the next. By default half a window."""
+
+
+@dataclass(frozen=True)
+class RefineConfig:
+    """The task refine: a codec's later codebooks from its first, with model.context frames in a window."""
+
+    code_width: Annotated[int, Range(1, 4096)] = 64
+    """Channels of each code's vector, in the embedding and the heads."""
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,7 @@ _PRECONDITIONS = {
     **{f"music.{key}": ("task.name", "music") for key in ("softmax", "curriculum", "last_chunk_share")},
     "delayed.": ("task.name", "delayed"),
     "wave.": ("task.name", "wave"),
+    "refine.": ("task.name", "refine"),
     "fine.": ("task.name", "fine"),
 }
 _SET_BY_THE_SWEEP = ("eval.", "checkpoint.", "rollback.")

@@ -16,6 +16,7 @@ _BUILT_IN = {
     "music": "raytrainer.audio.music:MusicTask",
     "delayed": "raytrainer.audio.delayed:DelayedTask",
     "fine": "raytrainer.audio.coarse_to_fine.task:FineTask",
+    "refine": "raytrainer.audio.coarse_to_fine.refine:RefineTask",
     "wave": "raytrainer.tasks.wave:WaveTask",
 }
 _registered: dict[str, type[Task]] = {}

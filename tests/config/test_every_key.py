@@ -495,6 +495,8 @@ SHOWN_ELSEWHERE = {
     "sample.match_guidance": "audio/test_delayed.py::test_match_guidance_makes_the_music_repeat",
     "eval.prompts": "audio/test_metrics.py::test_the_end_of_a_run_eval_and_the_report_give_the_measures",
     "music.tag_dropout": "audio/test_guidance.py::test_training_hides_tags_at_times",
+    "refine.code_width": "audio/coarse_to_fine/test_nested.py::"
+    "test_codes_start_at_the_distances_that_the_codec_gives_them",
     "sample.fill_window": "audio/test_music.py::test_samples_can_fill_the_window",
     "sample.guidance": "audio/test_guidance.py::test_guidance_extrapolates_from_the_untagged_logits",
     "model.max_context": "api/test_chat_templates.py::test_a_rotary_model_keeps_its_own_length",

@@ -13,7 +13,7 @@ from raytrainer.distributed.world import World
 from raytrainer.training.callbacks.base import Callback
 from tests.gpu.support import IS_SIMULATED, NEEDS_CUDA, kernels_of, real, waits_of
 from tests.music import tiny_delayed
-from tests.pairs import tiny_fine, write_folders
+from tests.pairs import nested_tracks, tiny_fine, tiny_refine, write_folders
 from tests.preferences import made_up_pairs, tiny_dpo, write_base, write_records
 from tests.support import TINY, assert_same_run, json_lines, series
 from tests.training.support import new_trainer, on_nccl, spec_of, started, traced, train_in
@@ -92,6 +92,13 @@ def config_of(tiny, text_file, tmp_path):
         if kind == "fine":
             codes = tmp_path / "codes"
             return tiny_fine(codes if codes.exists() else write_folders(codes), tmp_path / name, SHORT | keys)
+        if kind == "refine":
+            codes = tmp_path / "codes"
+            return tiny_refine(
+                codes if codes.exists() else write_folders(codes, nested_tracks()),
+                tmp_path / name,
+                SHORT | keys,
+            )
         if kind in ("lora", "dpo"):
             if not (tmp_path / "base").exists():
                 write_base(tmp_path / "base", **keys.get("model", {}))
@@ -117,6 +124,7 @@ MOST_LAUNCHES = {
     "dpo": 1150,
     "wave": 520,
     "fine": 460,
+    "refine": 750,
     "delayed": 950,
     "music-full": 260,
     "music-level": 400,

@@ -216,6 +216,11 @@ def _checked(track: PairedTrack, pair: CodePair, fixed: bool) -> _TrackPart:
             f"the track {track.name} has {len(coarse):,} coarse frames, which take {wanted:,} fine ones, "
             f"not {len(fine):,}; {remedy('frame_ratio')}"
         )
+    if pair.is_nested and not np.array_equal(coarse[:frames], fine[:frames, : pair.coarse.books]):
+        raise UserError(
+            f"the coarse stream of the track {track.name} is not the first {pair.coarse.books} codebooks of "
+            f"its fine one, as these codecs would make it; {remedy('coarse to its CODEBOOKSxCODES')}"
+        )
     digest = hashlib.sha256()
     for codes in (coarse, fine):
         digest.update(np.ascontiguousarray(codes, np.int32).data)

@@ -63,7 +63,7 @@ class WindowLayout:
     @classmethod
     def of(cls, config: Config, pair: CodePair) -> Self:
         keys = config.fine
-        target, ratio = (pair.coarse, 1) if keys.coarse_as_fine else (pair.fine, pair.ratio)
+        target, ratio = (pair.coarse, 1) if keys.coarse_as_fine else (pair.rest, pair.ratio)
 
         def section(stream: Codebooks, first: int, multiple: int) -> EmbeddingRange:
             vocabulary = stream.size + 2

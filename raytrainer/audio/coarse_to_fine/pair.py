@@ -5,12 +5,14 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from raytrainer.audio.codecs.named import choose_codec
 from raytrainer.errors import UserError
+from raytrainer.storage.formats import checksum
 from raytrainer.tokenizers import registry
 from raytrainer.tokenizers.base import Tokenizer
 from raytrainer.tokenizers.codec import Codec
@@ -63,6 +65,24 @@ class CodePair(Tokenizer):
     ratio: int
     """Fine frames to a coarse one."""
 
+    def __post_init__(self) -> None:
+        if self.is_nested:
+            object.__setattr__(self, "preset", "fine-small")
+
+    @cached_property
+    def is_nested(self) -> bool:
+        """Whether the coarse codebooks are the first of the fine ones, as in mimi:4 and mimi:16."""
+        coarse, fine = self.coarse.codec, self.fine.codec
+        if not (coarse and fine and coarse.layout.levels < fine.layout.levels):
+            return False
+        first = fine.first_levels(coarse.layout.levels)
+        return first is not None and first.fingerprint() == coarse.fingerprint()
+
+    @property
+    def rest(self) -> Codebooks:
+        """The fine codebooks that the coarse stream does not hold."""
+        return Codebooks(self.fine.books - self.coarse.books, self.fine.size) if self.is_nested else self.fine
+
     @property
     def vocab_size(self) -> int:
         return self.fine.size
@@ -78,19 +98,39 @@ class CodePair(Tokenizer):
         return max(1, math.ceil(round(seconds * self.coarse_rate, 6)))
 
     def describe(self) -> str:
+        if self.is_nested:
+            return f"fine {self.fine.describe()}, of which the coarse stream is the first {self.coarse.books}"
         return (
             f"coarse {self.coarse.describe()}, fine {self.fine.describe()}, "
             f"{self.ratio} fine frames to a coarse one"
         )
 
     def files(self) -> dict[str, bytes]:
-        description = {}
+        description: dict[str, object] = {}
         files: dict[str, bytes] = {}
         for name, stream in zip(STREAMS, (self.coarse, self.fine), strict=True):
-            entry, own = registry.pack_tokenizer(stream.codec) if stream.codec else (None, {})
+            codec = self._stored_codecs.get(name)
+            entry, own = registry.pack_tokenizer(codec) if codec else (None, {})
             description[name] = {"books": stream.books, "size": stream.size, "codec": entry}
             files |= {f"{name}.{file}": content for file, content in own.items()}
-        return {**files, _DESCRIPTION: json.dumps({**description, "ratio": self.ratio}).encode()}
+        description["ratio"] = self.ratio
+        if self.is_nested and self.coarse.codec:
+            description["coarse_levels"] = self.coarse.codec.layout.levels
+        return {**files, _DESCRIPTION: json.dumps(description).encode()}
+
+    def checksums(self) -> dict[str, str]:
+        """From the codecs, which need not hash their weights again."""
+        return {_DESCRIPTION: checksum(self.files()[_DESCRIPTION])} | {
+            f"{name}.{file}": digest
+            for name, codec in self._stored_codecs.items()
+            for file, digest in codec.checksums().items()
+        }
+
+    @property
+    def _stored_codecs(self) -> dict[str, Codec]:
+        """A nested coarse codec is cut from the fine one, and so is not stored."""
+        codecs = {"coarse": None if self.is_nested else self.coarse.codec, "fine": self.fine.codec}
+        return {name: codec for name, codec in codecs.items() if codec}
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> Self:
@@ -104,7 +144,10 @@ class CodePair(Tokenizer):
             assert codec is None or isinstance(codec, Codec)
             return Codebooks(fields["books"], fields["size"], codec)
 
-        return cls(stream("coarse"), stream("fine"), description["ratio"])
+        coarse, fine = map(stream, STREAMS)
+        if fine.codec and "coarse_levels" in description:
+            coarse = coarse._replace(codec=fine.codec.first_levels(description["coarse_levels"]))
+        return cls(coarse, fine, description["ratio"])
 
     def random_streams(self, count: int, draw: Callable[[int, int], np.ndarray]) -> dict[str, np.ndarray]:
         coarse, fine = self.coarse, self.fine
@@ -142,7 +185,10 @@ def paired(coarse: Codebooks, fine: Codebooks, frame_ratio: int) -> CodePair:
             f"the fine codec's {fast:g} frames a second are no multiple of the coarse one's {slow:g}; "
             "choose another data.coarse or data.fine"
         )
-    return CodePair(coarse, fine, round(fast / slow))
+    pair = CodePair(coarse, fine, round(fast / slow))
+    if pair.is_nested:  # so that the weights are held, and sent to workers, once
+        return CodePair(coarse._replace(codec=fine.codec.first_levels(coarse.codec.layout.levels)), fine, 1)
+    return pair
 
 
 def ready_pair(coarse: str, fine: str, frame_ratio: int) -> CodePair | None:

@@ -89,9 +89,10 @@ def _recipe(chosen: Codebooks | type[Codec]) -> str:
 
 
 def _encode(pair: CodePair, track: Track) -> tuple[dict[str, np.ndarray], float]:
-    coarse, fine = (
-        codec.to(own_device()).encode(track.sound(codec.sample_rate, codec.target_lufs))
-        for codec in (pair.coarse.codec, pair.fine.codec)
-        if codec
-    )
+    def encoded(codec: Codec | None) -> np.ndarray:
+        assert codec
+        return codec.to(own_device()).encode(track.sound(codec.sample_rate, codec.target_lufs))
+
+    fine = encoded(pair.fine.codec)
+    coarse = fine[:, : pair.coarse.books] if pair.is_nested else encoded(pair.coarse.codec)
     return aligned(coarse, fine, pair.ratio), len(coarse) / pair.coarse_rate

@@ -9,13 +9,10 @@ from typing import Self
 
 import numpy as np
 
+from raytrainer.audio.coarse_to_fine.base import CoarsePrompt
 from raytrainer.audio.coarse_to_fine.layout import NO_CODE, WindowLayout, undelay
-from raytrainer.audio.coarse_to_fine.pair import CodePair
-from raytrainer.audio.io import AudioSource, require_within
-from raytrainer.audio.recording import encode_file
-from raytrainer.audio.sound import read_codes
 from raytrainer.errors import UserError
-from raytrainer.tasks.base import Prompt, Token
+from raytrainer.tasks.base import Token
 
 
 @dataclass(frozen=True)
@@ -85,18 +82,16 @@ class SlidingWindows:
 
 
 @dataclass(frozen=True)
-class FinePrompt(Prompt):
+class FinePrompt(CoarsePrompt):
     """A prompt that generates the fine codes of some coarse ones, window by window."""
 
     walk: SlidingWindows = field(kw_only=True)
-    seconds: float | None = field(kw_only=True)
-    gain: float = field(kw_only=True)
 
     @classmethod
     def of(cls, layout: WindowLayout, coarse: np.ndarray, seconds: float | None, gain: float) -> Self:
         walk = SlidingWindows(layout, coarse.astype(np.int64))
         opening = walk.opening(0, [])
-        return cls(opening, walk.tokens - len(opening), walk=walk, seconds=seconds, gain=gain)
+        return cls(opening, walk.tokens - len(opening), walk=walk, coarse=coarse, seconds=seconds, gain=gain)
 
     def follow(self, tokens: Sequence[Token], drawn: Token) -> Sequence[Token]:
         walk = self.walk
@@ -107,22 +102,10 @@ class FinePrompt(Prompt):
             return [step]
         return [step, *walk.opening(window + 1, [*tokens[start:], step])]
 
+    def predicted(self, generated: Sequence[Token]) -> np.ndarray:
+        return self.walk.fine_codes([*self.tokens, *generated])
+
     def window_start(self, tokens: Sequence[Token], context: int) -> int:
         if context < (needed := self.walk.layout.positions):
             raise UserError(f"a context of {context} cannot hold a window of this model; allow {needed}")
         return len(tokens) - len(tokens) % self.walk.span
-
-
-def read_coarse(
-    pair: CodePair, source: AudioSource, max_seconds: float | None
-) -> tuple[np.ndarray, float, float]:
-    """Read coarse codes from a `.npy` file or from audio, with their seconds and their `Sound.gain`."""
-    if (codes := read_codes(source)) is not None:
-        pair.coarse.check(codes, str(source), "give codes of the model's own coarse codec")
-        seconds = len(codes) / pair.coarse_rate
-        require_within(source, seconds, max_seconds)
-        return codes, seconds, 1.0
-    if (codec := pair.coarse.codec) is None:
-        raise UserError(f"this model's coarse codec is not known, so give a .npy of its codes, not {source}")
-    codes, samples, gain = encode_file(codec, source, max_seconds)
-    return codes, samples / codec.sample_rate, gain

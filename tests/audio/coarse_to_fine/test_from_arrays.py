@@ -4,7 +4,7 @@ import pytest
 import raytrainer
 from raytrainer import UserError
 from raytrainer.audio.coarse_to_fine import arrays
-from raytrainer.audio.coarse_to_fine.task import PairedDataset
+from raytrainer.audio.coarse_to_fine.dataset import PairedDataset
 from tests.pairs import PAIR, SHAPES, fine_of, made_up_tracks, write_folders
 
 TRACKS = made_up_tracks()

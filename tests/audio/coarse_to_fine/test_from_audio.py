@@ -5,7 +5,7 @@ import pytest
 
 import raytrainer
 from raytrainer import UserError
-from raytrainer.audio.coarse_to_fine.task import PairedDataset
+from raytrainer.audio.coarse_to_fine.dataset import PairedDataset
 from raytrainer.audio.io import read_audio
 from raytrainer.audio.recording import encode_file
 from raytrainer.tokenizers import registry
@@ -13,6 +13,7 @@ from raytrainer.tokenizers.codec import Codec, CodecLayout
 from tests.music import songs, write_song
 from tests.pairs import SHAPES, tiny_fine, write_folders
 from tests.serving.servers import serving
+from tests.support import json_lines
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +39,7 @@ def test_a_run_turns_an_audio_file_into_sound_of_its_length(coarse_as_fine, corp
     values = {"train.steps": 2, "sample.count": 1, "fine.coarse_as_fine": coarse_as_fine}
     run = raytrainer.train(tiny_fine(str(corpus.folder), tmp_path / "run", values)).dir
     assert {path.suffix for path in (tmp_path / "run" / "samples").iterdir()} == {".wav", ".png"}
+    assert {"fine/si_sdr", "fine_coarse/si_sdr"} <= json_lines(run)[-1].keys()
     song, out = write_song(tmp_path / "song.wav", seconds=0.51), tmp_path / "out.wav"
     assert raytrainer.main(["sample", run, "--prompt-audio", str(song), "--out", str(out)]) == 0
     assert len(read_audio(out, 24_000)) == len(read_audio(song, 24_000))
