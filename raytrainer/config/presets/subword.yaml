@@ -1,4 +1,4 @@
-# A small model on 4,096 BPE tokens, in about a minute on two cores. Give it 3 MB or more of text as --data.path.
+# A small model on 4,096 BPE tokens, in minutes on a CPU. Give it over 3 MB of text as --data.path.
 data: {tokenizer: bpe}
 model: {layers: 3, width: 192, heads: 3, mlp_ratio: 2}
 train: {steps: 300}
