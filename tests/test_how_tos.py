@@ -35,7 +35,8 @@ def follow(text, added):
 
 
 def test_pretraining(home, capsys):
-    follow(page("pretraining"), {"train": TINY | {"data.vocab_size": 300}, "sample": {"max-tokens": 8}})
+    tiny = TINY | {"data.vocab_size": 300, "train.epochs": "null"}
+    follow(page("pretraining"), {"train": tiny, "sample": {"max-tokens": 8}})
     assert "xz" in capsys.readouterr().out and (home / "report.html").exists()
 
 
