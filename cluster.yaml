@@ -1,5 +1,5 @@
 # An autoscaling cluster on AWS: a CPU head, and up to eight spot GPU workers. See docs/clusters.md.
-# Set the region and the instance profile, and run `ray up cluster.yaml` in the checkout.
+# Set the region and the instance profile, and run `pip install boto3` and `ray up cluster.yaml` in the checkout.
 cluster_name: raytrainer
 max_workers: 8
 idle_timeout_minutes: 5
@@ -24,7 +24,10 @@ available_node_types:
     resources: {CPU: 0} # it runs the command, and never a worker
     node_config:
       InstanceType: m6i.xlarge
-      # The shared storage: this profile must read and write your bucket, and let the head launch workers.
+      # The newest Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04), which EC2 looks up at each launch.
+      # torch's CUDA 13 build needs driver 580 or newer, and Ray's default image is Ubuntu 18.04.
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      # This profile must read and write your bucket, and let the head launch workers (with ssm:GetParameters).
       IamInstanceProfile: &profile {Name: raytrainer}
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
@@ -34,6 +37,7 @@ available_node_types:
     resources: {CPU: 8, GPU: 1, "accelerator_type:A10G": 1}
     node_config:
       InstanceType: g5.2xlarge
+      ImageId: *image
       InstanceMarketOptions: {MarketType: spot}
       IamInstanceProfile: *profile
       BlockDeviceMappings: *disk

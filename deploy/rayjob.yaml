@@ -1,5 +1,5 @@
-# A run on Kubernetes with KubeRay. See docs/clusters.md.
-# Set the image and the bucket, put the storage and W&B settings in a secret, and apply it:
+# A run on Kubernetes with KubeRay 1.5.1 or newer, on nodes with NVIDIA driver 580 or newer. See docs/clusters.md.
+# Set the image and the bucket, put the AWS_* keys, WANDB_API_KEY and HF_TOKEN in a secret, and apply it:
 #   kubectl create secret generic raytrainer --from-env-file=.env
 #   kubectl apply --filename deploy/rayjob.yaml
 apiVersion: ray.io/v1

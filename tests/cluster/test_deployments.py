@@ -15,6 +15,7 @@ from tests.conftest import ROOT
 def test_the_cluster_file_fits_rays_schema():
     cluster = yaml.safe_load((ROOT / "cluster.yaml").read_text())
     validate_config(prepare_config(cluster))
+    assert all("ImageId" in node["node_config"] for node in cluster["available_node_types"].values())
     with pytest.raises(Exception, match="max_wrokers"):
         validate_config(prepare_config(cluster | {"max_wrokers": 1}))
 
