@@ -140,7 +140,7 @@ class _TextScanner(Scanner[FileScan]):
 
         return SchemaV1
 
-    def shares(self, file: InputFile, total: int) -> bool:
+    def is_splittable(self, file: InputFile, total: int) -> bool:
         """If it gives more tasks than there are files of its size, and can be read from the middle."""
         if file.size**2 <= 2 * total * self.span_bytes or format_named(file) not in (
             "jsonl",
@@ -153,7 +153,7 @@ class _TextScanner(Scanner[FileScan]):
         except UserError:
             return False
 
-    def lasts(self, scan: FileScan) -> bool:
+    def is_cacheable(self, scan: FileScan) -> bool:
         return not scan.skipped_as.startswith("unreadable")
 
     def scan(self, file: InputFile, mapper: Mapper | None = None) -> FileScan:

@@ -122,11 +122,11 @@ class Scanner(Generic[_Scan]):
         """With `mapper`, the file is to be shared among tasks."""
         raise NotImplementedError
 
-    def shares(self, file: InputFile, total: int) -> bool:
+    def is_splittable(self, file: InputFile, total: int) -> bool:
         """Whether several tasks should read this file, which is among `total` bytes."""
         return False
 
-    def lasts(self, scan: _Scan) -> bool:
+    def is_cacheable(self, scan: _Scan) -> bool:
         """Whether the same version of the file would always give this result."""
         return True
 
@@ -140,7 +140,7 @@ def scan_each(files: Sequence[InputFile], scanner: Scanner[_Scan], mapper: Mappe
             for file in files:
                 scan = next(scans) if file in unread else known.get(file)
                 assert scan is not None
-                if file in unread and scanner.lasts(scan):
+                if file in unread and scanner.is_cacheable(scan):
                     known.put(file, scan)
                 yield scan
             next(scans, None)  # lets the mapper come to its end
@@ -158,7 +158,7 @@ def _scan(
         return
     log.info(f"checking {total / 1e6:,.0f} MB of data")
     mapper = near_files(mapper, files)
-    shared = {file for file in files if scanner.shares(file, total)}
+    shared = {file for file in files if scanner.is_splittable(file, total)}
     groups = list(_groups([file for file in files if file not in shared], total))
     with contextlib.closing(map_rows(mapper, partial(_scan_group, scanner), groups, scanner.kind)) as results:
         counted = with_progress(results, list(map(len, groups)), "files checked") if groups[1:] else results
