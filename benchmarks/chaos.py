@@ -31,7 +31,9 @@ from raytrainer.training.run_dir import RunState
 from raytrainer.training.run_logger import last_step
 
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["__main__", "torch._dynamo", "raytrainer.api.runs", "raytrainer.cli.runs"])
+PROCESSES.set_forkserver_preload(
+    ["__main__", "torch._dynamo", "raytrainer.api.runners", "raytrainer.cli.runs"]
+)
 EVERY_GUARD = {
     "model.dropout": 0.1,
     "clip.mode": "adaptive",

@@ -31,8 +31,12 @@ def doctor(
 
 
 def _checks(config: Config, so_far: list[Check]) -> Iterator[Check]:
-    run = choose_folder(config, fresh=False)
     yield from check_host(config.run)
+    yield from guarded("storage", partial(_check_run, config, so_far), "check run.dir and data.path")
+
+
+def _check_run(config: Config, so_far: list[Check]) -> Iterator[Check]:
+    run = choose_folder(config, fresh=False)
     with cache_for(config, run):
         yield from check_access(config, run)
     if config.run.workers == 0:
@@ -45,7 +49,7 @@ def _checks(config: Config, so_far: list[Check]) -> Iterator[Check]:
 
 
 def _check_here(config: Config) -> Iterator[Check]:
-    from raytrainer.api.runs import local_device
+    from raytrainer.api.runners import local_device
     from raytrainer.health.device import check_device
 
     return check_device(config, local_device(config).type)

@@ -1,49 +1,32 @@
-"""Starts or resumes a run, in this process or on Ray."""
+"""Starts or resumes a run. It imports no torch, so that the folder is locked and Ray starts at once."""
 
 import contextlib
-import dataclasses
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Protocol
-
-import torch
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal
 
 from raytrainer import stdio
-from raytrainer.api.datasets import with_dataset
+from raytrainer.api.datasets import RayDataset, with_dataset
 from raytrainer.config import Config
 from raytrainer.config.loading import ConfigLike, as_begun, as_config
-from raytrainer.convert.export import where_it_runs
 from raytrainer.data.prepare.torch_dataset import MapStyleDataset
-from raytrainer.distributed.world import World
 from raytrainer.errors import UserError
-from raytrainer.model.devices import choose_device, using_threads
 from raytrainer.storage import Folder, output_folder
-from raytrainer.storage.checkpoints import committed, untrained_warning
 from raytrainer.storage.folder import caching_beside
 from raytrainer.training.callbacks.base import Callback, CallbackList
-from raytrainer.training.callbacks.validation import EarlyStopping
-from raytrainer.training.messages import Ending, Event, Listener, LocalChannel
-from raytrainer.training.planning import RunPlan, plan_new, plan_resumed
-from raytrainer.training.recovery import find_resume_point
+from raytrainer.training.messages import Waiting
 from raytrainer.training.run_dir import (
     RunState,
     RunStatus,
     choose_folder,
     command_lock,
     read_config,
-    read_status,
-    repair,
-    writer_lock,
+    showing_waits,
 )
-from raytrainer.training.run_logger import RunLogger
-from raytrainer.training.spec import TrainSpec
-from raytrainer.training.stopping import StopSignal
+from raytrainer.training.stopping import StopSignal, signals_held_back
 from raytrainer.training.trackers.base import CompositeTracker, Tracker
 from raytrainer.training.trackers.console import ConsoleTracker
-from raytrainer.training.trackers.hub import HubTracker, checked_repository
-from raytrainer.training.tracking import tracking
-from raytrainer.training.trainer import run_training
 
 _RESET_PARTS = {
     None: [],
@@ -63,16 +46,16 @@ def train(
     allow_change: Collection[str] = (),
     callbacks: Sequence[Callback] = (),
     trackers: Sequence[Tracker] = (),
-    dataset: MapStyleDataset | None = None,
-    val_dataset: MapStyleDataset | None = None,
+    dataset: MapStyleDataset | RayDataset | None = None,
+    val_dataset: MapStyleDataset | RayDataset | None = None,
 ) -> RunStatus:
     """Train, or go on with the run that the same config began.
 
     `config` is a Config, a preset's name, a YAML file, or values to put on top of the quickstart.
     `fresh` starts a new run beside an existing one. `allow_change` names the keys or sections
     in which the config may differ from the existing run's. `callbacks` hook into the loop on every worker,
-    and `trackers` receive its metrics in this process. `dataset` and `val_dataset` are map-style datasets
-    of token ids, to train on in place of `data.path`.
+    and `trackers` receive its metrics in this process. `dataset` and `val_dataset` take the place of
+    `data.path`: each a `ray.data.Dataset` of text or chats, or a map-style dataset of token ids.
     """
     if dataset is not None or val_dataset is not None:
         config = as_config(config)
@@ -120,114 +103,35 @@ def _command(
 ) -> RunStatus:
     stdio.open_closed_streams()
     stop = StopSignal(config.train.max_minutes)
-    own_callbacks = CallbackList(callbacks)
-    CompositeTracker(trackers)  # refuses what is not a tracker, before anything is written
-    with command_lock(folder), cache_for(config, folder), contextlib.closing(ConsoleTracker()) as console:
-        display = console.on_message
-        logger = RunLogger(folder, display)
-        with writer_lock(folder) if RunState.find(folder) else contextlib.nullcontext():
-            point = find_resume_point(folder, needs_optimizer="optimizer" not in reset)
-        if point.checkpoint:
-            plan = plan_resumed(config, folder, point, allowed, reset)
-        else:
-            plan = plan_new(config, folder)
-        repository = checked_repository(plan.config)
-        with runner_for(plan.config, display) as runner:
-            if plan.task:
-                places = where_it_runs(plan.config, plan.task.tokenizer)
-                display(Event("exports", f"the model will run in {places}"))
-            spec = dataclasses.replace(plan.spec(runner.map), callbacks=callbacks)
-            state = _state_of(plan, spec)
-            # Nothing can refuse the command now, so files may change.
-            if plan.earlier:
-                repair(plan.earlier, logger)
-            if how_to_go_on := _way_to_extend(plan, state):
-                display(Event("finished", f"this run is finished; raytrainer resume with {how_to_go_on}"))
-                earlier = plan.earlier or state
-                reason = earlier.reason if earlier.state == "finished" else None
-                dataclasses.replace(earlier, state="finished", reason=reason).write(folder)
-                return read_status(folder, running=False)
-            if plan.reset:
-                point.clear_way(logger)
-                plan.reset.apply(logger)
-            state.reset = reset
-            hub = [HubTracker(spec.config.hub, repository, logger)] if repository else []
-            with tracking(spec, state, display, [*trackers, *hub]) as listener:
-                state.state = runner.train(spec, RunLogger(folder, listener), stop)
-                if state.state == "stopped":
-                    state.reason = stop.reason or state.reason
-                elif warning := untrained_warning(folder):
-                    RunLogger(folder, listener).event("untrained_best", f"warning: {warning}")
-        if callbacks and config.run.workers != 0:  # Ray's workers had copies
-            own_callbacks.load_state_dict(_callback_states(folder))
-        return read_status(folder, running=False)
+    CallbackList(callbacks)  # refuses what is not a callback, before anything is written
+    CompositeTracker(trackers)  # and what is not a tracker
+    with (
+        command_lock(folder),
+        cache_for(config, folder),
+        contextlib.closing(ConsoleTracker()) as console,
+        showing_waits(folder, console.on_message) as display,
+        starting_ray(config),
+    ):
+        if "torch" not in sys.modules:
+            display(Waiting("PyTorch to load", routine=config.run.workers == 0))
+        with signals_held_back():
+            from raytrainer.api.runners import plan_and_train
+        return plan_and_train(config, folder, allowed, reset, callbacks, trackers, display, stop)
 
 
-def _way_to_extend(plan: RunPlan, state: RunState) -> str | None:
-    """Say what would give a finished run more to do. None if the run has work left."""
-    if plan.step >= state.steps:
-        return "more --train.steps extends it"
-    if plan.earlier and plan.earlier.state == "finished" and not plan.reset:
-        CallbackList([stopping := EarlyStopping()]).load_state_dict(_callback_states(plan.folder))
-        if stopping.is_out_of_patience(plan.config):
-            return "a higher --eval.patience goes on"
-    return None
+def starting_ray(config: Config) -> contextlib.AbstractContextManager[None]:
+    """Inside, the private cluster comes up in the background, if the run needs one."""
+    if config.run.workers == 0:
+        return contextlib.nullcontext()
+    from raytrainer.cluster.private import starting_early
 
-
-def _callback_states(folder: Folder) -> dict[str, Any]:
-    return next((manifest.get("callbacks", {}) for _, manifest in committed(folder)), {})
-
-
-def _state_of(plan: RunPlan, spec: TrainSpec) -> RunState:
-    state = RunState(str(spec.corpus.folder), spec.corpus.fingerprint, spec.schedule.steps)
-    if plan.earlier:
-        state.id, state.starts, state.trackers = plan.earlier.id, plan.earlier.starts, plan.earlier.trackers
-        state.has_checkpoint = True
-    return state
-
-
-class Runner(Protocol):
-    """Where a run prepares its data and trains: in this process, or on Ray."""
-
-    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]: ...
-
-    def train(self, spec: TrainSpec, logger: RunLogger, stop: StopSignal) -> Ending: ...
-
-
-def local_device(config: Config) -> torch.device:
-    device = choose_device("cuda" if config.run.gpus_per_worker else config.run.device)
-    return torch.device("cpu") if config.run.gpus_per_worker == 0 and device.type == "cuda" else device
-
-
-class LocalRunner:
-    """Prepares data and trains in this process."""
-
-    def __init__(self, config: Config) -> None:
-        self._device = local_device(config)
-
-    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterable[Any]:
-        return map(function, items)
-
-    def train(self, spec: TrainSpec, logger: RunLogger, stop: StopSignal) -> Ending:
-        with using_threads(spec.config.run.threads), stop.on_signals():
-            return run_training(spec, World(self._device), LocalChannel(logger.listener, stop.wanted))
+    return starting_early(config.run.ray_logs)
 
 
 def cache_for(config: Config, folder: Folder) -> contextlib.AbstractContextManager[None]:
     """Keep prepared data beside the run if it joins a cluster, whose other nodes must reach the data."""
-    if config.run.workers == 0 or not ("ray" in sys.modules or os.environ.get("RAY_ADDRESS")):
+    if config.run.workers == 0:
         return contextlib.nullcontext()
-    from raytrainer.cluster.connect import joins_cluster
+    from raytrainer.cluster.private import joins_cluster
 
     return caching_beside(folder) if joins_cluster() else contextlib.nullcontext()
-
-
-@contextlib.contextmanager
-def runner_for(config: Config, display: Listener) -> Iterator[Runner]:
-    if config.run.workers == 0:
-        yield LocalRunner(config)
-    else:
-        from raytrainer.cluster.train.runner import RayRunner
-
-        with contextlib.closing(RayRunner(config, display)) as runner:
-            yield runner

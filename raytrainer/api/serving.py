@@ -2,8 +2,10 @@
 
 import contextlib
 import errno
+import logging
 import os
 import socket
+import sys
 from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Literal
@@ -13,6 +15,9 @@ from raytrainer.serving.settings import API_KEY_VARIABLE, ServeSettings, configu
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import is_run
 from raytrainer.storage.hub import HubRepo
+from raytrainer.training.stopping import signals_held_back
+
+log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -83,12 +88,16 @@ def serve(
     _require_address(checked)
     if not HubRepo.named_by(model):  # a replica has another working directory
         checked = replace(checked, model=str(Folder.at(model)))
-    _require_model(checked, model)
+    from raytrainer.cluster.private import starting_early
 
-    from raytrainer.cluster.serving import deployed
-
-    with deployed(checked, ray_logs):
-        yield checked.url
+    with starting_early(ray_logs):
+        if "torch" not in sys.modules:
+            log.info("waiting for PyTorch to load")
+        with signals_held_back():
+            from raytrainer.cluster.serving import deployed
+        _require_model(checked, model)
+        with deployed(checked, ray_logs):
+            yield checked.url
 
 
 def _require_address(settings: ServeSettings) -> None:

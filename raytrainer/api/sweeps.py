@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from raytrainer import stdio
-from raytrainer.api.runs import cache_for, local_device
+from raytrainer.api.runners import local_device
+from raytrainer.api.runs import cache_for, starting_ray
 from raytrainer.config import Config
 from raytrainer.config.data import RELEASE_VALUES
 from raytrainer.config.loading import ConfigLike, as_begun, as_config
@@ -30,30 +31,35 @@ def tune(config: ConfigLike = None, *, fresh: bool = False) -> SweepResult:
     stdio.open_closed_streams()
     config = as_config(config) if fresh else as_begun(as_config(config), _stored_config)
     stop, folder = StopSignal(config.tune.minutes or config.train.max_minutes), sweep_folder(config, fresh)
-    with sweep_lock(folder), cache_for(config, folder), contextlib.closing(SweepDisplay()) as display:
+    with (
+        sweep_lock(folder),
+        cache_for(config, folder),
+        contextlib.closing(SweepDisplay()) as display,
+        starting_ray(config),
+        _tuner_for(config, display.say) as tuner,
+    ):
         if SWEEP.is_in(folder):  # one that the first release began goes on with that release's data
             stored = Config().with_values(SweepState.read(folder).config).flat()
             config = config.with_values(
                 {key: stored[key] for key in RELEASE_VALUES if config.flat()[key] is None}
             )
-        plan = plan_new(config, folder)
+        plan = plan_new(config, folder, mapper=tuner.map)
         sweep_plan = SweepPlan.of(config, plan.config)
         sweep_state = earlier_state(folder, sweep_plan.config, plan.data.fingerprint)
-        with _tuner_for(config, display.say) as tuner:
-            base = plan.spec(tuner.map)
-            sweep_state = sweep_state or SweepState(
-                sweep_plan.config.nested(), base.corpus.fingerprint, list(sweep_plan.space)
-            )
-            sweep = Sweep(sweep_plan, base, sweep_state, _pruner_for(sweep_plan), display.say)
-            display.say(_introduction(sweep))
-            for note in sweep_plan.notes(base):
-                display.say(f"note: {note}")
-            if sweep.has_work():
-                display.show(sweep)
-                try:
-                    tuner.run(sweep, stop)
-                finally:
-                    sweep.abandon_segments()
+        base = plan.spec(tuner.map)
+        sweep_state = sweep_state or SweepState(
+            sweep_plan.config.nested(), base.corpus.fingerprint, list(sweep_plan.space)
+        )
+        sweep = Sweep(sweep_plan, base, sweep_state, _pruner_for(sweep_plan), display.say)
+        display.say(_introduction(sweep))
+        for note in sweep_plan.notes(base):
+            display.say(f"note: {note}")
+        if sweep.has_work():
+            display.show(sweep)
+            try:
+                tuner.run(sweep, stop)
+            finally:
+                sweep.abandon_segments()
         return _result(sweep, stop)
 
 

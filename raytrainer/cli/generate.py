@@ -175,7 +175,12 @@ def run_serve(args: argparse.Namespace) -> None:
 
     settings = {field.name: getattr(args, field.name) for field in dataclasses.fields(ServeSettings)}
     name = ServeSettings(**settings).served_name
-    with serve(ray_logs=args.ray_logs, **settings) as url:
+    with contextlib.ExitStack() as running:
+        try:
+            url = running.enter_context(serve(ray_logs=args.ray_logs, **settings))
+        except KeyboardInterrupt:
+            say("stopped before the server was up", sys.stderr)
+            raise
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             say(f"serving {name} at {url}/v1, with a playground at {url}; Ctrl-C stops it", sys.stdout)

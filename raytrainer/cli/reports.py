@@ -22,10 +22,13 @@ def run_status(args: argparse.Namespace) -> None:
         return
     saved = "nothing saved" if found.saved_step is None else f"saved at {found.saved_step:,}"
     total, training = (timedelta(seconds=round(seconds)) for seconds in (found.total_s, found.train_s))
+    reason = f"waiting for {found.waiting_for}" if found.waiting_for else found.reason
     rows = {
         "run": found.dir,
-        "state": f"{found.state} ({found.reason})" if found.reason else found.state,
-        "progress": f"step {found.step:,} of {found.steps:,} ({found.step / found.steps:.0%}), {saved}",
+        "state": f"{found.state} ({reason})" if reason else found.state,
+        "progress": f"step {found.step:,} of {found.steps:,} ({found.step / found.steps:.0%}), {saved}"
+        if found.steps
+        else "not begun",
         "tokens": f"{found.tokens:,}",
         "best loss": "none yet"
         if found.best_loss is None

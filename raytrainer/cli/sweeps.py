@@ -3,14 +3,16 @@
 import argparse
 import shlex
 import signal
+import sys
 from typing import TYPE_CHECKING
 
 from raytrainer.cli.arguments import Parser
 from raytrainer.cli.runs import suggest_uses
 from raytrainer.config import load_config
 from raytrainer.config.schema import section_types
-from raytrainer.stdio import echo
+from raytrainer.stdio import echo, say
 from raytrainer.storage import Folder
+from raytrainer.training.stopping import signals_held_back
 
 if TYPE_CHECKING:
     from raytrainer.sweeps.findings import SweepResult
@@ -26,9 +28,14 @@ def tune_arguments(parser: Parser) -> None:
 
 def run_tune(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.keys)
-    from raytrainer.api.sweeps import tune
+    from raytrainer.api.runs import starting_ray
 
-    result = tune(config, fresh=args.fresh)
+    with starting_ray(config):
+        if config.run.workers != 0 and "torch" not in sys.modules:
+            say("waiting for PyTorch to load", sys.stderr)
+        with signals_held_back():
+            from raytrainer.api.sweeps import tune
+        result = tune(config, fresh=args.fresh)
     folder = Folder.at(result.dir).as_typed()
     if result.best:
         _print_ranking(result, folder)

@@ -17,7 +17,8 @@ import ray.data
 from ray.data.block import BlockMetadata
 
 from raytrainer.cluster import nodes
-from raytrainer.cluster.connect import environment, is_private, node_settings
+from raytrainer.cluster.connect import environment, node_settings
+from raytrainer.cluster.private import is_private
 from raytrainer.data.arrow import from_table, schema_of, to_table
 from raytrainer.data.dataset import Examples
 from raytrainer.data.loader import RankShard

@@ -11,7 +11,8 @@ from typing import Any
 import ray
 
 from raytrainer.cluster import nodes
-from raytrainer.cluster.connect import connect, is_private, node_settings
+from raytrainer.cluster.connect import connect, node_settings
+from raytrainer.cluster.private import is_private
 from raytrainer.cluster.resources import size_request
 from raytrainer.config import Config
 from raytrainer.health.access import check_scratch, check_visible

@@ -1,18 +1,30 @@
 """What the cluster's nodes have, which of them are leaving, and what they can reach."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import socket
+from collections.abc import Mapping, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import ray
-from ray._private import state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raytrainer.cluster import ray_compat
 from raytrainer.cluster.connect import node_settings
 from raytrainer.errors import UserError
 from raytrainer.storage import Folder
 from raytrainer.storage.folder import Probe, require_visible
 
 Resources = Mapping[str, float]
+
+_CONNECT_S = 2
+
+
+class LostNode(NamedTuple):
+    """A node whose raylet cannot be reached."""
+
+    host: str
+    refused: bool
+    """Whether its machine answered that nothing listens. Otherwise its processes may only be cut off."""
 
 
 def all_resources() -> list[Resources]:
@@ -23,15 +35,25 @@ def own_resources() -> Resources:
     return next(node["Resources"] for node in ray.nodes() if node["NodeID"] == this_node())
 
 
-def free_resources() -> list[Resources]:
+def free_by_node() -> dict[str, Resources]:
     """The free resources of each node that is staying."""
     leaving = draining()
-    return [free for node, free in state.available_resources_per_node().items() if node not in leaving]
+    return {node: free for node, free in ray_compat.free_resources_by_node().items() if node not in leaving}
+
+
+def free_resources() -> list[Resources]:
+    return list(free_by_node().values())
+
+
+def describe_free() -> str:
+    free, total = ray.available_resources(), ray.cluster_resources()
+    cpus, gpus = (f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}s" for name in ("CPU", "GPU"))
+    return f"the cluster has {cpus} and {gpus} free"
 
 
 def draining() -> set[str]:
     """The nodes that have been given notice."""
-    return set(state.state.get_draining_nodes())
+    return ray_compat.draining_nodes()
 
 
 def staying() -> set[str]:
@@ -47,16 +69,22 @@ def on_node(node: str) -> dict[str, Any]:
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
 
-def is_lost(node: str) -> bool:
-    """Whether a node is gone.
+def unreachable(node_ids: Set[str]) -> dict[str, LostNode]:
+    """Those of the nodes that are gone. Each is asked, since Ray takes 15 s or more to give up on one."""
 
-    Ray takes some seconds to give up on a silent node, and this waits for its verdict.
-    """
-    try:
-        ray.get(ray.remote(lambda: None).options(**on_node(node)).remote())
-    except ray.exceptions.RayError:
-        return True
-    return False
+    def probe(node: Mapping[str, Any]) -> LostNode | None:
+        try:
+            socket.create_connection(
+                (node["NodeManagerAddress"], node["NodeManagerPort"]), _CONNECT_S
+            ).close()
+        except OSError as error:
+            return LostNode(node["NodeManagerHostname"], isinstance(error, ConnectionRefusedError))
+        return None if node["Alive"] else LostNode(node["NodeManagerHostname"], refused=False)
+
+    asked = [node for node in ray.nodes() if node["NodeID"] in node_ids] if node_ids else []
+    with ThreadPoolExecutor(64) as threads:
+        answers = zip(asked, threads.map(probe, asked), strict=True)
+        return {node["NodeID"]: lost for node, lost in answers if lost}
 
 
 def require_shared(folder: Folder) -> None:

@@ -5,8 +5,6 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from raytrainer.config.train import RunConfig
 from raytrainer.errors import UserError
 
@@ -29,13 +27,16 @@ class ResourceRequest:
     def is_elastic(self) -> bool:
         return self.fewest < self.workers
 
+    @property
+    def bundle(self) -> dict[str, float]:
+        """One worker's resources, as a placement group takes them."""
+        kind = {f"accelerator_type:{self.accelerator}": 0.001} if self.accelerator else {}
+        return {"CPU": self.cpus, **({"GPU": self.gpus} if self.gpus else {}), **kind}
+
     def room(self, nodes: Sequence[Mapping[str, float]]) -> int:
         """How many such workers fit."""
-        needs = {"CPU": self.cpus, "GPU": self.gpus}
-        of_kind = (n for n in nodes if not self.accelerator or f"accelerator_type:{self.accelerator}" in n)
-        return sum(
-            min(int(node.get(name, 0) / need) for name, need in needs.items() if need) for node in of_kind
-        )
+        needs = self.bundle.items()
+        return sum(min(int(round(node.get(name, 0) / need, 3)) for name, need in needs) for node in nodes)
 
     def __str__(self) -> str:
         gpus = f" and {self.gpus:g} {self.accelerator or 'GPU'}" if self.gpus else ""
@@ -45,8 +46,21 @@ class ResourceRequest:
 
 def require_local_room(config: RunConfig) -> None:
     """Refuse, before Ray starts, workers that this machine cannot hold. A GPU's type shows only later."""
+    import torch
+
     machine = {"CPU": os.cpu_count() or 1, "GPU": torch.cuda.device_count()}
     size_request(config, [machine | {f"accelerator_type:{config.accelerator}": 1}], fixed=True)
+
+
+def require_possible(
+    request: ResourceRequest, limits: Mapping[str, float] | None, key: str = "run.workers"
+) -> None:
+    """Refuse workers that the cluster can never hold. `limits` are its autoscaler's, if it has one."""
+    if limits and (most := request.room([limits])) < request.fewest:
+        raise UserError(
+            f"{key} asks for {request}, and this cluster can never hold more than {most} of them; "
+            "ask for fewer or for other resources, or raise the limits of its autoscaler"
+        )
 
 
 def size_request(
@@ -144,3 +158,10 @@ def size_slots(
     if one.gpus:
         return TrialSlots(count, dataclasses.replace(one, cpus=min(one.cpus, share.cpus)))
     return TrialSlots(count, dataclasses.replace(one, cpus=share.cpus, threads=share.threads))
+
+
+def trials_at_once(
+    request: ResourceRequest, nodes: Sequence[Mapping[str, float]], limits: Mapping[str, float] | None
+) -> int:
+    """How many trials a shared cluster has room for: on its nodes, or on those its autoscaler may bring."""
+    return max(1, max(request.room(nodes), request.room([limits or {}])) // request.workers)

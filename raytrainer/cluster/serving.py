@@ -13,14 +13,21 @@ from fastapi import FastAPI
 from prometheus_client import Metric
 from ray import serve
 
-from raytrainer.cluster.connect import connect, is_private, joins_cluster, node_settings
+from raytrainer.cluster import nodes, ray_compat
+from raytrainer.cluster.connect import connect, node_settings
+from raytrainer.cluster.private import is_private, joins_cluster
+from raytrainer.cluster.resources import ResourceRequest, require_possible
 from raytrainer.errors import RunFailed, UserError
 from raytrainer.generation.engine import SLOTS
 from raytrainer.model.devices import choose_device
 from raytrainer.serving.app import create_app
+from raytrainer.serving.middleware import SLOW_BODIES
+from raytrainer.serving.proxy import PROXY_ENVIRONMENT
 from raytrainer.serving.service import Service
 from raytrainer.serving.settings import API_KEY_VARIABLE, ServeSettings, configured_key_digest
 from raytrainer.tasks import Task, register_task, registered_tasks
+
+log = logging.getLogger(__name__)
 
 APPLICATION = "raytrainer"
 _SPARE_REQUESTS = 64
@@ -36,7 +43,7 @@ class Replica:
         self, settings: ServeSettings, key_digest: bytes | None, tasks: Mapping[str, type[Task]]
     ) -> None:
         if is_private():
-            _keep_replica_on_loopback()
+            ray_compat.keep_replica_on_loopback()
         for name, task in tasks.items():
             register_task(name, task)
         self._context = serve.get_replica_context()
@@ -65,14 +72,6 @@ class Replica:
         return await self.own_metrics()
 
 
-def _keep_replica_on_loopback() -> None:
-    """Once a replica is built, Serve opens a gRPC port for it on every interface. No option changes that."""
-    from ray.serve._private import replica
-
-    bind = replica.add_port_to_grpc_server
-    replica.add_port_to_grpc_server = lambda server, address: bind(server, "127.0.0.1:0")
-
-
 def build_app(args: Mapping[str, Any]) -> serve.Application:
     """The `import_path` of a Serve config file, whose `args` are the settings of `raytrainer serve`."""
     settings = ServeSettings.from_mapping(args)
@@ -90,6 +89,8 @@ def deployed(settings: ServeSettings, show_logs: bool = False) -> Iterator[None]
     cluster_stays = ray.is_initialized() or joins_cluster()
     if not joins_cluster():
         choose_device(settings.device)
+    if not ray.is_initialized():
+        log.info("waiting for %s", "the Ray cluster to answer" if joins_cluster() else "Ray to start")
     with connect(show_logs):
         # A running Serve would keep its own address, which may be more public than the one that was checked.
         if serve.status().proxies:
@@ -107,10 +108,25 @@ def deployed(settings: ServeSettings, show_logs: bool = False) -> Iterator[None]
 
 def _start(settings: ServeSettings, show_logs: bool) -> None:
     application = _application(settings)
+    threads, each = _resources(settings)
+    request = ResourceRequest(
+        settings.replicas, each["num_cpus"], each["num_gpus"], None, threads, settings.replicas
+    )
+    require_possible(request, ray_compat.autoscaler_limits(), "--replicas")
     logs = {"log_level": logging.INFO if show_logs else logging.WARNING, "enable_access_log": show_logs}
     logging.getLogger("ray.serve").setLevel(logging.INFO if show_logs else logging.ERROR)
     try:
-        serve.start("HeadOnly", {"host": settings.host, "port": settings.port}, logging_config=logs)
+        log.info("waiting for Ray Serve to start")
+        serve.start(
+            "HeadOnly",
+            {"host": settings.host, "port": settings.port},
+            logging_config=logs,
+            controller_options={"runtime_env": {"env_vars": PROXY_ENVIRONMENT}},  # the proxy inherits it
+        )
+        if request.room(nodes.free_resources()) < request.workers:
+            log.info("waiting for replicas: %s; %s", request, nodes.describe_free())
+        else:
+            log.info("waiting for the model to load")
         serve.run(application, name=APPLICATION, logging_config=logs)
     except (RuntimeError, ray.exceptions.RayError) as error:
         cause = str(error).strip().rpartition("\n")[2]
@@ -127,8 +143,8 @@ def _application(settings: ServeSettings) -> serve.Application:
         Replica,
         name="Model",
         ray_actor_options=resources,
-        # Above what a replica accepts, so that it is the replica that refuses, at once and in OpenAI's shape.
-        max_ongoing_requests=2 * slots + settings.max_queue + _SPARE_REQUESTS,
+        # Above what a replica accepts, so that it refuses at once, and stalled uploads block no route.
+        max_ongoing_requests=2 * slots + settings.max_queue + SLOW_BODIES + _SPARE_REQUESTS,
         max_queued_requests=slots + settings.max_queue + _SPARE_REQUESTS,
         health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.5,

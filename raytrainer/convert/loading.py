@@ -18,6 +18,7 @@ from raytrainer.model.io import Base, StoredModel, digest
 from raytrainer.model.tensors import LazyTensors, with_rows
 from raytrainer.storage import MANIFEST, Damaged, Folder
 from raytrainer.storage.checkpoints import best_first, best_trial, is_run, untrained_warning
+from raytrainer.storage.folder import in_this_job
 from raytrainer.storage.formats import HF_EXPORT, MODEL, RUN, SWEEP
 from raytrainer.storage.hub import HubRepo
 
@@ -52,7 +53,7 @@ def unmerge(stored: StoredModel) -> tuple[list[StoredModel], StoredModel]:
     checkpoints = []
     while (checkpoint := stored.unmerged) and checkpoint.base:
         checkpoints.append(checkpoint)
-        stored = read_model(checkpoint.base.model, hint=checkpoint.config, lazy=True)
+        stored = read_model(in_this_job(checkpoint.base.model), hint=checkpoint.config, lazy=True)
     return checkpoints, stored
 
 
@@ -71,7 +72,7 @@ def with_base(stored: StoredModel) -> StoredModel:
 def read_base(base: Base, config: Config) -> LazyTensors:
     """The weights that a run with `config` takes from `base`. The caller verifies their checksum."""
     try:
-        source = LazyTensors.of(read_model(base.model, hint=config, lazy=True).weights)
+        source = LazyTensors.of(read_model(in_this_job(base.model), hint=config, lazy=True).weights)
     except UserError as error:
         raise UserError(
             f"the checkpoint needs its base model; put it back at {base.model}, since {error}"

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from raytrainer.distributed.collectives import ShardGroup
 from raytrainer.distributed.ddp import DDPStrategy, train_with
-from raytrainer.distributed.world import World
+from raytrainer.distributed.world import COLLECTIVE_TIMEOUT, World
 from raytrainer.model import devices
 from raytrainer.model.transformer import Batch, LossOutput, Transformer
 
@@ -40,6 +40,8 @@ class FSDPStrategy(DDPStrategy):
 
         sizes = {"copies": world.size // size, "shards": size} if size < world.size else {"shards": size}
         mesh = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        for group in mesh.get_all_groups():
+            group.set_timeout(COLLECTIVE_TIMEOUT)
         self.group = ShardGroup(
             world.device, world.rank < size, world.rank % size, size, mesh.get_group("shards")
         )

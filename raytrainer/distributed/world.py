@@ -2,6 +2,7 @@
 
 import socket
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
+
+COLLECTIVE_TIMEOUT = timedelta(days=7)
+"""In place of NCCL's ten minutes, after which it would abort workers that wait for a slow but healthy rank.
+
+The watchdog (`run.hang_seconds`) ends a real hang.
+"""
 
 
 @dataclass(frozen=True)

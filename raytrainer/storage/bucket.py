@@ -154,6 +154,10 @@ class Bucket(ABC):
         with contextlib.suppress(FileNotFoundError):
             self._ask(delete, "delete")
 
+    def in_arrow(self, key: str) -> tuple[pyarrow.fs.FileSystem, str]:
+        """The client itself, which retries nothing, and the key's path in it."""
+        return self._ask(lambda files: files), self._full(key)
+
     def _full(self, key: str) -> str:
         return f"{self.name}/{key}".rstrip("/")
 

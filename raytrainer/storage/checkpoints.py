@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 CHECKPOINTS = "checkpoints"
 UNFINISHED = ".unfinished"
 """Marks a checkpoint that is being written or removed, which tells it from one that lost its manifest."""
+RAY_SNAPSHOT = "checkpoint_manager_snapshot.json"
+"""Ray Train's list of the checkpoints of a run's last command, which `ray.train.Result.from_path` reads."""
 _NAME = re.compile(r"step-\d+(-t\d+)?")
 
 
@@ -80,7 +82,7 @@ def committed(run: Folder) -> Iterator[tuple[Folder, dict[str, Any]]]:
 
 
 def best_first(run: Folder) -> list[Folder]:
-    """The best checkpoint by validation loss, then the others from the newest down as stand-ins."""
+    """The best checkpoint by `eval.best_metric`, then the others from the newest down as stand-ins."""
     found = list(committed(run))
     best = found[0][1]["progress"]["best"] if found else None
     return sorted(
@@ -98,9 +100,10 @@ def untrained_warning(run: Folder) -> str | None:
         return f"{run.as_typed()} has saved no training step yet, so it stands for the model BEFORE training"
     with contextlib.suppress(Damaged):
         if not MODEL.read_committed(run / CHECKPOINTS / best["checkpoint"])["progress"]["tokens"]:
+            metric, value = best.get("metric", "loss"), best.get("value", best["loss"])
             return (
-                f"{run.as_typed()} stands for the model BEFORE training: no validation beat the loss of step "
-                f"{best['step']} ({best['loss']:.4f}), so that is its best checkpoint. For the trained "
+                f"{run.as_typed()} stands for the model BEFORE training: no validation beat the {metric} of "
+                f"step {best['step']} ({value:.4f}), so that is its best checkpoint. For the trained "
                 f"weights, name that of step {manifest['step']}: {shlex.quote(last.as_typed())}"
             )
     return None

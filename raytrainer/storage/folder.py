@@ -4,7 +4,9 @@ import contextlib
 import errno
 import json
 import os
+import re
 import socket
+import sys
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,6 +26,7 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Named, not imported: both build on this module, and the remote one is slow to load.
 _LOCAL, _REMOTE = "raytrainer.storage.local:LocalFolder", "raytrainer.storage.remote:RemoteFolder"
 _SHARED_CACHE: "ContextVar[Folder | None]" = ContextVar("shared_cache", default=None)
+_JOB_COPY = re.compile(r".*/runtime_resources/working_dir_files/[^/]+")
 
 
 def is_uri(location: object) -> bool:
@@ -179,6 +182,13 @@ class Folder(ABC):
     @abstractmethod
     def is_locked(self, name: str) -> bool: ...
 
+    def break_lock(self, name: str) -> None:  # noqa: B027
+        """Free a lock whose holder is known to be dead, if it has not ended with its holder."""
+
+    def in_arrow(self) -> tuple[Any, str]:
+        """Arrow's file system, or None for the local one, and this folder's path in it. For Ray's use."""
+        return None, str(self)
+
 
 @contextlib.contextmanager
 def explaining_full_disk(folder: Folder) -> Iterator[None]:
@@ -202,6 +212,16 @@ def output_folder(location: str | os.PathLike[str]) -> Folder:
     if folder.is_local and {"working_dir_files", "runtime_resources"} <= set(folder.path.parts):
         return Folder.at(Path("~/raytrainer") / os.path.relpath(folder.path))
     return folder
+
+
+def in_this_job(location: str) -> str:
+    """Move a path in an earlier job's copy of its working directory to this job's copy.
+
+    Ray names a copy by its content, so it is another one after any edit.
+    """
+    own = next(filter(None, map(_JOB_COPY.match, [str(Path.cwd()), *sys.path])), None)
+    earlier = _JOB_COPY.match(location)
+    return own[0] + location[earlier.end() :] if own and earlier else location
 
 
 def cache_folder() -> Folder:

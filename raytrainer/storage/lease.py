@@ -12,7 +12,7 @@ import random
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from raytrainer.errors import RunFailed, UserError
 from raytrainer.storage.bucket import Bucket
@@ -48,6 +48,13 @@ def is_leased(bucket: Bucket, key: str) -> bool:
     return any(time.time() - renewed < LIFE_S for renewed in _claims(bucket, key)[0].values())
 
 
+def revoke(bucket: Bucket, key: str, names: Iterable[str] | None = None) -> None:
+    """End the named claims, or all. A holder that still lives sees it when it next renews its claim."""
+    for name in _claims(bucket, key)[0] if names is None else names:
+        bucket.put(f"{key}/{name}{_REVOKED}", b"")
+        bucket.delete(f"{key}/{name}")
+
+
 def check_leases(bucket: Bucket, key: str, wait: bool = True) -> None:
     """Call before changing `key`. Without `wait`, it raises only for a loss that is already known."""
     for held in list(_HELD):
@@ -80,9 +87,7 @@ class _Lease:
             rivals, _ = self._claim()
             living = {name: at for name, (at, age) in rivals.items() if age <= LIFE_S}
             if not living:
-                for name in rivals:
-                    self.bucket.put(f"{self._key}/{name}{_REVOKED}", b"")
-                    self.bucket.delete(f"{self._key}/{name}")
+                revoke(self.bucket, self._key, rivals)
                 self._trusted_until = began + _TRUSTED_SHARE * LIFE_S
                 return
             self.bucket.delete(f"{self._key}/{self._name}")

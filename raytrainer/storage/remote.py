@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self, cast
 
 import pyarrow as pa
+import pyarrow.fs
 
 from raytrainer.errors import UserError
 from raytrainer.storage.append_log import PARTS, SUFFIXES, AppendLog, append_log
 from raytrainer.storage.bucket import Bucket, Entry, Transcoded, open_bucket
 from raytrainer.storage.folder import PARTIAL, Folder, Version, local_cache_folder
-from raytrainer.storage.lease import check_leases, is_leased, lease
+from raytrainer.storage.lease import check_leases, is_leased, lease, revoke
 
 _MOST_AHEAD = 2**23
 _EXPANSION, _FREE_EXPANSION = 200, 2**26  # as for compressed files of text
@@ -155,6 +156,12 @@ class RemoteFolder(Folder):
 
     def is_locked(self, name: str) -> bool:
         return is_leased(self.bucket, self._key(name))
+
+    def break_lock(self, name: str) -> None:
+        revoke(self.bucket, self._key(name))
+
+    def in_arrow(self) -> tuple[pyarrow.fs.FileSystem, str]:
+        return self.bucket.in_arrow(self.key)
 
     def _key(self, name: str) -> str:
         return f"{self.key}/{name}".strip("/")

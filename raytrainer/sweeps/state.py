@@ -16,6 +16,7 @@ from raytrainer.config.values import convert
 from raytrainer.errors import UserError
 from raytrainer.stdio import one_line
 from raytrainer.storage import Damaged, Folder, output_folder
+from raytrainer.storage.folder import in_this_job
 from raytrainer.storage.formats import SWEEP
 from raytrainer.storage.locks import lock_folder
 from raytrainer.sweeps.space import Values, show
@@ -103,7 +104,7 @@ def sweep_lock(folder: Folder) -> contextlib.AbstractContextManager[None]:
 
 def _defining(config: Config) -> dict[str, Any]:
     return {
-        key: value
+        key: in_this_job(value) if isinstance(value, str) else value
         for key, value in config.flat().items()
         if (key.startswith("tune.") or not is_free(key))
         and key not in (*_BUDGETS, "data.path", "data.val_path", "data.mix")

@@ -61,7 +61,17 @@ class Saved:
     milestone: bool
 
 
-Message = Started | Stepped | Measured | Event | Sampled | Saved
+@dataclass(frozen=True)
+class Waiting:
+    """What the command waits for while no worker trains. It ends with the next one, or with `Started`."""
+
+    what: str
+    """The words that follow "waiting for"."""
+    routine: bool = False
+    """Whether every command passes through it, so that a log has no use for it."""
+
+
+Message = Waiting | Started | Stepped | Measured | Event | Sampled | Saved
 Listener = Callable[[Message], None]
 STOP = "stop"
 """The kind of the event whose text is why a callback ended the run."""
@@ -77,6 +87,12 @@ class WorkerChannel(Protocol):
         """Note that this worker has got further, for the watchdog."""
 
     def stop_wanted(self) -> bool: ...
+
+    def report_due(self) -> bool:
+        """Whether this worker has something for `report`."""
+
+    def report(self) -> None:
+        """Hand metrics and checkpoints to the cluster's own records. A collective."""
 
 
 @dataclass(frozen=True)
@@ -94,3 +110,9 @@ class LocalChannel:
 
     def stop_wanted(self) -> bool:
         return self.should_stop()
+
+    def report_due(self) -> bool:
+        return False
+
+    def report(self) -> None:
+        pass

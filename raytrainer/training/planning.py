@@ -25,6 +25,7 @@ from raytrainer.optim.schedule import Schedule
 from raytrainer.optim.torch_optim import check_optimizer
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import checkpoint_name, writing_checkpoint
+from raytrainer.storage.folder import in_this_job
 from raytrainer.storage.formats import DATA, MODEL
 from raytrainer.storage.hub import absolute_location
 from raytrainer.tasks import Task, task_class
@@ -169,8 +170,13 @@ class RunPlan:
         return tokenizer
 
 
-def plan_new(config: Config, folder: Folder, source: StoredModel | None = None) -> RunPlan:
-    """Check a run that starts from its beginning. `source` is `init.model`, if that has been read."""
+def plan_new(
+    config: Config, folder: Folder, source: StoredModel | None = None, mapper: Mapper = map
+) -> RunPlan:
+    """Check a run that starts from its beginning.
+
+    `source` is `init.model`, if that has been read. `mapper` runs the first pass over raw data.
+    """
     config = _located(config, folder)
     if source is None and (config.init.model or config.lora.rank):
         source = read_source(config)
@@ -188,9 +194,9 @@ def plan_new(config: Config, folder: Folder, source: StoredModel | None = None) 
     check_metric("eval.best_metric", config.eval.best_metric, load_benchmarks(config.eval))
     if config.data.chat_template:
         tokenizer = with_named_template(
-            tokenizer or open_data(config.data).tokenizer(), config.data.chat_template
+            tokenizer or open_data(config.data, mapper=mapper).tokenizer(), config.data.chat_template
         )
-    data = _checked_data(config, tokenizer)
+    data = _checked_data(config, tokenizer, mapper)
     kind = task_class(config.task.name)
     kind.require_readable(config, data.tokenizer_class())
     tokenizer = tokenizer or data.tokenizer()
@@ -237,13 +243,19 @@ def _with_own_length(config: Config, source: StoredModel | None) -> Config:
 
 
 def plan_resumed(
-    config: Config, folder: Folder, point: ResumePoint, allowed: Collection[str], asked: Sequence[str] = ()
+    config: Config,
+    folder: Folder,
+    point: ResumePoint,
+    allowed: Collection[str],
+    asked: Sequence[str] = (),
+    mapper: Mapper = map,
 ) -> RunPlan:
     """Check a run that goes on from a checkpoint. `asked` holds the parts that the user wants reset."""
     checkpoint = point.checkpoint
     assert checkpoint
     state, manifest = RunState.read(folder), MODEL.read_committed(checkpoint)
-    stored = Config().with_values(state.config or manifest["config"])
+    stored = _with_source_in_this_job(Config().with_values(state.config or manifest["config"]))
+    config = _with_source_in_this_job(config)
     tokenizer = read_tokenizer(checkpoint, manifest)
     if stored.data.tokenizer is None and config.data.tokenizer == tokenizer.kind:
         config = config.with_values({"data.tokenizer": None})  # it only spells out the default
@@ -262,7 +274,7 @@ def plan_resumed(
     if same and any(map(is_gone, config.data.paths())) and DATA.is_in(prepared):
         data: Corpus | Preparation = Corpus.open(prepared)  # the raw files are gone, but their tokens are not
     else:
-        data = _checked_data(config, tokenizer)
+        data = _checked_data(config, tokenizer, mapper)
     is_other_data = data.fingerprint != state.data_fingerprint
     if not state.data_fingerprint:  # it was lost, so only the keys can tell
         is_other_data = not same or config.data.val_fraction != stored.data.val_fraction
@@ -309,6 +321,12 @@ def _located(config: Config, folder: Folder) -> Config:
     return config.with_values(paths)
 
 
+def _with_source_in_this_job(config: Config) -> Config:
+    """An `init.model` in an earlier Ray job's working directory is the same one in this job's."""
+    model = config.init.model and in_this_job(config.init.model)
+    return dataclasses.replace(config, init=dataclasses.replace(config.init, model=model))
+
+
 def _with_vanished_source(config: Config, stored: Config) -> Config:
     """A run outlives the model that it was started from."""
     if str(Folder.at(config.init.model or "")) != stored.init.model:
@@ -316,8 +334,8 @@ def _with_vanished_source(config: Config, stored: Config) -> Config:
     return dataclasses.replace(config, init=dataclasses.replace(config.init, model=stored.init.model))
 
 
-def _checked_data(config: Config, tokenizer: Tokenizer | None) -> Corpus | Preparation:
-    data = open_data(config.data, tokenizer)
+def _checked_data(config: Config, tokenizer: Tokenizer | None, mapper: Mapper) -> Corpus | Preparation:
+    data = open_data(config.data, tokenizer, mapper)
     if isinstance(data, Preparation) and data.most_training_tokens() <= config.model.context:
         raise too_short(config)
     return data

@@ -4,8 +4,9 @@ import contextlib
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+from raytrainer.distributed.world import World
 from raytrainer.errors import UserError
 from raytrainer.model.io import OPTIMIZER
 from raytrainer.storage import Damaged, Folder
@@ -22,7 +23,9 @@ from raytrainer.storage.formats import MODEL, read_checked
 from raytrainer.training.run_dir import had_checkpoint, set_aside
 from raytrainer.training.run_logger import RunLogger
 
-OnProgress = Callable[[], None]
+T = TypeVar("T")
+Verifier = Callable[[Folder, Mapping[str, Any], Iterable[str]], None]
+"""Raises Damaged unless the named files of a checkpoint match the checksums in its manifest."""
 
 _UNTRAINED = checkpoint_name(0, 0)
 
@@ -50,8 +53,42 @@ class ResumePoint:
             )
 
 
+def verify_here(checkpoint: Folder, manifest: Mapping[str, Any], files: Iterable[str]) -> None:
+    for file in sorted(files):
+        read_checked(checkpoint, manifest, file)
+
+
+def find_together(world: World, heartbeat: Callable[[], None], find: Callable[[Verifier], T]) -> T:
+    """Run `find` on rank 0, with every worker checking a share of the files, and give all its result.
+
+    A collective.
+    """
+
+    def check_share(checkpoint: Folder, manifest: Mapping[str, Any], files: list[str]) -> Damaged | None:
+        damage = None
+        try:
+            for file in files[world.rank :: world.size]:
+                read_checked(checkpoint, manifest, file)
+                heartbeat()
+        except Damaged as error:
+            damage = error
+        return next(filter(None, world.all_gather(damage)), None)
+
+    def verify(checkpoint: Folder, manifest: Mapping[str, Any], files: Iterable[str]) -> None:
+        job = (checkpoint, manifest, sorted(files))
+        world.all_gather((job, None))
+        if damage := check_share(*job):
+            raise damage
+
+    message: tuple[Any, Any] = (None, find(verify) if world.is_main else None)
+    while (told := world.all_gather(message)[0])[0]:
+        check_share(*told[0])
+    result: T = told[1]
+    return result
+
+
 def find_resume_point(
-    run: Folder, heartbeat: OnProgress = lambda: None, needs_optimizer: bool = True
+    run: Folder, verify: Verifier = verify_here, needs_optimizer: bool = True
 ) -> ResumePoint:
     """Find the newest whole checkpoint, or refuse if going on without the newer ones would waste the run.
 
@@ -68,12 +105,12 @@ def find_resume_point(
         try:
             manifest = MODEL.read_committed(checkpoint)
             optimizer = {file for file in manifest["files"] if file.startswith(OPTIMIZER)}
-            _verify(checkpoint, manifest, manifest["files"].keys() - optimizer, heartbeat)
+            verify(checkpoint, manifest, manifest["files"].keys() - optimizer)
         except Damaged as damage:
             point.damaged[checkpoint] = damage
             continue
         try:
-            _verify(checkpoint, manifest, optimizer, heartbeat)
+            verify(checkpoint, manifest, optimizer)
         except Damaged as damage:
             if needs_optimizer:
                 point.damaged[checkpoint] = damage
@@ -94,13 +131,13 @@ def find_resume_point(
     return point
 
 
-def find_anchor(run: Folder, anchor: str | None, heartbeat: OnProgress = lambda: None) -> Folder | None:
+def find_anchor(run: Folder, anchor: str | None, verify: Verifier = verify_here) -> Folder | None:
     """Find the rollback target or, should that be damaged or gone, the newest whole checkpoint before it."""
     for name in checkpoint_names(run):
         if anchor and moment_of(name) <= moment_of(anchor):
             with contextlib.suppress(Damaged):
                 manifest = MODEL.read_committed(checkpoint := run / CHECKPOINTS / name)
-                _verify(checkpoint, manifest, manifest["files"], heartbeat)
+                verify(checkpoint, manifest, manifest["files"])
                 return checkpoint
     return None
 
@@ -113,11 +150,3 @@ def _refuse_starting_over(run: Folder, point: ResumePoint) -> None:
         raise UserError(f"{trained[0]}, and no other checkpoint is whole; put it back, {remedy}")
     if had_checkpoint(run) and not point.damaged:
         raise UserError(f"the checkpoints are gone from {run}/{CHECKPOINTS}; put them back, {remedy}")
-
-
-def _verify(
-    checkpoint: Folder, manifest: Mapping[str, Any], files: Iterable[str], heartbeat: OnProgress
-) -> None:
-    for file in sorted(files):
-        read_checked(checkpoint, manifest, file)
-        heartbeat()

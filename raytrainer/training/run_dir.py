@@ -26,12 +26,14 @@ from raytrainer.storage.checkpoints import CHECKPOINTS, committed, is_run
 from raytrainer.storage.formats import RUN, SWEEP
 from raytrainer.storage.hub import absolute_location
 from raytrainer.storage.locks import lock_folder, locked
+from raytrainer.training.messages import Listener, Message, Started, Waiting
 from raytrainer.training.run_logger import APPEND_LOGS, METRICS, RunLogger, last_step, lines_backwards
 
 log = logging.getLogger(__name__)
 
 CONFIG, SAMPLES = "config.yaml", "samples"
 _COMMAND_LOCK, _WRITER_LOCK = ".command.lock", ".writer.lock"
+_WAITING = ".waiting"
 _IDENTITY = ("id", "data_folder", "data_fingerprint", "steps")
 
 
@@ -261,6 +263,47 @@ def writer_lock(folder: Folder) -> Iterator[None]:
         yield
 
 
+def break_writer_lock(folder: Folder) -> None:
+    """Free the lock of a writer that is known to be dead, so that the next need not wait for it to expire."""
+    folder.break_lock(_WRITER_LOCK)
+
+
+@contextlib.contextmanager
+def showing_waits(folder: Folder, display: Listener) -> Iterator[Listener]:
+    """Yield `display`, made to note in the locked folder what the command waits for, for `status`."""
+    waiting_for: str | None = None
+
+    def note(what: str | None) -> None:
+        nonlocal waiting_for
+        waiting_for = what
+        with contextlib.suppress(OSError, RunFailed):  # the run's own writes will report it
+            if what is None:
+                folder.remove(_WAITING)
+            elif folder.exists():
+                folder.write(_WAITING, what.encode(errors="replace"))
+
+    def show(message: Message) -> None:
+        if isinstance(message, Waiting | Started):
+            note(message.what if isinstance(message, Waiting) else None)
+        display(message)
+
+    try:
+        yield show
+    except KeyboardInterrupt:
+        if waiting_for:
+            log.info("stopped while waiting for %s; the same command goes on", waiting_for)
+        raise
+    finally:
+        if waiting_for:
+            note(None)
+
+
+def _waiting_for(folder: Folder) -> str | None:
+    with contextlib.suppress(FileNotFoundError):
+        return folder.read(_WAITING).decode(errors="replace")
+    return None
+
+
 def is_running(folder: Folder) -> bool:
     return folder.is_locked(_COMMAND_LOCK)
 
@@ -285,6 +328,7 @@ class RunStatus:
     reason: str | None
     step: int
     steps: int
+    """0 while a new run's command has yet to work out its length."""
     saved_step: int | None
     """Where a resume would start."""
     train_loss: float | None
@@ -297,6 +341,8 @@ class RunStatus:
     kwh_estimated: bool
     restarts: int
     rollbacks: int
+    waiting_for: str | None = None
+    """What a running command waits for, while no worker trains."""
 
 
 def status(run: str | os.PathLike[str]) -> RunStatus:
@@ -306,7 +352,8 @@ def status(run: str | os.PathLike[str]) -> RunStatus:
 
 
 def read_status(folder: Folder, running: bool) -> RunStatus:
-    state = RunState.read(folder)
+    waiting_for = _waiting_for(folder) if running else None
+    state = (RunState.find(folder) or RunState("", "", steps=0)) if running else RunState.read(folder)
     if state.damage:
         log.warning("%s", state.damage)
     line: dict[str, Any] = {}
@@ -338,4 +385,5 @@ def read_status(folder: Folder, running: bool) -> RunStatus:
         kwh_estimated="energy/kwh" not in line,
         restarts=max(0, state.starts - 1),
         rollbacks=manifest["guards"]["rollbacks"] if manifest else 0,
+        waiting_for=waiting_for,
     )

@@ -13,6 +13,16 @@ TIME_LIMIT = "train.max_minutes"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
+@contextlib.contextmanager
+def signals_held_back() -> Iterator[None]:
+    """Answer a signal at once, but act on it at the end. Interrupted, an import of torch fails or aborts."""
+    held = StopSignal(max_minutes=None)
+    with held.on_signals():
+        yield
+    if held.reason:
+        signal.raise_signal(signal.Signals[held.reason])
+
+
 class StopSignal:
     """Says when a run should save and stop: after a signal, or at its time limit."""
 
@@ -45,6 +55,6 @@ class StopSignal:
             self.reason = signal.Signals(number).name
             # Not print: the interrupted code may be inside it. The same signal may have ended the reader.
             with contextlib.suppress(OSError):
-                os.write(2, b"\nfinishing the step and saving; Ctrl-C again quits at once\n")
+                os.write(2, b"\nstopping, once any step under way is saved; Ctrl-C again quits at once\n")
         elif number == signal.SIGINT:
             raise KeyboardInterrupt

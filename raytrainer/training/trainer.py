@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, SupportsFloat
 
 import torch
@@ -26,7 +27,7 @@ from raytrainer.training.callbacks.validation import EarlyStopping, Validation
 from raytrainer.training.checkpoint import Checkpointer
 from raytrainer.training.guards import Guards, GuardState, StepDecision
 from raytrainer.training.messages import STOP, Ending, Started, WorkerChannel
-from raytrainer.training.recovery import find_anchor, find_resume_point
+from raytrainer.training.recovery import find_anchor, find_resume_point, find_together
 from raytrainer.training.run_dir import writer_lock
 from raytrainer.training.run_logger import RunLogger
 from raytrainer.training.sampled_softmax import is_sampled, with_candidates
@@ -62,10 +63,11 @@ class StepReport:
 
 
 class ControlFlags(NamedTuple):
-    """Stop and save requests of one rank, OR-reduced each step so that all ranks act together."""
+    """Stop, save and report requests of one rank, OR-reduced each step so that all ranks act together."""
 
     stop: bool = False
     save_overdue: bool = False
+    report: bool = False
 
 
 class Trainer:
@@ -139,6 +141,8 @@ class Trainer:
                     self.event(kind, text)
                 if trouble := report.decision.diverged or self._finish_step(report):
                     self._roll_back(trouble)
+                if self._flags.report:
+                    self.channel.report()
             self.callbacks.on_end(self)
             self._log_line(full=False)
             self.save()
@@ -246,12 +250,12 @@ class Trainer:
 
     def _start(self) -> None:
         """Load the newest checkpoint, or else make the first one."""
-        found = None
+        point = find_together(
+            self.world, self.channel.heartbeat, partial(find_resume_point, self.spec.folder)
+        )
         if self.logger:
-            point = find_resume_point(self.spec.folder, self.channel.heartbeat)
             point.clear_way(self.logger)
-            found = point.checkpoint
-        if newest := self.world.all_gather(found)[0]:
+        if newest := point.checkpoint:
             self.load_state_dict(self.checkpointer.load(newest.name))
             self.state.forget_kept(newest.name)
         else:
@@ -340,7 +344,9 @@ class Trainer:
 
     def _all_reduce_stats(self, values: Sequence[Tensor]) -> list[float]:
         """Sum `values` over the workers, and OR their control flags. A step's one wait for the device."""
-        self._flags = ControlFlags(self.channel.stop_wanted(), self.checkpointer.is_overdue())
+        self._flags = ControlFlags(
+            self.channel.stop_wanted(), self.checkpointer.is_overdue(), self.channel.report_due()
+        )
         if self.world.size == 1:
             return torch.stack(list(values)).tolist()
         flags = (torch.full_like(values[0], flag) for flag in self._flags)
@@ -357,8 +363,8 @@ class Trainer:
         if not config.enabled or guards.rollbacks >= config.limit:
             tried = f", and {guards.rollbacks} rollbacks did not heal it" if guards.rollbacks else ""
             raise Diverged(f"{diverged}{tried}; check the data, or resume with a lower optim.lr")
-        found = find_anchor(self.spec.folder, state.anchor, self.channel.heartbeat) if self.is_main else None
-        if (anchor := self.world.all_gather(found)[0]) is None:
+        find = partial(find_anchor, self.spec.folder, state.anchor)
+        if (anchor := find_together(self.world, self.channel.heartbeat, find)) is None:
             raise Diverged(f"{diverged}, and no healthy checkpoint is left")
 
         stored = self.checkpointer.load(anchor.name)

@@ -171,6 +171,24 @@ def test_a_warm_start_brings_shape_weights_and_tokenizer_and_outlives_its_source
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("rank", [None, 2])
+def test_a_relative_init_model_follows_a_job_to_the_next_copy_of_its_folder(
+    tiny, monkeypatch, tmp_path, rank
+):
+    copies = tmp_path / "runtime_resources" / "working_dir_files"
+    raytrainer.export(raytrainer.train(tiny(name="source")).dir, tmp_path / "base")
+    (copies / "pkg_0").mkdir(parents=True)
+    (tmp_path / "base").rename(copies / "pkg_0" / "base")
+    config = tiny({"init.model": "base", "lora.rank": rank})
+    for edits in range(2):  # Ray names a copy by its content
+        monkeypatch.chdir(next(copies.iterdir()).rename(copies / f"pkg_{edits}"))
+        run = raytrainer.train(config.with_values({"train.steps": 10 + edits}))
+    monkeypatch.chdir((copies / "pkg_1").rename(copies / "pkg_2"))
+    assert raytrainer.resume(run.dir, {"train.steps": 12}).step == 12
+    assert len(events(run.dir, "resume")) == 2
+
+
+@pytest.mark.slow
 def test_a_warm_start_can_carry_the_optimizer_and_the_step(tiny):
     keys = {"schedule": {"kind": "constant", "warmup_steps": 0}, "optim": {"name": "muon", "lr": 0.02}}
     source = raytrainer.train(tiny(keys, "source")).dir

@@ -8,8 +8,10 @@ import subprocess
 import sys
 import tempfile
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import psutil
 
 from tests.support import free_port, wait_for
@@ -22,7 +24,9 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 ports = {"min_worker_port": 0, "max_worker_port": 0, "node_manager_port": 0, "include_log_monitor": False}
-options = RayParams(gcs_address=sys.argv[1], num_cpus=1, object_store_memory=2**28, **ports)
+# Nodes that start together would choose the same names.
+sockets = {f"{kind}_socket_name": f"{sys.argv[2]}-{kind}" for kind in ("raylet", "plasma_store")}
+options = RayParams(gcs_address=sys.argv[1], num_cpus=1, object_store_memory=2**28, **ports, **sockets)
 print("runtime started", Node(options, head=False, spawn_reaper=False).node_id, flush=True)
 signal.pause()
 """
@@ -57,16 +61,26 @@ class Cluster(contextlib.ExitStack):
             f"ray start --block --disable-usage-stats {options}".split(), self.checkout, self.environment
         )
 
+    def add_nodes(self, count):
+        with ThreadPoolExecutor(count) as threads:
+            return list(threads.map(lambda _: self.add_node(), range(count)))
+
     def add_node(self):
         """It knows no storage setting, so it has only those that a job brings along."""
         (folder := self.folder / uuid.uuid4().hex).mkdir()
         environment = {k: v for k, v in self.environment.items() if not k.startswith("AWS_")}
         environment |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:1", "AWS_EC2_METADATA_DISABLED": "true"}
-        return self._start([sys.executable, "-c", _NODE, self.address], folder, environment)
+        sockets = f"{environment['RAY_TMPDIR']}/{folder.name}"
+        return self._start([sys.executable, "-c", _NODE, self.address, sockets], folder, environment)
 
     def drain(self, node):
         node_id = re.search(r"runtime started (\w+)", node.log.read_text())[1]
         self.run(*_DRAIN.split(), "--address", self.address, "--node-id", node_id)
+
+    def runs_rank(self, node, rank):
+        (run,) = self.dashboard("/api/train/v2/runs/v1")["train_runs"]
+        (pid,) = (worker["pid"] for worker in run["attempts"][-1]["workers"] if worker["world_rank"] == rank)
+        return node.pid in [parent.pid for parent in psutil.Process(pid).parents()]
 
     def kill(self, node):
         """Without warning, and all its processes at once."""
@@ -75,6 +89,11 @@ class Cluster(contextlib.ExitStack):
                 with contextlib.suppress(psutil.Error):
                     member.kill()
         node.wait()
+
+    def dashboard(self, route):
+        headers = {"Authorization": f"Bearer {self.environment['RAY_AUTH_TOKEN']}"}
+        url = self.environment["RAY_API_SERVER_ADDRESS"] + route
+        return httpx.get(url, headers=headers, timeout=60, trust_env=False).raise_for_status().json()
 
     def job(self, *words):
         return self.run("ray", "job", *words)

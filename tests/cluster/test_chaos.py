@@ -15,7 +15,7 @@ def test_a_two_worker_run_with_every_guard_survives_kills_and_a_hang_bit_for_bit
     unbroken, alone = spec_of(tiny(keys, "unbroken")), spec_of(tiny(keys, "alone"))
     assert train_on_gloo(unbroken, 2) == [0, 0]
     train_here(alone, stop_at=10)
-    config = tiny(keys | {"run.workers": 2, "run.hang_seconds": 25})
+    config = tiny(keys | {"run.workers": 2, "run.hang_seconds": 8})
     run, command = config.run.dir, ["train", config_file(config)]
 
     with running(command, ray_cluster) as driver:
@@ -35,6 +35,9 @@ def test_a_two_worker_run_with_every_guard_survives_kills_and_a_hang_bit_for_bit
     assert series(run)[:10] == pytest.approx(series(alone.folder.path), abs=1e-3)
     (hang,) = events(run, "hang")
     assert f"worker 1 (process {frozen.pid} " in hang["text"]
+    assert [crash["text"] for crash in events(run, "crash")] == [
+        "the process of worker 0 died; restarting the workers"
+    ]
     assert raytrainer.status(run).restarts == 3
     for kind in ("skip", "rollback", "panic", "optimizer_reset", "grokfast"):
         assert events(run, kind), kind

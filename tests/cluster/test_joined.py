@@ -6,19 +6,26 @@ import socket
 
 import pytest
 import ray
+import ray.train
+import torch.distributed as dist
 
 import raytrainer
-from raytrainer.cluster.resources import size_request
+from raytrainer.api.runners import LocalRunner
+from raytrainer.cluster.resources import ResourceRequest, size_request
 from raytrainer.cluster.train.channel import Heartbeat
 from raytrainer.cluster.train.monitor import Watchdog
+from raytrainer.cluster.train.policy import RunPolicy
 from raytrainer.config.train import RunConfig
-from raytrainer.data.prepare import scan
+from raytrainer.data.prepare import scan, scan_cache
+from raytrainer.storage import Folder
 from tests.cluster.support import config_file, running
-from tests.support import events, made_up_text, wait_for
+from tests.support import events, made_up_text, series, wait_for
 
 
 def test_ray_data_prepares_the_same_files_as_one_process(ray_cluster, tmp_path, monkeypatch):
     monkeypatch.setattr(scan, "SHARD_BYTES", 3000)
+    monkeypatch.setattr(scan_cache, "SPREAD_BYTES", 1)
+    monkeypatch.setattr(scan_cache, "_keys", lambda files: {})  # so that each makes a first pass of its own
     (tmp_path / "in").mkdir()
     for seed in range(8):
         (tmp_path / "in" / f"{seed}.txt").write_text(made_up_text(2000, seed))
@@ -37,18 +44,98 @@ def test_ray_data_prepares_the_same_files_as_one_process(ray_cluster, tmp_path, 
     }
 
 
-def test_a_run_that_fails_in_a_connected_process_gives_its_cpus_back(ray_cluster, tiny):
+@pytest.mark.slow
+def test_a_run_gives_its_first_pass_to_the_runner(tiny, tmp_path, monkeypatch):
+    results = []
+
+    def recording(runner, function, items):
+        results.extend(tables := list(map(function, items)))
+        return tables
+
+    monkeypatch.setattr(scan_cache, "SPREAD_BYTES", 1)
+    monkeypatch.setattr(LocalRunner, "map", recording)
+    for steps in (2, 3):  # a new run, and a resumed one whose file has been written again
+        (tmp_path / "new.txt").write_text(made_up_text(5000, seed=77))
+        raytrainer.train(tiny({"data.path": str(tmp_path / "new.txt"), "train.steps": steps}))
+    assert sum(table is not None and "digest" in table.column_names for table in results) == 2
+
+
+def test_a_run_that_fails_in_a_connected_process_shows_why_and_gives_its_cpus_back(
+    ray_cluster, tiny, tmp_path
+):
+    class FailsOnce(raytrainer.Callback):
+        def on_start(self, trainer):
+            if not (tmp_path / "failed").exists():
+                (tmp_path / "failed").touch()
+                raise dist.DistBackendError("NCCL error: unhandled system error")
+
     config = tiny({"run.workers": 1, "optim.lr": 1e4, "rollback.limit": 0, "train.steps": 40})
     with pytest.raises(raytrainer.RunFailed, match="diverged"):
-        raytrainer.train(config)
-    assert len(events(config.run.dir, "start")) == 1  # and was not retried
+        raytrainer.train(config, callbacks=[FailsOnce()])
+    (crash,) = events(config.run.dir, "crash")  # and the divergence was not retried
+    assert "NCCL error: unhandled system error" in crash["text"]
     wait_for(lambda: ray.available_resources().get("CPU") == 2, seconds=30)
+
+
+def test_two_workers_train_packed_chats_with_a_callback_and_report_to_ray_train(ray_cluster, tiny, tmp_path):
+    class Local(raytrainer.Callback):  # as in a script: the workers cannot import it
+        total = 0.0
+
+        def on_step(self, trainer, metrics):
+            self.total += metrics["train/loss"]
+            if trainer.step == 8:
+                trainer.stop()
+
+        def state_dict(self):
+            return {"total": self.total}
+
+        def load_state_dict(self, state):
+            self.total = state["total"]
+
+    chats = (
+        [{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": made_up_text(3 + n % 23, n)}]
+        for n in range(200)
+    )
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    keys = {"data.path": str(tmp_path / "chats.jsonl"), "data.packing": True, "model.context": 192}
+    keys |= {"train.batch_size": 5, "eval.every": 2, "checkpoint.every": 2, "checkpoint.keep": 1}
+    alone = raytrainer.train(tiny(keys, "alone"))
+    status = raytrainer.train(tiny(keys | {"run.workers": 2}), callbacks=[callback := Local()])
+    assert (status.state, status.reason, status.step) == ("stopped", "a callback", 8)
+    assert callback.total == pytest.approx(sum(series(status.dir)))
+    assert any("% full" in event["text"] for event in events(status.dir, "data"))
+    for key, count in (("train/loss", 8), ("val/loss", 5)):
+        assert series(status.dir, key) == pytest.approx(series(alone.dir, key)[:count], abs=1e-3)
+
+    result = ray.train.Result.from_path(status.dir)  # it refuses a list that names a pruned checkpoint
+    assert (result.metrics["step"], result.metrics["val/loss"]) == (8, series(status.dir, "val/loss")[-1])
+    assert raytrainer.evaluate(result.checkpoint.path)["step"] == 8
+    assert len(result.best_checkpoints) < 5
+
+
+def test_an_elastic_run_takes_what_is_free_and_asks_for_the_rest(ray_cluster, tmp_path):
+    def pending():
+        return sum(group["state"] == "PENDING" for group in ray.util.placement_group_table().values())
+
+    wait_for(lambda: ray.available_resources().get("CPU") == 2, seconds=30)
+    policy = RunPolicy(ResourceRequest(4, 1, 0, None, 1, fewest=1), Folder.at(tmp_path), print, set)
+    others = []
+    for free in (1, 0):
+        others.append(ray.util.placement_group([{"CPU": 1}]))
+        wait_for(lambda free=free: ray.available_resources().get("CPU", 0) == free, seconds=30)
+        assert policy.workers_to_start() == free
+    assert pending() == 4
+    for group in others:
+        ray.util.remove_placement_group(group)
+    wait_for(lambda: policy.workers_to_start() == 2, seconds=30)
+    assert (pending(), policy.placement_groups) == (0, [])
 
 
 def test_a_request_for_gpus_waits_aloud_and_never_falls_back(ray_cluster, tiny):
     config = tiny({"run.workers": 1, "run.accelerator": "H100"})
     with running(["train", config_file(config)], ray_cluster) as driver:
         (waiting,) = wait_for(lambda: events(config.run.dir, "waiting"))
+        assert raytrainer.status(config.run.dir).waiting_for.startswith("workers: 1 x (1 CPU and 1 H100)")
         driver.terminate()
         said = driver.communicate(timeout=60)[0]
     assert "waiting for workers: 1 x (1 CPU and 1 H100); the cluster has" in waiting["text"]

@@ -15,9 +15,7 @@ import pytest
 
 import raytrainer
 from tests.cluster.support import alive, config_file, descendants
-from tests.support import COMMAND, json_lines, made_up_text, series, wait_for
-
-pytestmark = pytest.mark.ray
+from tests.support import COMMAND, json_lines, series, wait_for
 
 
 @contextlib.contextmanager
@@ -49,11 +47,9 @@ def in_a_terminal(words):
         os.close(slave)
 
 
-def test_it_keeps_to_loopback_saves_on_ctrl_c_and_leaves_nothing_behind(tiny, tmp_path):
-    (tmp_path / "new.txt").write_text(
-        made_up_text(20_000, seed=31)
-    )  # not in the cache, so Ray Data prepares it
-    keys = {"data.path": str(tmp_path / "new.txt"), "train.steps": 10**6, "model.dropout": 0.1}
+@pytest.mark.ray
+def test_it_keeps_to_loopback_saves_on_ctrl_c_and_leaves_nothing_behind(tiny):
+    keys = {"train.steps": 10**6, "model.dropout": 0.1}
     config = tiny(keys | {"run.workers": 1})
     with in_a_terminal(["train", config_file(config)]) as (process, keyboard, screen):
         wait_for(
@@ -67,12 +63,13 @@ def test_it_keeps_to_loopback_saves_on_ctrl_c_and_leaves_nothing_behind(tiny, tm
             if alive(member)
             for s in member.net_connections()
         ]
-        (dashboard,) = descendants(process.pid, named="dashboard/dashboard.py")
+        assert not descendants(process.pid, named="dashboard/dashboard.py")  # which would ask the clouds
+        (raylet,) = descendants(process.pid, named="--raylet_socket_name")
         ray_home, worker_home = (
             Path(os.environ["RAYTRAINER_CACHE"], "ray-home"),
             descendants(process.pid, named="ray::RayTrainWorker")[0].environ().get("HOME"),
         )
-        assert dashboard.environ()["HOME"] == str(ray_home)
+        assert raylet.environ()["HOME"] == str(ray_home)
         os.write(keyboard, b"\x03")
         wait_for(lambda: screen() and process.poll() is not None)
         shown = screen()
@@ -98,6 +95,25 @@ def test_it_keeps_to_loopback_saves_on_ctrl_c_and_leaves_nothing_behind(tiny, tm
     assert series(config.run.dir)[:steps] == series(limited.dir)[:steps]
 
 
+@pytest.mark.ray
+def test_from_its_first_moment_a_command_says_what_it_waits_for_and_heeds_ctrl_c(tiny, capsys):
+    config = tiny({"run.workers": 1})
+    with in_a_terminal(["train", config_file(config)]) as (process, keyboard, screen):
+        wait_for(lambda: "waiting for PyTorch to load" in screen())
+        assert raytrainer.main(["status", config.run.dir]) == 0
+        assert "running (waiting for " in capsys.readouterr().out
+        family = descendants(process.pid)
+        assert family  # Ray is starting meanwhile
+        os.write(keyboard, b"\x03")
+        wait_for(lambda: screen() and process.poll() is not None)
+        assert "stopped while waiting for " in screen(), screen()
+        assert "Traceback" not in screen(), screen()
+    assert process.returncode == 130
+    wait_for(lambda: not any(map(alive, family)), seconds=10)
+    assert not Path(config.run.dir).exists()
+
+
+@pytest.mark.slow
 def test_a_second_ctrl_c_quits_at_once_and_the_last_checkpoint_is_whole(tiny):
     config = tiny({"train.batch_size": 200_000, "train.micro_batch_size": 8})  # a step of many seconds
     with in_a_terminal(["train", config_file(config)]) as (process, keyboard, screen):

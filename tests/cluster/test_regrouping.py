@@ -1,17 +1,11 @@
 import pytest
 
 from raytrainer import UserError, load_config
-from raytrainer.cluster.resources import size_request
-from raytrainer.cluster.train.channel import Commands, Heartbeat
-from raytrainer.cluster.train.monitor import SETTLING_S, Regrouping, WorkerGroups
-from raytrainer.cluster.train.supervisor import Supervisor
+from raytrainer.cluster.resources import require_possible, size_request
+from raytrainer.cluster.train.monitor import SETTLING_S, Regrouping
 from raytrainer.config.train import RunConfig
 
 GPU_NODE = {"CPU": 8, "GPU": 1}
-
-
-def heartbeat(group, node, rank=0):
-    return Heartbeat(rank, node, "host", 1, 0, group)
 
 
 @pytest.mark.parametrize("typed", ["2,4", "[2, 4]", [2, 4], (2, 4)])
@@ -52,16 +46,14 @@ def test_workers_make_way_for_lasting_room_and_less_often_if_nothing_comes_of_it
     assert first_order(["a", "idle"], []) == 0
 
 
-def test_a_lost_node_or_a_regrouping_gives_back_one_retry_and_a_crash_none():
-    groups = WorkerGroups()
-    for group, hosts in enumerate(["ab", "abc", "a", "ad"]):  # a crash, two nodes lost, a regrouping, a crash
-        groups.note(heartbeat(group, host) for host in hosts)
-    groups.excuse(2)
-    assert [groups.refund(lambda node: node in "bc") for _ in range(2)] == [2, 0]
+def test_more_workers_than_the_autoscaler_may_bring_are_refused():
+    def request(workers, **keys):
+        return size_request(RunConfig(workers=workers, device="cuda", **keys), [{}], fixed=False)
 
-
-def test_the_workers_of_an_earlier_group_are_forgotten():
-    supervisor = Supervisor()
-    for group, rank in [("old", 0), ("old", 1), ("new", 0), ("old", 1)]:
-        supervisor.post(heartbeat(group, "node", rank), [])
-    assert [last.group for last, _ in supervisor.collect(Commands()).heartbeats.values()] == ["new"]
+    limits = {"CPU": 32, "GPU": 4, "accelerator_type:A10G": 4}
+    require_possible(request((4, 8), accelerator="A10G"), limits)
+    require_possible(request(5), None)  # without an autoscaler, anyone may still add a node
+    with pytest.raises(UserError, match="can never hold more than 4"):
+        require_possible(request(5), limits)
+    with pytest.raises(UserError, match=r"1 H100\), and this cluster can never hold more than 0"):
+        require_possible(request(1, accelerator="H100"), limits)

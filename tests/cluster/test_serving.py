@@ -1,8 +1,10 @@
 """One real deployment of two replicas, shared by the tests of what Ray adds."""
 
 import contextlib
+import http.client
 import json
 import re
+import selectors
 from pathlib import Path
 
 import httpx
@@ -38,6 +40,29 @@ def running(server):
     return {sample.labels["replica"]: sample.value for sample in server.samples("running_sequences")}
 
 
+def replicas():
+    from ray.serve.context import _get_global_client
+
+    deployments = _get_global_client().get_serve_details()["applications"]["raytrainer"]["deployments"]
+    return deployments["Model"]["replicas"]
+
+
+def answered(clients, seconds):
+    """Those of the sockets that have an answer, as soon as any has."""
+    with selectors.DefaultSelector() as selector:
+        for client in clients:
+            selector.register(client, selectors.EVENT_READ)
+        return [key.fileobj for key, _ in selector.select(seconds)]
+
+
+def first_error(clients):
+    """The status and the error's code of the first answer on any of these sockets."""
+    client, *_ = answered(clients, 20)
+    with http.client.HTTPResponse(client) as response:
+        response.begin()
+        return response.status, json.load(response)["error"]["code"]
+
+
 def test_the_openai_client(server, model):
     client, options = server.openai, {"model": "tiny", "seed": 1, "max_tokens": 20, "temperature": 1}
     expected = raytrainer.load(model).generate("hello", seed=1, max_tokens=20, temperature=1)
@@ -49,8 +74,8 @@ def test_the_openai_client(server, model):
     answer = client.chat.completions.create(**options).choices[0].message.content
     with client.chat.completions.stream(**options) as stream:
         assert "".join(event.delta for event in stream if event.type == "content.delta") == answer
-    with pytest.raises(openai.BadRequestError, match="frequency_penalty"):
-        client.chat.completions.create(frequency_penalty=1, **options)
+    with pytest.raises(openai.BadRequestError, match="min_tokens"):
+        client.chat.completions.create(extra_body={"min_tokens": 1}, **options)
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
 
@@ -84,26 +109,50 @@ def test_a_second_server_is_refused(server, model):
         pass
 
 
-def test_a_killed_replica_loses_only_its_own_requests_and_comes_back(server):
-    from ray.serve.context import _get_global_client
-
-    streams = {}
+def test_stalled_uploads_block_no_route(server):
     with contextlib.ExitStack() as clients:
-        while len(streams) < 2:  # one on each replica
-            before = running(server)
-            next(events := clients.enter_context(server.stream(**ENDLESS)))
-            (replica,) = (name for name, count in running(server).items() if count > before[name])
-            streams.setdefault(replica, events)
-        deployments = _get_global_client().get_serve_details()["applications"]["raytrainer"]["deployments"]
-        victim, survivor = deployments["Model"]["replicas"]
+        stalled = [clients.enter_context(server.half_request()) for _ in range(200)]
+        assert server.http.get("/health").is_success and server.text(max_tokens=1) is not None
+        assert answered(stalled, 0) == []  # none has had to time out first
+
+
+def test_a_full_proxy_refuses_in_openais_shape(server):
+    with contextlib.ExitStack() as stack:
+        for process in (psutil.Process(replica["pid"]) for replica in replicas()):
+            process.suspend()
+            stack.callback(process.resume)
+        # Each replica is sent 325, and the proxy queues 67.
+        clients = [stack.enter_context(server.half_request()) for _ in range(750)]
+        assert first_error(clients) == (503, "proxy_error")
+    wait_for(lambda: server.http.get("/health").is_success and list(running(server).values()) == [0, 0])
+
+
+def test_a_killed_replica_loses_only_its_own_requests_and_comes_back(server):
+    victim, survivor = replicas()
+
+    def sent_to(replica, send):
+        """Ray chooses the replica, so a request that goes to the other one is taken back."""
+        before = running(server)
+        while True:
+            with contextlib.ExitStack() as attempt:
+                client = attempt.enter_context(send())
+                wait_for(lambda: running(server) != before)
+                if running(server)[replica["replica_id"]] > before[replica["replica_id"]]:
+                    clients.push(attempt.pop_all())
+                    return client
+            wait_for(lambda: running(server) == before)
+
+    with contextlib.ExitStack() as clients:
+        lost, kept = (sent_to(each, lambda: server.stream(**ENDLESS)) for each in (victim, survivor))
+        whole = sent_to(victim, lambda: server.send(json.dumps(ENDLESS)))
         psutil.Process(victim["pid"]).kill()
 
-        with contextlib.suppress(httpx.RemoteProtocolError):
-            assert "[DONE]" not in list(streams[victim["replica_id"]])
+        assert json.loads(list(lost)[-1])["error"]["code"] == "replica_lost"
+        assert first_error([whole]) == (503, "replica_lost")
         assert len({server.text(seed=1) for _ in range(10)}) == 1
         (written,) = server.samples("generated_tokens_total", replica=survivor["replica_id"])
         for _ in range(int(written.value)):  # more than it had written by now
-            assert json.loads(next(streams[survivor["replica_id"]]))["choices"]
+            assert json.loads(next(kept))["choices"]
     wait_for(lambda: len(running(server).keys() - {victim["replica_id"]}) == 2)
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from raytrainer import UserError
-from raytrainer.cluster.resources import size_slots
+from raytrainer.cluster.resources import size_slots, trials_at_once
 from raytrainer.config.train import RunConfig
 
 LAPTOP, SERVER, GPUS = [{"CPU": 2}], [{"CPU": 16}], [{"CPU": 2, "GPU": 2}]
@@ -35,3 +35,9 @@ def test_trials_share_what_there_is(run, asked, nodes, fixed, expected):
 def test_a_trial_that_could_never_start_is_refused():
     with pytest.raises(UserError, match="ask for 4 GPUs"):
         size_slots(RunConfig(workers=4), None, 4, GPUS, fixed=True)
+
+
+def test_a_sweep_on_a_bare_head_grows_with_the_nodes_or_asks_for_all_that_may_come():
+    request = size_slots(RunConfig(device="cuda"), None, 16, [{}], fixed=False).request
+    assert [trials_at_once(request, [{}, *GPUS * count], None) for count in range(3)] == [1, 2, 4]
+    assert trials_at_once(request, [{}], {"CPU": 64, "GPU": 8}) == 8

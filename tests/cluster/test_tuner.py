@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import ray.tune
 
 import raytrainer
 import raytrainer.tasks
@@ -99,6 +100,12 @@ def test_a_grid_reuses_its_actors_and_outlives_crashes(ray_cluster, tiny, tmp_pa
         0.008: "finished",
         1e30: "diverged",
     }
+    analysis = ray.tune.ExperimentAnalysis(f"{result.dir}/ray-tune")
+    assert analysis.get_best_config("val/loss", "min") == {"trial": result.best.number, **result.best.values}
+    table = analysis.dataframe().dropna(subset="val/loss")
+    assert dict(zip(table["config/optim.lr"], table["val/loss"], strict=True)) == {
+        trial.values["optim.lr"]: trial.losses[-1] for trial in result.trials if trial.losses
+    }
     pids = [int(path.name.removeprefix("pid-")) for path in tmp_path.glob("pid-*")]
     assert len(pids) <= 3
     wait_for(lambda: not any(map(psutil.pid_exists, pids)))
@@ -112,10 +119,21 @@ def test_a_population_is_the_same_as_in_one_process(ray_cluster, tiny):
     assert_same_run(Path(on_ray.dir) / on_ray.best.name, Path(here.dir) / here.best.name)
 
 
-def test_a_random_search_with_two_workers_a_trial(ray_cluster, tiny):
+def test_a_trial_is_sharded_over_two_workers_and_then_goes_on_here_after_a_reset(ray_cluster, tiny):
     values = {"tune.search": "random", "tune.trials": 1, "tune.checks": 2, "tune.baseline": False}
-    on_ray, here = (raytrainer.tune(tiny(values | {"run.workers": n}, f"sweep-{n}")) for n in (2, 0))
-    for trial, alone in zip(on_ray.trials, here.trials, strict=True):
-        assert "on 2 x cpu" in events(Path(on_ray.dir) / trial.name, "start")[0]["text"]
-        assert (trial.state, trial.values) == ("finished", alone.values)
-        assert trial.losses == pytest.approx(alone.losses, rel=1e-3)
+    values["train.sharding"] = "full"
+    sweeps = [raytrainer.tune(tiny(values | {"run.workers": n}, f"sweep-{n}")) for n in (2, 0)]
+    ((trial,), (alone,)) = (sweep.trials for sweep in sweeps)
+    on_ray, here = (Path(sweep.dir) / trial.name for sweep in sweeps)
+    assert "on 2 x cpu" in (started := events(on_ray, "start")[0]["text"])
+    assert "full sharding over 2" in started
+    assert (trial.state, trial.values) == ("finished", alone.values)
+    assert trial.losses == pytest.approx(alone.losses, rel=1e-3)
+
+    for run in (on_ray, here):
+        raytrainer.resume(
+            run, {"run.workers": 0, "train.sharding": "none", "train.steps": 14}, reset="schedule"
+        )
+    assert series(on_ray) == pytest.approx(series(here), abs=1e-3)
+    assert json_lines(on_ray)[-1]["step"] == 14
+    assert (on_ray / "metrics-before-t1.jsonl").exists()

@@ -10,12 +10,11 @@ import torch
 
 import raytrainer
 from raytrainer.model.io import StoredModel
-from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import checkpoint_names
 from raytrainer.training import checkpoint
 from tests.music import tiny_music
 from tests.pairs import tiny_fine, write_folders
-from tests.support import assert_same_run, events, json_lines, last_weights, series
+from tests.support import assert_same_run, events, last_weights, series
 from tests.training.support import EVERY_GUARD, on_gloo, spec_of, train_here, train_in, train_on_gloo
 
 FULL = {"train.sharding": "full"}
@@ -243,16 +242,3 @@ def test_a_sample_that_fails_inside_a_block_leaves_the_run_as_it_was(tiny):
     assert on_gloo(_fail_within_a_sample, 2, spec) == [0, 0]
     assert [event["step"] for event in events(spec.folder.path, "sample_failed")] == [2, 4]
     assert_follows(spec, alone)
-
-
-def test_two_ray_workers_shard_a_run_which_then_goes_on_here_after_a_reset(ray_cluster, tiny):
-    runs = [
-        raytrainer.train(tiny(FULL | {"run.workers": workers}, f"on-{workers}")).dir for workers in (0, 2)
-    ]
-    assert "full sharding over 2" in events(runs[1], "start")[0]["text"]
-    for run in runs:
-        values = {"run.workers": 0, "train.sharding": "none", "train.steps": 14}
-        raytrainer.resume(run, values, reset="schedule")
-    assert series(runs[1]) == pytest.approx(series(runs[0]), abs=1e-3)
-    assert json_lines(runs[1])[-1]["step"] == 14
-    assert Folder.at(runs[1]).has("metrics-before-t1.jsonl")

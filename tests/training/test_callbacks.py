@@ -93,26 +93,6 @@ def test_log_and_stop_may_be_called_on_one_worker_alone(tiny):
     assert events(spec.folder.path, "stop")[0]["text"] == "the last worker"
 
 
-def test_on_ray_a_callback_runs_on_the_workers_and_its_state_comes_back(tiny, ray_cluster):
-    class Local(raytrainer.Callback):  # as in a script: the workers cannot import it
-        total = 0.0
-
-        def on_step(self, trainer, metrics):
-            self.total += metrics["train/loss"]
-            if trainer.step == 4:
-                trainer.stop()
-
-        def state_dict(self):
-            return {"total": self.total}
-
-        def load_state_dict(self, state):
-            self.total = state["total"]
-
-    status = raytrainer.train(tiny({"run.workers": 2}), callbacks=[callback := Local()])
-    assert (status.state, status.reason, status.step) == ("stopped", "a callback", 4)
-    assert callback.total == pytest.approx(sum(series(status.dir)))
-
-
 @pytest.mark.parametrize(
     ("methods", "message"),
     [

@@ -4,16 +4,20 @@ import json
 import resource
 import signal
 import subprocess
+from functools import partial
+from pathlib import Path
 
 import pytest
 
 import raytrainer
 from raytrainer.storage import Folder
 from raytrainer.storage.checkpoints import checkpoint_names
+from raytrainer.storage.formats import MODEL
+from raytrainer.training.recovery import find_resume_point, find_together
 from raytrainer.training.run_logger import RunLogger
 from tests.cluster.support import config_file, running, wait_for_step
 from tests.support import COMMAND, assert_same_run, events, json_lines, last_weights, series
-from tests.training.support import EVERY_GUARD, spec_of, train_here, train_on_gloo
+from tests.training.support import EVERY_GUARD, on_gloo, spec_of, train_here, train_on_gloo
 
 
 def names(run):
@@ -195,3 +199,21 @@ def test_a_failing_sample_is_reported_and_the_run_goes_on(tiny):
     spec.task.render = None
     assert train_here(spec) == "finished"
     assert [event["step"] for event in events(spec.folder.path, "sample_failed")] == [5, 10]
+
+
+def find_on_each_worker(world, run, expected):
+    read = []
+    point = find_together(world, lambda: read.append(None), partial(find_resume_point, Folder.at(run)))
+    assert (point.checkpoint.name, len(point.damaged)) == (expected, 1)
+    assert read
+
+
+@pytest.mark.slow
+def test_workers_share_the_checksums_and_all_hear_of_damage_that_one_finds(tiny, monkeypatch):
+    monkeypatch.setattr("raytrainer.model.tensors.PIECE_VALUES", 2**12)
+    run = Path(raytrainer.train(tiny({"checkpoint.every": 5})).dir)
+    newest, before, *_ = names(run)
+    files = MODEL.read_committed(Folder.at(run / "checkpoints" / newest))["files"]
+    second = sorted(file for file in files if not file.startswith("optimizer"))[1]  # rank 1 reads it
+    (run / "checkpoints" / newest / second).write_bytes(b"rot")
+    assert on_gloo(find_on_each_worker, 2, run, before) == [0, 0]

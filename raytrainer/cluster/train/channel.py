@@ -4,12 +4,14 @@ import os
 import queue
 import socket
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 
 from raytrainer.cluster.train.oom import kernel_kills
+from raytrainer.cluster.train.reports import Reports
 
 POLL_S = 0.25
 
@@ -46,6 +48,10 @@ class WorkerUpdates:
     messages: list[Any] = field(default_factory=list)
     heartbeats: dict[int, tuple[Heartbeat, float]] = field(default_factory=dict)
     """By rank in the newest group, the last heartbeat and its age in seconds."""
+    group: Any = None
+    """The id of the placement group of the workers that train, start or wait."""
+    held: list[Any] = field(default_factory=list)
+    """The ids of all the run's placement groups."""
 
 
 @dataclass(frozen=True)
@@ -67,13 +73,24 @@ class Crashed:
     rank: int
     summary: str
     traceback: str
-    lost_peer: bool
-    """Whether it only noticed another worker's death."""
+    in_collective: bool
+    """Whether gloo or NCCL raised it, as they also do when another worker dies."""
 
 
 @dataclass(frozen=True)
-class KilledForMemory:
-    """Ray's memory monitor killed a worker."""
+class WorkersFailed:
+    """Ray Train has ended a group of workers, or could not start one."""
+
+    lost_hosts: Sequence[str] = ()
+    had_notice: bool = False
+    """Whether one of their nodes was about to go."""
+    died: Sequence[int] = ()
+    """The ranks whose process is gone."""
+    for_memory: bool = False
+    """Whether Ray's memory monitor killed one."""
+    summary: str = ""
+    details: str = ""
+    """Ray's own account."""
 
 
 class RayChannel:
@@ -87,11 +104,13 @@ class RayChannel:
         self._group, self._kernel_kills = group.id, kernel_kills()
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._beats, self._commands = 0, Commands()
+        self._reports, self._is_main = Reports(), rank == 0
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._keep_posting, name="channel", daemon=True)
         self._thread.start()
 
     def send(self, message: Any) -> None:
+        self._reports.note(message)
         self._outbox.put(message)
 
     def heartbeat(self) -> None:
@@ -99,6 +118,15 @@ class RayChannel:
 
     def stop_wanted(self) -> bool:
         return self._commands.stop or self._commands.regroup == self._group
+
+    def report_due(self) -> bool:
+        return self._is_main and self._reports.is_due()
+
+    def has_unreported(self) -> bool:
+        return self._reports.has_checkpoint()
+
+    def report(self) -> None:
+        self._reports.report()
 
     def is_regrouping(self) -> bool:
         """Ask anew whether to make way, since another worker may have heard the command first."""

@@ -1,6 +1,8 @@
 """The searcher, callback and schedulers through which Ray Tune runs a sweep's trial segments."""
 
 import time
+from collections import Counter
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,7 +11,8 @@ from ray.tune import Callback, Stopper
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 from ray.tune.search import Searcher
 
-from raytrainer.cluster.resources import TrialSlots
+from raytrainer.cluster import nodes
+from raytrainer.cluster.resources import ResourceRequest
 from raytrainer.cluster.train.oom import killed_by_ray
 from raytrainer.config.tune import TuneConfig
 from raytrainer.sweeps.segments import Outcome
@@ -17,7 +20,7 @@ from raytrainer.sweeps.sweep import PRUNED, STOPPED, Sweep
 from raytrainer.sweeps.trials import Trial
 from raytrainer.training.stopping import StopSignal
 
-_SAY_WAITING_S = 30
+_SAY_WAITING_S, _PLACING_S = 30, 15
 
 
 class _Unsaved:
@@ -28,17 +31,18 @@ class _Unsaved:
 
 
 class SegmentSearcher(_Unsaved, Searcher):
-    """Gives Tune the sweep's next trial segment as its next trial."""
+    """Gives Tune the sweep's next trial segment as its next trial, while there is room for one."""
 
-    def __init__(self, sweep: Sweep, stop: StopSignal) -> None:
+    def __init__(self, sweep: Sweep, stop: StopSignal, registry: Any, room: Callable[[], int]) -> None:
         super().__init__(metric="training_iteration", mode="max")  # Tune insists on one
-        self._sweep, self._stop = sweep, stop
+        self._sweep, self._stop, self._registry, self._room = sweep, stop, registry, room
 
     def suggest(self, trial_id: str) -> Any:
         if self._stop.wanted():
             return Searcher.FINISHED
-        if segment := self._sweep.next_segment():
-            return {"segment": segment}
+        if len(self._sweep.out) < self._room() and (segment := self._sweep.next_segment()):
+            ray.get(self._registry.offer.remote(segment.number, [ray.put(segment)]))
+            return {"trial": segment.number, **self._sweep.trials[segment.number].values}
         return None if self._sweep.out else Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
@@ -46,38 +50,47 @@ class SegmentSearcher(_Unsaved, Searcher):
 
 
 class SweepCallback(_Unsaved, Callback, Stopper):
-    """Passes Tune's results to the sweep, and halts the trials that it prunes or stops."""
+    """Passes Tune's results to the sweep, halts the trials that it prunes or stops, and retries crashes."""
 
-    def __init__(self, sweep: Sweep, stop: StopSignal, slots: TrialSlots, halts: Any) -> None:
-        self._sweep, self._stop, self._slots, self._halts = sweep, stop, slots, halts
+    def __init__(
+        self, sweep: Sweep, stop: StopSignal, request: ResourceRequest, registry: Any, retries: int
+    ) -> None:
+        self._sweep, self._stop, self._request, self._registry = sweep, stop, request, registry
+        self._retries, self._crashes = retries, Counter[int]()
         self._halting = self._training = False
-        self._quiet_since = time.monotonic()
+        self._say_waiting_at = time.monotonic() + _PLACING_S
 
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any) -> None:
-        number = trial.config["segment"].number
+        number = trial.config["trial"]
         if "outcome" in result:
-            self._sweep.end_segment(number, result["outcome"])
+            self._sweep.end_segment(number, Outcome(**result["outcome"]))
         elif self._sweep.check(number, result["losses"]):
-            ray.get(self._halts.halt.remote(number, PRUNED))
-
-    def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        name = trial.config["segment"].folder.name
-        self._sweep.say(f"{name} crashed ({_cause(trial)}); it goes on from its checkpoint")
+            ray.get(self._registry.halt.remote(number, PRUNED))
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        self._sweep.end_segment(trial.config["segment"].number, Outcome("failed", _cause(trial)))
+        """A stopped segment is handed out again. Tune's own retries would count a lost node."""
+        if "outcome" in trial.last_result:  # its segment had come back
+            return
+        number = trial.config["trial"]
+        lost = nodes.unreachable({ray.get(self._registry.node_of.remote(number))})
+        self._crashes[number] += not lost
+        if self._crashes[number] > self._retries:
+            self._sweep.end_segment(number, Outcome("failed", _cause(trial)))
+            return
+        what = "lost its node" if lost else f"crashed ({_cause(trial)})"
+        self._sweep.say(f"{self._sweep.trials[number].name} {what}; it goes on from its checkpoint")
+        self._sweep.end_segment(number, Outcome("stopped"))
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
-        self._training = any(trial.status == trial.RUNNING for trial in trials)
+        self._training, now = any(trial.status == trial.RUNNING for trial in trials), time.monotonic()
         if self._stop.wanted() and not self._halting:
             self._halting = True
-            ray.get(self._halts.halt.remote(None, STOPPED))
+            ray.get(self._registry.halt.remote(None, STOPPED))
         if self._training:
-            self._quiet_since = time.monotonic()
-        elif time.monotonic() - self._quiet_since > _SAY_WAITING_S:
-            self._quiet_since, free = time.monotonic(), ray.available_resources()
-            has = f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs"
-            self._sweep.say(f"waiting for workers: {self._slots.request}; the cluster has {has} free")
+            self._say_waiting_at = now + _PLACING_S
+        elif now > self._say_waiting_at:
+            self._say_waiting_at = now + _SAY_WAITING_S
+            self._sweep.say(f"waiting for workers: {self._request}; {nodes.describe_free()}")
 
     def __call__(self, trial_id: str, result: Any) -> bool:
         return False

@@ -1,9 +1,9 @@
-"""What runs in a Tune actor, one trial segment after another, and the actor that halts trials."""
+"""What runs in a Tune actor, one trial segment after another."""
 
 import contextlib
+import dataclasses
 import faulthandler
 import gc
-import os
 import sys
 import time
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ import ray
 import ray.tune
 import torch
 
+from raytrainer.cluster import nodes
 from raytrainer.cluster.resources import ResourceRequest
 from raytrainer.cluster.train.channel import POLL_S
 from raytrainer.cluster.train.runner import RayRunner
@@ -22,17 +23,14 @@ from raytrainer.tasks import Task, register_task
 
 
 def run_segment(
-    values: Mapping[str, TrialSegment],
-    request: ResourceRequest,
-    halts: Any,
-    environment: Mapping[str, str],
-    tasks: Mapping[str, type[Task]],
+    values: Mapping[str, Any], request: ResourceRequest, registry: Any, tasks: Mapping[str, type[Task]]
 ) -> None:
-    segment = values["segment"]
-    os.environ.update(environment)
+    """Tune's trainable. `values` holds the trial's number and the values that it tries."""
+    (stored,) = ray.get(registry.take.remote(values["trial"], nodes.this_node()))
     for name, task in tasks.items():
         register_task(name, task)
-    with contextlib.closing(_TrialChannel(segment, halts, watched=request.workers == 1)) as channel:
+    segment: TrialSegment = ray.get(stored)
+    with contextlib.closing(_TrialChannel(segment, registry, watched=request.workers == 1)) as channel:
         if channel.halted():
             outcome = Outcome("stopped")
         elif request.workers == 1:
@@ -43,7 +41,12 @@ def run_segment(
             )
             with contextlib.closing(RayRunner(config, lambda message: None)) as runner:
                 outcome = train_segment(segment, runner.train, channel.report, channel.halted)
-    ray.tune.report({"outcome": outcome})
+    ray.tune.report(_result(segment, outcome.losses or []) | {"outcome": dataclasses.asdict(outcome)})
+
+
+def _result(segment: TrialSegment, losses: list[float]) -> dict[str, Any]:
+    """The last loss goes under the name of `tune.metric`, by which Tune's own tools rank the trials."""
+    return {"losses": losses, "check": len(losses), **({segment.metric: losses[-1]} if losses else {})}
 
 
 def _alone(segment: TrialSegment, request: ResourceRequest, channel: "_TrialChannel") -> Outcome:
@@ -72,12 +75,12 @@ class _TrialChannel:
     If `watched`, the process dies when the segment hangs, and Tune retries it.
     """
 
-    def __init__(self, segment: TrialSegment, halts: Any, watched: bool) -> None:
-        self._segment, self._halts, self._watched = segment, halts, watched
+    def __init__(self, segment: TrialSegment, registry: Any, watched: bool) -> None:
+        self._segment, self._registry, self._watched = segment, registry, watched
         self._next_poll = 0.0
 
     def report(self, losses: list[float]) -> None:
-        ray.tune.report({"losses": losses})  # returns once the command has judged them
+        ray.tune.report(_result(self._segment, losses))  # returns once the command has judged them
         self._next_poll = 0.0
 
     def halted(self) -> str | None:
@@ -88,25 +91,7 @@ class _TrialChannel:
             faulthandler.dump_traceback_later(
                 self._segment.config.run.hang_seconds, exit=True, file=sys.__stderr__
             )
-        return ray.get(self._halts.reason.remote(self._segment.number))
+        return ray.get(self._registry.reason.remote(self._segment.number))
 
     def close(self) -> None:
         faulthandler.cancel_dump_traceback_later()
-
-
-class HaltRegistry:
-    """The actor through which the driver halts trials.
-
-    Tune stops a trial by ending its thread where it stands. A halted trial finishes its step and saves, so
-    it stays a run that can be resumed.
-    """
-
-    def __init__(self) -> None:
-        self._reasons: dict[int | None, str] = {}
-
-    def halt(self, number: int | None, reason: str) -> None:
-        """None halts every trial."""
-        self._reasons[number] = reason
-
-    def reason(self, number: int) -> str | None:
-        return self._reasons.get(number) or self._reasons.get(None)

@@ -8,7 +8,7 @@ import time
 from tqdm import tqdm
 
 from raytrainer import stdio
-from raytrainer.training.messages import STOP, Event, Measured, Message, Sampled, Started, Stepped
+from raytrainer.training.messages import STOP, Event, Measured, Message, Sampled, Started, Stepped, Waiting
 from raytrainer.training.run_logger import describe_event, describe_metrics
 from raytrainer.training.trackers.base import Tracker
 
@@ -38,11 +38,13 @@ class ConsoleTracker(Tracker):
                     self._bar = tqdm(
                         total=steps, initial=step, bar_format=_BAR, dynamic_ncols=True, leave=False
                     )
+            case Waiting(what, routine) if not routine or sys.stderr.isatty():
+                self._print(f"waiting for {what}")
             case Stepped():
                 self._show(message)
             case Measured(line) if "val/loss" in line:
                 self._print(describe_metrics(line))
-            case Event(kind) if kind != STOP:  # the command itself says why the run ended
+            case Event(kind) if kind not in (STOP, "waiting"):  # each is said in another way
                 self._print(describe_event(message))
             case Sampled(step, _, text) if step < self._steps:  # the command itself shows the last ones
                 quoted = textwrap.indent(stdio.printable(text), "  | ", lambda line: True)
