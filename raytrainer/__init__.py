@@ -30,6 +30,7 @@ _HOMES = {
     "Tracker": "training.trackers.base",
     "Trainer": "training.trainer",
     "UserError": "errors",
+    "doctor": "api.doctor",
     "evaluate": "api.evaluation",
     "export": "api.export",
     "load": "generation.model",
@@ -48,6 +49,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from raytrainer.api.data import prepare as prepare
+    from raytrainer.api.doctor import doctor as doctor
     from raytrainer.api.evaluation import evaluate as evaluate
     from raytrainer.api.export import export as export
     from raytrainer.api.report import report as report

@@ -19,6 +19,7 @@ FUNCTIONS = {
     "train": "config * fresh allow_change callbacks trackers",
     "resume": "run values * allow_change reset callbacks trackers",
     "status": "run",
+    "doctor": "config * on_check",
     "tune": "config * fresh",
     "report": "runs * out",
     "evaluate": "model data * windows device precision",
@@ -36,7 +37,7 @@ CLASSES = {
     "Config": "with_values flat nested to_yaml",
     "Model": "generate stream generate_many generate_sound",
     "RunStatus": "dir state reason step steps saved_step train_loss best_loss best_step tokens"
-    " train_s total_s kwh kwh_estimated restarts rollbacks",
+    " train_s total_s kwh kwh_estimated restarts rollbacks waiting_for",
     "SweepResult": "dir stopped_by keys trials best best_config importance schedule warnings",
     "Task": "windows batch build_model measure metrics complete sample_prompts render",
     "UserError": "exit_status",

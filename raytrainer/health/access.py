@@ -11,6 +11,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -37,6 +38,10 @@ def check_access(config: Config, run: Folder) -> Iterator[Check]:
     yield from check_scratch()
     for path in config.data.paths():
         yield from guarded("data", partial(_data, path), "name a file or a folder of data")
+    if config.init.model:
+        yield from guarded("model", partial(_model, config.init.model), "name another init.model")
+    for source in config.eval.benchmarks:
+        yield from guarded("benchmark", partial(_benchmark, config, source), "name another benchmark")
 
 
 def check_scratch() -> Iterator[Check]:
@@ -119,6 +124,27 @@ def _data(path: str) -> Iterator[Check]:
         )
     else:
         yield Check("data", "failed", f"{path} holds no files", "name a file or a folder of data")
+
+
+def _model(location: str) -> Iterator[Check]:
+    if HubRepo.named_by(location):
+        yield Check("model", "skipped", f"{location} is downloaded when it is first used")
+    elif Folder.at(location).exists():
+        yield Check("model", "ok", f"{location} is there")
+    else:
+        remedy = "name a run, an export or a Hugging Face model"
+        yield Check("model", "failed", f"init.model {location} does not exist", remedy)
+
+
+def _benchmark(config: Config, source: str) -> Iterator[Check]:
+    from raytrainer.evaluation.benchmarks.named import find_named  # these import torch, which may be broken
+    from raytrainer.evaluation.benchmarks.prompts import load_benchmarks
+
+    if find_named(source):
+        yield Check("benchmark", "skipped", f"{source} is downloaded when it is first used")
+    else:
+        (benchmark,) = load_benchmarks(replace(config.eval, benchmarks=(source,)))
+        yield Check("benchmark", "ok", f"{source}: {counted(len(benchmark.items), 'item')}")
 
 
 def _keys(config: Config, run: Folder) -> Iterator[Check]:

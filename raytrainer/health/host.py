@@ -3,6 +3,8 @@
 Each imports what it needs, so that a missing package is a finding.
 """
 
+import contextlib
+import math
 import os
 import platform
 import shlex
@@ -19,7 +21,7 @@ _SHOWN = ("raytrainer", "torch", "ray", "numpy", "pyarrow", "tokenizers")
 _LEAST_DRIVER = {12: 525, 13: 580}
 """By CUDA's major version, on Linux."""
 _PCI, _NVIDIA = Path("/sys/bus/pci/devices"), "0x10de"
-_SHARED_MEMORY = Path("/dev/shm")
+_SHARED_MEMORY, _CGROUP = Path("/dev/shm"), Path("/sys/fs/cgroup")
 _LEAST_SHARED_BYTES, _LEAST_FREE_BYTES = 10**9, 2 * 10**9
 REINSTALL = "install raytrainer again, in a new virtual environment"
 
@@ -116,15 +118,21 @@ def _compiler() -> Check:
 def _machine() -> Iterator[Check]:
     import psutil
 
-    cores, memory, load = psutil.cpu_count() or 1, psutil.virtual_memory(), os.getloadavg()[1]
-    found = (
-        f"{counted(cores, 'core')}, {in_bytes(memory.available)} of {in_bytes(memory.total)} of memory free"
-    )
-    if memory.available < _LEAST_FREE_BYTES:
+    host_cores, memory, load = psutil.cpu_count() or 1, psutil.virtual_memory(), os.getloadavg()[1]
+    cores, total, free = host_cores, memory.total, memory.available
+    with contextlib.suppress(OSError, ValueError):  # no container, or no limit
+        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        total = min(total, int((_CGROUP / "memory.max").read_text()))
+        used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
+        free = min(free, total - int(used["anon"]) - int(used["shmem"]))  # cached files would make way
+    found = f"{counted(cores, 'core')}, {in_bytes(free)} of {in_bytes(total)} of memory free"
+    if free < _LEAST_FREE_BYTES:
         yield Check(
             "machine", "warning", found, "end other programs, or spare Ray's share with --run.workers 0"
         )
-    elif load > 1.5 * cores:
+    elif load > 1.5 * host_cores:
         remedy = "end other programs, or expect slow steps"
         yield Check("machine", "warning", f"{found}, but a load of {load:.1f} over five minutes", remedy)
     else:

@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+import subprocess
 from importlib import metadata
 
 import pynvml
@@ -18,6 +19,7 @@ from raytrainer.health.check import guarded
 from raytrainer.health.device import check_device
 from raytrainer.health.host import check_host
 from raytrainer.storage import Folder
+from tests.support import COMMAND
 
 SECRET = "k3y-that-must-stay-unseen"
 
@@ -53,10 +55,30 @@ def test_a_machine_is_checked_without_a_connection_and_nothing_is_left(
 
 def test_a_failure_has_its_remedy_and_sets_the_status(tmp_path, capsys):
     words = ["--run.workers", "0", "--run.device", "cuda", "--data.path", str(tmp_path / "absent")]
+    words += ["--init.model", str(tmp_path / "base"), "--eval.benchmarks", "arc_eazy"]
     assert raytrainer.main(["doctor", "--json", *words]) == 1
     checks = map(json.loads, capsys.readouterr().out.splitlines())
     failed = {check["name"]: check["remedy"] for check in checks if check["state"] == "failed"}
     assert failed["data"] == "name a file or a folder of data" and failed["device"].startswith("use ")
+    assert failed["model"].startswith("name a run") and "arc_easy" in failed["benchmark"]
+
+
+@pytest.mark.slow
+def test_a_torch_that_does_not_load_is_a_finding(tmp_path):
+    (tmp_path / "torch.py").write_text("raise OSError('libcudnn.so.9: cannot open shared object file')")
+    words = [*COMMAND, "doctor", "--run.workers", "0"]
+    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "")
+    assert "libcudnn.so.9" in done.stdout and "not ready to train" in done.stdout
+
+
+def test_a_containers_limits_count(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "_CGROUP", tmp_path)
+    files = {"cpu.max": "50000 100000", "memory.max": "1000000000"}
+    for name, text in (files | {"memory.stat": "anon 800000000\nfile 150000000\nshmem 100000000"}).items():
+        (tmp_path / name).write_text(text + "\n")
+    check = only(check_host(RunConfig()), "machine")
+    assert (check.state, check.found) == ("warning", "1 core, 100 MB of 1.0 GB of memory free")
 
 
 def test_a_cluster_is_checked_with_an_all_reduce(ray_cluster, tmp_path):
@@ -123,7 +145,8 @@ def test_missing_keys_fail_and_a_login_counts(tmp_path, monkeypatch):
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", json.dumps({"private_key": SECRET * 99}))
     for store, found in {"s3": "AWS_SECRET_ACCESS_KEY is not set", "gs": "names no file"}.items():
-        check = only(access(tmp_path, {"init.model": f"{store}://bucket/model"}), "keys")
+        config = Config().with_values({"init.model": f"{store}://bucket/model"})
+        check = next(check_access(config, Folder.at(tmp_path)))  # the later ones would ask the bucket
         assert check.state == "failed" and check.found.endswith(found)
 
 
