@@ -1,11 +1,12 @@
 """How `raytrainer prepare` scales with the text, and how near it comes to the `tokenizers` library.
 
     python benchmarks/prepare_text.py scaling [--megabytes 100 1000] [--format txt|jsonl] [--workers N]
-    python benchmarks/prepare_text.py speed [--megabytes 100] [--sample 50] [--workers 0 2] [--rounds 2]
+    python benchmarks/prepare_text.py speed [--megabytes 100] [--workers 0 2]
 
 The text is one file, of numbered excerpts of Python's standard library. Each figure is of a whole command,
 from the start of Python on. CPU time is that of all its processes, and suffers less from a busy machine.
-`speed` times the library before and after each command, and then repeats the command on the unchanged file.
+`speed` freezes the command every few seconds to time the library on a sample of the same text, so that a
+drift of the machine meets both alike. It then repeats the command on the unchanged file.
 """
 
 import argparse
@@ -15,12 +16,11 @@ import json
 import os
 import random
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,7 +29,7 @@ import psutil
 from raytrainer.data.files import standard_library
 from raytrainer.tokenizers.subword import SubwordTokenizer
 
-_POLL_S = 0.2
+_POLL_S, _TURN_S = 0.5, 12
 _EXCERPT, _BATCH = 4000, 1000
 _RAYTRAINER = [sys.executable, "-m", "raytrainer"]
 
@@ -60,10 +60,11 @@ def write_text(folder: Path, megabytes: int, form: str) -> Path:
     return path
 
 
-def measure(*words: object) -> Cost:
+def measure(*words: object, between: Callable[[], None] | None = None) -> Cost:
+    """The command is frozen for each call of `between`, which does not count."""
     cpu_s: dict[int, float] = {}
     peak_mb: dict[str, float] = {}
-    started = time.perf_counter()
+    started = resumed = time.perf_counter()
     with tempfile.TemporaryFile("w+") as output:
         command = psutil.Popen([*_RAYTRAINER, *map(str, words)], stdout=output, stderr=subprocess.STDOUT)
         while command.poll() is None:
@@ -73,10 +74,30 @@ def measure(*words: object) -> Cost:
                     title = " ".join(process.cmdline()[:1])
                     peak_mb[title] = max(peak_mb.get(title, 0), _peak_bytes(process) / 1e6)
             time.sleep(_POLL_S)
+            if between and (now := time.perf_counter()) > resumed + _TURN_S:
+                with _frozen(command):
+                    between()
+                resumed = time.perf_counter()
+                started += resumed - now
         if command.returncode:
             output.seek(0)
             sys.exit(output.read())
     return Cost(time.perf_counter() - started, sum(cpu_s.values()), peak_mb)
+
+
+@contextlib.contextmanager
+def _frozen(command: psutil.Process) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for process in (command, *command.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                process.suspend()
+                stack.callback(_resume, process)
+        yield
+
+
+def _resume(process: psutil.Process) -> None:
+    with contextlib.suppress(psutil.Error):
+        process.resume()
 
 
 def _peak_bytes(process: psutil.Process) -> int:
@@ -111,40 +132,40 @@ def scaling(args: argparse.Namespace, folder: Path) -> None:
         print(f"{name:<22}{figures}   x{rows[-1][name] / rows[0][name]:.2f}")
 
 
-def library(name: str, texts: list[str]) -> Cost:
+class Library:
     """Its fastest call, on all cores, on texts that are in memory already. The ids are not even fetched."""
-    backend = SubwordTokenizer.fetch(name).backend
-    backend.encode_batch_fast(texts[:_BATCH], add_special_tokens=False)  # starts its threads
-    wall, cpu = time.perf_counter(), time.process_time()
-    for first in range(0, len(texts), _BATCH):
-        backend.encode_batch_fast(texts[first : first + _BATCH], add_special_tokens=False)
-    return Cost(time.perf_counter() - wall, time.process_time() - cpu, {})
+
+    def __init__(self, name: str, texts: Iterable[str]) -> None:
+        self._backend, self._texts = SubwordTokenizer.fetch(name).backend, itertools.cycle(list(texts))
+        self.megabytes = self.wall_s = self.cpu_s = 0.0
+        self._encode()  # starts its threads
+
+    def turn(self) -> None:
+        wall, cpu = time.perf_counter(), time.process_time()
+        self._encode()
+        self.wall_s += time.perf_counter() - wall
+        self.cpu_s += time.process_time() - cpu
+        self.megabytes += _BATCH * _EXCERPT / 1e6
+
+    def _encode(self) -> None:
+        self._backend.encode_batch_fast(list(itertools.islice(self._texts, _BATCH)), add_special_tokens=False)
 
 
 def speed(args: argparse.Namespace, folder: Path) -> None:
     (megabytes,), name = args.megabytes or (100,), args.tokenizer or "openai-community/gpt2"
     raw, out = write_text(folder, megabytes, args.format), folder / "data"
-    stride = megabytes // (args.sample or megabytes)
-    sample = list(itertools.islice(excerpts(megabytes), 0, None, stride))
-
-    def library_speed() -> tuple[float, float]:
-        cost, size = library(name, sample), megabytes / stride
-        print(f"tokenizers on {size:g} MB: {cost.wall_s:.1f} s, {cost.cpu_s:.1f} CPU s", flush=True)
-        return size / cost.wall_s, size / cost.cpu_s
-
-    before = library_speed()
-    for _, workers in itertools.product(range(args.rounds), args.workers or (0, psutil.cpu_count())):
+    for workers in args.workers or (0, psutil.cpu_count()):
+        library = Library(name, excerpts(min(megabytes, 100)))
+        library.turn()
         command = ("prepare", raw, "--out", out, "--tokenizer", name, "--run.workers", workers)
-        ours = measure(*command)
-        print(f"--run.workers {workers}: {ours.wall_s:.1f} s, {ours.cpu_s:.1f} CPU s", flush=True)
-        after = library_speed()
-        by_wall, by_cpu = (statistics.harmonic_mean(pair) for pair in zip(before, after, strict=True))
-        shares = (
-            f"{megabytes / ours.wall_s / by_wall:.0%} ({megabytes / ours.cpu_s / by_cpu:.0%} by CPU time)"
-        )
-        print(f"  of the library's speed: {shares}; largest process: {ours.largest():.0f} MB", flush=True)
+        ours = measure(*command, between=library.turn)
+        print(f"tokenizers on {library.megabytes:g} MB: {library.wall_s:.1f} s, {library.cpu_s:.1f} CPU s")
+        print(f"--run.workers {workers} on {megabytes} MB: {ours.wall_s:.1f} s, {ours.cpu_s:.1f} CPU s")
+        size = megabytes / library.megabytes
+        by_wall, by_cpu = size * library.wall_s / ours.wall_s, size * library.cpu_s / ours.cpu_s
+        print(f"  of the library's speed: {by_wall:.0%} ({by_cpu:.0%} by CPU time)")
+        print(f"  largest process: {ours.largest():.0f} MB", flush=True)
         print(f"  the same command again: {measure(*command).wall_s:.1f} s", flush=True)
-        before = after
         shutil.rmtree(out)
         shutil.rmtree(folder / "cache")
 
@@ -155,12 +176,10 @@ def main() -> None:
     )
     parser.add_argument("what", choices=["scaling", "speed"])
     parser.add_argument("--megabytes", type=int, nargs="+")
-    parser.add_argument("--sample", type=int, metavar="MB", help="time the library on an even sample")
     parser.add_argument("--format", choices=["txt", "jsonl"], default="jsonl")
     parser.add_argument("--tokenizer", help="by default byte for scaling, and GPT-2's for speed")
     parser.add_argument("--workers", type=int, nargs="+", help="as --run.workers")
     parser.add_argument("--steps", type=int, default=20, help="of the training whose worker is watched")
-    parser.add_argument("--rounds", type=int, default=1)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["RAYTRAINER_CACHE"] = f"{folder}/cache"

@@ -89,8 +89,7 @@ class Contender(contextlib.ExitStack):
             if any(process.poll() for process in self._processes):
                 sys.exit("a command failed")
             time.sleep(0.5)
-        self._processes += [child for process in self._processes for child in process.children(True)]
-        self._signal(psutil.Process.suspend)
+        self._freeze()
 
     def turn(self) -> Turn:
         """Run from one line of the first command's metrics to a later one."""
@@ -100,12 +99,17 @@ class Contender(contextlib.ExitStack):
         time.sleep(TURN_S)
         last, ended = self._next_line()
         used, idle = self._cpu_seconds() - before, psutil.cpu_times().idle - idle
-        self._signal(psutil.Process.suspend)
+        self._freeze()
         seconds = ended - began
         cores = {title: cpu / seconds for title, cpu in used.items()}
         return Turn(
             (last - first) / seconds, cores, psutil.cpu_count() - idle / seconds - sum(cores.values())
         )
+
+    def _freeze(self) -> None:
+        commands = self._processes[: len(self._folders)]
+        self._processes = commands + [child for command in commands for child in command.children(True)]
+        self._signal(psutil.Process.suspend)
 
     def _cpu_seconds(self) -> Counter[str]:
         used = Counter[str]()
@@ -156,6 +160,7 @@ def compare(what: str, rounds: list[list[Turn]], index: int, form: str, factor: 
             show(f"{what}, {len(chosen)} rounds {kind}", ratios, form)
     turns = [turns[index] for turns in quiet or rounds]
     used = sum((Counter(turn.cores) for turn in turns), Counter())
+    used["other programs"] = sum(turn.other_cores for turn in turns)
     print("  cores:", ", ".join(f"{name} {cores / len(turns):.3f}" for name, cores in used.most_common()))
 
 
