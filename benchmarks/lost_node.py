@@ -101,7 +101,7 @@ def lose_head(scratch: Path) -> None:
 def sweep(scratch: Path) -> None:
     """It begins on a head without CPUs, before any node has come."""
     folder = Folder.at("s3://bucket/runs/sweep")
-    keys = KEYS | {"tune.search": "random", "tune.trials": 3, "tune.asha": False, "train.steps": 300}
+    keys = KEYS | {"tune.search": "random", "tune.trials": 3, "tune.asha": False, "train.steps": 500}
 
     def trials() -> list[Mapping[str, Any]]:
         return json.loads(folder.read("sweep.json"))["trials"] if folder.has("sweep.json") else []
