@@ -17,6 +17,7 @@ from raytrainer.audio.code_space import CodeSpace
 from raytrainer.audio.continuation import ContinuationPrompt, ContinuationTask
 from raytrainer.audio.dataset import FrameDataset
 from raytrainer.audio.frame_model import FrameTransformer
+from raytrainer.audio.heads import losses_by_codebook, totals_by_codebook
 from raytrainer.audio.sound import Sound
 from raytrainer.config import Config
 from raytrainer.data.corpus import Corpus
@@ -149,15 +150,10 @@ class DelayedTask(ContinuationTask):
         return np.where(steps == NO_CODE, self.size, steps)
 
     def measure(self, model: Transformer, batch: Batch) -> dict[str, Tensor]:
-        losses, counts = model(batch)
-        by_codebook = {f"loss_codebook_{book}": loss for book, loss in enumerate(losses)}
-        return {"loss": losses.sum(), "tokens": counts.sum(), **by_codebook}
+        return totals_by_codebook(model(batch))
 
     def metrics(self, totals: Mapping[str, float]) -> dict[str, float]:
-        names = [f"loss_codebook_{book}" for book in range(self.books)]
-        return super().metrics(totals) | {
-            name: totals[name] * self.books / totals["tokens"] for name in names
-        }
+        return super().metrics(totals) | losses_by_codebook(totals)
 
     def sample_prompts(self, corpus: Corpus, seed: int) -> dict[str, Prompt]:
         """After `sample.seconds` of a held-out track, and from nothing, each with that track's tags."""

@@ -1,5 +1,7 @@
 """The embeddings and heads of audio models: by level, by codebook, and initialised from a codec."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -115,6 +117,18 @@ class CodebookHeads(nn.Module):
             for head, wanted, weight in zip(heads, targets, self.loss_weights, strict=True)
         ]
         return LossOutput(torch.stack(losses), (targets != IGNORE).sum(1))
+
+
+def totals_by_codebook(output: LossOutput) -> dict[str, Tensor]:
+    """A task's `measure`, from the output of heads that give a loss for each codebook."""
+    by_codebook = {f"loss_codebook_{book}": loss for book, loss in enumerate(output.losses)}
+    return {"loss": output.losses.sum(), "tokens": output.counts.sum(), **by_codebook}
+
+
+def losses_by_codebook(totals: Mapping[str, float]) -> dict[str, float]:
+    """The mean losses in sums of `totals_by_codebook`. Each codebook is scored equally often."""
+    names = [name for name in totals if name.startswith("loss_codebook_")]
+    return {name: totals[name] / (totals["tokens"] / len(names)) for name in names}
 
 
 class CodebookTransformer(TaggedTransformer):

@@ -82,6 +82,8 @@ class Model:
         self.task = make_task(at_full_length, stored.tokenizer)
         self.transformer = self.task.build_model().requires_grad_(False).eval()
         self.context = min(filter(None, (asked, self.transformer.arch.context)))
+        if self.context < (needed := self.task.least_context):
+            raise UserError(f"a context of {self.context} cannot hold a window of this model; allow {needed}")
         self.transformer.load_weights(stored.weights)
         if inference_precision(stored.config, self.device) == torch.bfloat16:
             to_bfloat16(self.transformer, self.device)

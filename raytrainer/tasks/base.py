@@ -91,6 +91,11 @@ class Task(ABC):
         """The loss of a blind guess, by which the guards tell that a run has diverged."""
         return math.log(self.tokenizer.vocab_size)
 
+    @property
+    def least_context(self) -> int:
+        """The shortest context that generation can be held to."""
+        return 1
+
     def describe(self) -> str:
         """What a user should be told as a run starts, if anything."""
         return ""

@@ -12,6 +12,7 @@ from raytrainer.audio.coarse_to_fine.dataset import PairedDataset
 from raytrainer.audio.coarse_to_fine.layout import NO_CODE
 from raytrainer.audio.coarse_to_fine.metrics import compare, decoded
 from raytrainer.audio.coarse_to_fine.pair import Codebooks, CodePair
+from raytrainer.audio.heads import losses_by_codebook, totals_by_codebook
 from raytrainer.audio.io import AudioSource, require_within
 from raytrainer.audio.recording import encode_file
 from raytrainer.audio.sound import Sound, read_codes
@@ -81,14 +82,10 @@ class PairedTask(SoundTask):
         return PairedDataset.of(corpus, split, self.tokenizer, self.frames, everywhere=training)
 
     def measure(self, model: Transformer, batch: Batch) -> dict[str, Tensor]:
-        losses, counts = model(batch)
-        by_codebook = {f"loss_codebook_{book}": loss for book, loss in enumerate(losses)}
-        return {"loss": losses.sum(), "tokens": counts.sum(), **by_codebook}
+        return totals_by_codebook(model(batch))
 
     def metrics(self, totals: Mapping[str, float]) -> dict[str, float]:
-        names = [f"loss_codebook_{book}" for book in range(self.target.books)]
-        frames = totals["tokens"] / len(names)
-        return {**super().metrics(totals), **{name: totals[name] / frames for name in names}}
+        return super().metrics(totals) | losses_by_codebook(totals)
 
     def sample_prompts(self, corpus: Corpus, seed: int) -> dict[str, Prompt]:
         """The coarse codes of held-out stretches."""
@@ -110,7 +107,9 @@ class PairedTask(SoundTask):
         coarse, seconds, gain = read_coarse(
             self.tokenizer, request.source, min(filter(None, limits), default=None)
         )
-        if request.seconds and request.seconds < seconds:
+        if request.seconds and request.seconds > seconds:
+            log.warning(f"{request.source} lasts only {seconds:.3g} seconds, and so will the result")
+        elif request.seconds and request.seconds < seconds:
             coarse, seconds = coarse[: self.tokenizer.coarse_frames(request.seconds)], request.seconds
         return self.prompt(coarse, seconds, gain)
 

@@ -66,6 +66,7 @@ class PairedAudioPreparation(TrackPreparation):
     def _codec(self, stream: str) -> Codec:
         chosen = self._chosen[stream]
         if isinstance(chosen, Codebooks) and chosen.codec:
+            self._check_loudness(chosen.codec)
             return chosen.codec
         log.info(f"fitting the {stream} codec to the training tracks")
         if isinstance(chosen, Codebooks):

@@ -11,7 +11,6 @@ import numpy as np
 
 from raytrainer.audio.coarse_to_fine.base import CoarsePrompt
 from raytrainer.audio.coarse_to_fine.layout import NO_CODE, WindowLayout, undelay
-from raytrainer.errors import UserError
 from raytrainer.tasks.base import Token
 
 
@@ -106,6 +105,4 @@ class FinePrompt(CoarsePrompt):
         return self.walk.fine_codes([*self.tokens, *generated])
 
     def window_start(self, tokens: Sequence[Token], context: int) -> int:
-        if context < (needed := self.walk.layout.positions):
-            raise UserError(f"a context of {context} cannot hold a window of this model; allow {needed}")
         return len(tokens) - len(tokens) % self.walk.span

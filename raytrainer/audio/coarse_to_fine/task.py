@@ -48,6 +48,10 @@ class FineTask(PairedTask):
         return f"a window is {frames} coarse and {frames * self.layout.ratio} fine frames"
 
     @property
+    def least_context(self) -> int:
+        return self.layout.positions
+
+    @property
     def keeps_coarse(self) -> bool:
         return super().keeps_coarse and not self.config.fine.coarse_as_fine
 

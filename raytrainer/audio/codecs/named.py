@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from raytrainer.audio.codecs.pretrained import CONFIG, FAMILIES, WEIGHTS
+from raytrainer.audio.codecs.pretrained import CONFIG, FAMILIES, WEIGHTS, fetch_codec
 from raytrainer.convert.loading import read_model
 from raytrainer.data.corpus import Corpus
 from raytrainer.errors import UserError, did_you_mean
@@ -90,14 +90,8 @@ def _transformers_folder(name: str) -> Path | None:
         short = PRETRAINED_CODECS.get(name)
         if not (repo := HubRepo(short) if short else HubRepo.named_by(name)):
             return None
-        try:
-            if _model_type(folder := repo.fetch([CONFIG])) in FAMILIES:
-                folder = repo.fetch([CONFIG, WEIGHTS])
-        except UserError as error:
-            raise UserError(
-                f"cannot fetch the codec {repo}: {error}; name a folder that holds it, "
-                "or use the built-in codec, mel, which needs no download"
-            ) from None
+        if _model_type(folder := fetch_codec(repo, [CONFIG])) in FAMILIES:
+            folder = fetch_codec(repo, [CONFIG, WEIGHTS])
     return folder if _model_type(folder) in FAMILIES else None
 
 

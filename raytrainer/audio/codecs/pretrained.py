@@ -10,7 +10,7 @@ import functools
 import json
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from importlib.util import find_spec
@@ -25,6 +25,7 @@ from torch import Tensor, nn
 
 from raytrainer.errors import UserError
 from raytrainer.storage.formats import checksum
+from raytrainer.storage.hub import HubRepo
 from raytrainer.tokenizers.codec import Codec, CodecLayout
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -302,6 +303,16 @@ class DacCodec(PretrainedCodec):
 
 FAMILIES = {family.kind: family for family in (MimiCodec, EncodecCodec, DacCodec)}
 """By the `model_type` of their config."""
+
+
+def fetch_codec(repo: HubRepo, files: Sequence[str]) -> Path:
+    try:
+        return repo.fetch(files)
+    except UserError as error:
+        raise UserError(
+            f"cannot fetch the codec {repo}: {error}; name a folder that holds it, "
+            "or use the built-in codec, mel, which needs no download"
+        ) from None
 
 
 def _through(stages: Iterable[Stage], pieces: Iterable[Any]) -> Iterable[Tensor]:

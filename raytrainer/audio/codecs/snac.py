@@ -13,7 +13,9 @@ import safetensors.torch
 import torch
 from snac import SNAC
 
+from raytrainer.audio.codecs.pretrained import fetch_codec
 from raytrainer.errors import UserError
+from raytrainer.storage.hub import HubRepo
 from raytrainer.tokenizers.codec import Codec, CodecLayout
 
 _CONFIG, _WEIGHTS, _TORCH_WEIGHTS = "config.json", "model.safetensors", "pytorch_model.bin"
@@ -52,7 +54,7 @@ class SnacCodec(Codec):
         """Load it from a Hugging Face name, or from a folder with `config.json` and the weights."""
         folder = Path(name).expanduser()
         if not folder.is_dir():
-            folder = _download(name)
+            folder = fetch_codec(HubRepo(name), [_CONFIG, _WEIGHTS, _TORCH_WEIGHTS])
         try:
             config = json.loads((folder / _CONFIG).read_bytes())
             if (folder / _WEIGHTS).is_file():
@@ -108,16 +110,3 @@ class SnacCodec(Codec):
                     torch.cuda.manual_seed(seed)
             sound = self.model.decode([level.reshape(1, -1) for level in columns])
         return sound.flatten().cpu().numpy()
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=[_CONFIG, _WEIGHTS, _TORCH_WEIGHTS]))
-    except Exception as error:  # the Hub client has no common base for network, name and access errors
-        raise UserError(
-            f"the codec {name!r} is not a folder, and could not be fetched from Hugging Face "
-            f"({type(error).__name__}); name a folder that holds it, or use the built-in codec, mel, "
-            "which needs no download"
-        ) from None

@@ -163,7 +163,11 @@ def test_a_run_learns_the_fine_stream_and_generates_it_at_any_length(tmp_path, c
     assert np.array_equal(np.load(out), fine_of(coarse))
     assert raytrainer.main([*command, "--seconds", "0.4", "--out", str(out)]) == 0
     assert np.array_equal(np.load(out), fine_of(coarse[:10]))
+    assert raytrainer.main([*command, "--seconds", "9", "--out", str(out)]) == 0
+    assert "lasts only 1.48 seconds" in capsys.readouterr().err
 
+    with pytest.raises(UserError, match="a context of 12 cannot hold a window of this model; allow 16"):
+        raytrainer.load(export, context=12)
     for words, said in (
         ([*command, "--out", str(tmp_path / "fine.wav")], "codec is not known"),
         ([*command, "--max-tokens", "5"], "give seconds"),
