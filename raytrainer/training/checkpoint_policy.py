@@ -39,13 +39,11 @@ def mark(
     name: str,
     train_loss: float | None,
     epoch_size: int,
-    val_loss: float | None = None,
-    validation: Mapping[str, float] | None = None,
+    validation: Mapping[str, float],
 ) -> bool:
     """Record in `state` the roles of this step's checkpoint, `name`. True if it must be written."""
     config, step = spec.config.checkpoint, state.step
     is_needed = step == spec.schedule.steps or at_multiple(step, config.every)
-    validation = validation or ({} if val_loss is None else {"val/loss": val_loss})
     val_loss, metric = validation.get("val/loss"), spec.config.eval.best_metric
     if val_loss is not None and is_new_best(spec.config, validation, state.best):
         state.best, is_needed = BestCheckpoint(checkpoint=name, step=step, loss=val_loss), True

@@ -18,7 +18,7 @@ from raytrainer.storage.checkpoints import checkpoint_name
 from raytrainer.storage.folder import explaining_full_disk
 from raytrainer.training import checkpoint_policy, memory
 from raytrainer.training.batches import MicroBatches
-from raytrainer.training.callbacks.base import CallbackList
+from raytrainer.training.callbacks.base import Callback, CallbackList
 from raytrainer.training.callbacks.monitors import EnergyMonitor, GradientMonitor, SpeedMonitor
 from raytrainer.training.callbacks.profiler import Profiler
 from raytrainer.training.callbacks.reference import Reference
@@ -90,7 +90,8 @@ class Trainer:
         self.checkpointer = Checkpointer(spec, self.module, channel)
         self.logger = RunLogger(spec.folder, channel.send) if world.is_main else None
         first = [Reference(), Profiler(), SpeedMonitor(), EnergyMonitor(), GradientMonitor()]
-        self.callbacks = CallbackList([*first, *spec.callbacks, EarlyStopping(), Validation(), Samples()])
+        last = [_StopBroadcast(), EarlyStopping(), Validation(), Samples()]
+        self.callbacks = CallbackList([*first, *spec.callbacks, *last])
         self.is_new = True
         """Whether the run starts from its beginning, and is not resumed."""
         self.has_loaded = False
@@ -326,7 +327,7 @@ class Trainer:
                 self.state,
                 self._checkpoint_name,
                 train_loss=self.last_step.loss if self.last_step else None,
-                val_loss=self._eval_metrics.get("val/loss"),
+                validation=self._eval_metrics,
                 epoch_size=self.batches.sampler.windows,
             )
             if not self.guards.state.divergence.strikes:
@@ -335,12 +336,15 @@ class Trainer:
                 self.save(milestone=checkpoint_policy.is_milestone(self.config, self.step))
 
     def _should_stop(self) -> bool:
+        self._broadcast_stop()
+        return self._flags.stop or self._stop_reason is not None
+
+    def _broadcast_stop(self) -> None:
         """A collective if the user has callbacks, since those may call `stop` on one worker alone."""
         if self.spec.callbacks and self.world.any(self._stop_reason is not None):
             for reason, finished in self.world.all_gather((self._stop_reason, self._finished_early)):
                 if reason is not None:
                     self.stop(reason, finished=finished)
-        return self._flags.stop or self._stop_reason is not None
 
     def _all_reduce_stats(self, values: Sequence[Tensor]) -> list[float]:
         """Sum `values` over the workers, and OR their control flags. A step's one wait for the device."""
@@ -394,6 +398,15 @@ class Trainer:
             f"on {self.module.describe()}"
         )
         return "; ".join(filter(None, [size, self.spec.task.describe()]))
+
+
+class _StopBroadcast(Callback):
+    """Tells all ranks of a stop by the user's callbacks, before the last validation and samples act on it."""
+
+    def on_step(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        trainer._broadcast_stop()
+
+    on_eval = on_step
 
 
 def run_training(

@@ -46,7 +46,7 @@ class OnOneWorker(raytrainer.Callback):
         if trainer.is_main:
             trainer.log({"my/rank": 0})
         elif trainer.step == 3:
-            trainer.stop("the last worker")
+            trainer.stop("the last worker", finished=True)
 
 
 @pytest.mark.slow
@@ -91,6 +91,7 @@ def test_log_and_stop_may_be_called_on_one_worker_alone(tiny):
     assert train_on_gloo(spec, 2) == [0, 0]
     assert [line["step"] for line in json_lines(spec.folder.path) if "my/rank" in line] == [1, 2, 3]
     assert events(spec.folder.path, "stop")[0]["text"] == "the last worker"
+    assert [line["step"] for line in json_lines(spec.folder.path) if "val/loss" in line] == [0, 3]
 
 
 @pytest.mark.parametrize(
