@@ -6,7 +6,7 @@ import functools
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -216,11 +216,11 @@ def _own_corpus(model: str | os.PathLike[str], config: Config) -> Corpus | None:
 
 
 def _benchmark_keys(
-    sources: Sequence[Location], keys: dict[str, object], others: dict[str, object]
+    sources: Sequence[Location], keys: Mapping[str, object], others: Mapping[str, object]
 ) -> EvalConfig:
     """Check the options of benchmarks under their flags' names, and give them as the `eval` keys."""
     flags = {
-        name: f"--{name.replace('_', '-')}" for name, value in (keys | others).items() if value is not None
+        name: f"--{name.replace('_', '-')}" for name, value in {**keys, **others}.items() if value is not None
     }
     if flags and not sources:
         raise UserError(f"{next(iter(flags.values()))} is for benchmarks; name one with --benchmark")
@@ -230,7 +230,7 @@ def _benchmark_keys(
         for name in keys
         if name in flags
     }
-    return EvalConfig(benchmarks=tuple(map(os.fspath, sources)), **values)
+    return EvalConfig(benchmarks=tuple(os.fspath(source) for source in sources), **values)
 
 
 def _at_full_length(stored: StoredModel) -> Task:

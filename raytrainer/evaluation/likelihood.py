@@ -33,7 +33,7 @@ class ScoredTokens(NamedTuple):
         places = np.flatnonzero(self.mask)
         if not len(places):
             return []
-        end, pieces = places[-1] + 1, []
+        end, pieces = places[-1] + 1, list[ScoredTokens]()
         for first in range(places[0], end, context):
             stop = min(first + context, end)
             start = first - 1 if pieces else max(0, stop - context - 1)
@@ -126,9 +126,10 @@ def _fusing_gelu(model: Transformer, device: torch.device) -> Iterator[None]:
     )
     with contextlib.ExitStack() as stack:
         for mlp in model.modules() if usable else ():
-            is_plain = type(mlp) is MLP and type(mlp.up) is Linear and mlp.up.weight.dtype == torch.float32
-            if is_plain and mlp.kind in ("gelu", "gelu_exact"):
-                mlp.forward = functools.partial(forward, mlp)
+            if type(mlp) is not MLP or mlp.kind not in ("gelu", "gelu_exact"):
+                continue
+            if type(mlp.up) is Linear and mlp.up.weight.dtype == torch.float32:
+                mlp.forward = functools.partial(forward, mlp)  # type: ignore[method-assign]
                 stack.callback(delattr, mlp, "forward")
         yield
 

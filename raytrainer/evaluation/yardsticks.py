@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from raytrainer.data.corpus import Corpus
+from raytrainer.data.corpus import Corpus, MixtureSource
 from raytrainer.data.dataset import Dataset, TokenDataset
 from raytrainer.data.packing import PackedDataset
 from raytrainer.errors import UserError
@@ -52,7 +52,7 @@ def _measure(
     if not isinstance(task, TextTask):
         return {}
     sizes, metrics, weights = _token_sizes(task.tokenizer), {}, []
-    for name, (part, weight) in (corpus.sources or {"": (corpus, 1.0)}).items():
+    for name, (part, weight) in (corpus.sources or {"": MixtureSource(corpus, 1.0)}).items():
         datasets = [task.windows(part, split, training=False) for split in splits]
         if not all(isinstance(dataset, TokenDataset | PackedDataset) for dataset in datasets):
             return {}
@@ -111,7 +111,7 @@ def _model(other: Evaluator, passages: Sequence[ScoredTokens], tokenizer: TextTo
         counts = [sizes[passage.ids[passage.mask]].sum() for passage in passages]
     else:
         theirs = _token_sizes(task.tokenizer)
-        passages, counts = zip(  # type: ignore[assignment]
+        passages, counts = zip(
             *(_retokenize(passage, tokenizer, sizes, task.tokenizer, theirs) for passage in passages),
             strict=True,
         )

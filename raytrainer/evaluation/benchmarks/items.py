@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 from raytrainer.data.files import InputFile
 from raytrainer.data.readers.examples import plain_name
 from raytrainer.data.readers.formats import COLUMNAR, format_of, readers
+from raytrainer.data.readers.records import RecordReader
 from raytrainer.data.readers.streams import BadRecord, NoText, Undecodable, encodings, sniff
 from raytrainer.errors import UserError
 
@@ -124,7 +125,7 @@ def _read_rows(file: InputFile) -> tuple[list[str], list[_Row]]:
         if not head.decode(encoding, "ignore").lstrip().startswith(("{", "[")):
             raise UserError(f"{file} is not JSON Lines, CSV or Parquet; give a table's file the ending .csv")
         form = "json"
-    ways = []
+    ways: list[RecordReader] = []
     for column in (*_GOLD, "continuation") if form == "table" else (None,):  # it tells a header from a title
         with contextlib.suppress(NoText):
             ways += readers(stream, form, encoding, column)

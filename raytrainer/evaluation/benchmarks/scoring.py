@@ -81,7 +81,8 @@ def _generate(
     requests = {}
     for at in batch:
         prompt = task.prompt(benchmark.sequences[at][0].ids[-room:].tolist(), benchmark.max_tokens)
-        prompt = dataclasses.replace(prompt, ends=prompt.ends | ({end.token} - {None}))  # type: ignore[operator]
+        if end.token is not None:
+            prompt = dataclasses.replace(prompt, ends=prompt.ends | {end.token})
         stop = [_NEXT_QUESTION, *filter(None, [end.text])]
         requests[at] = TextRequest(task.tokenizer, prompt, Sampler(temperature=0), stop=stop)
     endings = {at: answer_ending(benchmark.items[at], benchmark.chat) for at in batch}
