@@ -15,8 +15,7 @@ STRENGTHS = 8
 """The steps in which the strength of a match is told. 0 is no match."""
 
 _COMPARED_CHANNELS, _NEIGHBOURS = 16, 16
-_MATCHED_S, _LEAST_LAG_S = 3.0, 1.0
-_HIGH_PASS = 0.7  # onsets, and not held sounds, are what fixes the place in a bar
+_MATCHED_S, _LEAST_LAG_S, _PHRASE_S = 2.5, 1.0, 4.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +67,8 @@ class CodeSpace:
         given, (_, length, books) = torch.tensor(codes), codes.shape
         span, first = round(_MATCHED_S * self.frames_per_second), length - (last or length)
         sounds = self._compared[torch.arange(books), given].flatten(2)
-        changes = F.normalize(sounds - _HIGH_PASS * F.pad(sounds, (0, 0, 1, -1)), dim=-1)
+        # Onsets, and not held sounds, are what fixes the place in a bar.
+        changes = F.normalize(sounds - F.pad(sounds, (0, 0, 1, -1)), dim=-1)
 
         places = torch.arange(max(0, first - span), length)
         lags = torch.arange(
@@ -80,7 +80,9 @@ class CodeSpace:
         )
         sums = alike.double().cumsum(1)
         means = (sums - F.pad(sums, (0, 0, span, 0))[:, :-span])[:, first - length :] / span
-        best, chosen = means.max(2)
+        # A lag shorter than a phrase must match better to win, since following it sounds like a stuck record.
+        chosen = (means * (lags / (_PHRASE_S * self.frames_per_second)).clamp(max=1)).argmax(2)
+        best = means.take_along_dim(chosen[..., None], 2)[..., 0]
 
         following = given.take_along_dim(
             (places[first - length :] - lags[chosen] + 1).clamp(min=0)[..., None], 1

@@ -56,10 +56,10 @@ class DelayedTask(ContinuationTask):
             raise UserError(
                 f"model.context ({arch.context}) is too short for this codec; set {2 * self.books} or more"
             )
-        if arch.tied or arch.ngram_rows or arch.logit_softcap:
+        if arch.tied or arch.ngram_rows or arch.value_embeddings or arch.logit_softcap:
             raise UserError(
-                "the task delayed has its own embedding and heads; "
-                "set model.tied false, model.ngram_rows 0 and model.logit_softcap 0"
+                "the task delayed has its own embedding and heads; set model.tied false, "
+                "and model.ngram_rows, model.value_embeddings and model.logit_softcap to 0"
             )
 
     @cached_property

@@ -10,6 +10,8 @@ from raytrainer.audio import metrics
 from raytrainer.audio.dataset import EncodedTracks
 from raytrainer.tokenizers.codec import Codec
 
+_LEAD_S = 2  # of a prompt, decoded before its continuation so that the codec has settled
+
 
 @dataclass(frozen=True, eq=False)
 class HeldOutMusic:
@@ -27,7 +29,9 @@ class HeldOutMusic:
 
     def measure(self, made: np.ndarray) -> dict[str, float]:
         """The measures of `made`, which is like `codes` with other second halves."""
-        new = [self._halves(codes)[1] for codes in made]
+        first = max(0, self.prompt_groups - self.codec.groups_in(_LEAD_S * self.codec.sample_rate))
+        samples = self.prompt_groups * self.codec.group_samples
+        new = [self._clip(self.codec.decode(codes[first:])[-samples:]) for codes in made]
         return self._measures(made, new, metrics.texture_distance(new, self._real[1]))
 
     def measure_real(self) -> dict[str, float]:
@@ -36,12 +40,11 @@ class HeldOutMusic:
 
     @cached_property
     def _real(self) -> tuple[Sequence[metrics.Clip], Sequence[metrics.Clip]]:
-        prompts, continuations = zip(*map(self._halves, self.codes), strict=True)
-        return prompts, continuations
+        halves = [np.split(self.codec.decode(codes), 2) for codes in self.codes]
+        return [self._clip(prompt) for prompt, _ in halves], [self._clip(rest) for _, rest in halves]
 
-    def _halves(self, codes: np.ndarray) -> list[metrics.Clip]:
-        halves = np.split(self.codec.decode(codes), 2)
-        return [metrics.Clip(half, self.codec.sample_rate, self.codec.group_samples) for half in halves]
+    def _clip(self, sound: np.ndarray) -> metrics.Clip:
+        return metrics.Clip(sound, self.codec.sample_rate, self.codec.group_samples)
 
     def _measures(self, codes: np.ndarray, new: Sequence[metrics.Clip], distance: float) -> dict[str, float]:
         groups, rate = self.prompt_groups, self.codec.groups_per_second

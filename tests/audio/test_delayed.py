@@ -66,6 +66,13 @@ def test_the_match_is_a_bar_back_and_never_looks_ahead():
         assert space.matches(codes[:, :stop], most_lag=20).tolist() == found[:, :stop].tolist()
 
 
+def test_the_match_prefers_a_phrase_to_a_beat():
+    space = CodeSpace(torch.randn(2, 50, 4, generator=torch.Generator().manual_seed(0)), 5)
+    codes = np.random.default_rng(0).integers(49, size=(1, 6, 2))[:, np.arange(60) % 6]
+    codes[0, 36] = 49  # four beats before the next frame, which is the first whole number beyond 4 s
+    assert space.matches(codes, most_lag=29, last=1)[0, 0, :2].tolist() == [49, 49]
+
+
 def test_match_guidance_makes_the_music_repeat():
     shares = []
     for scale in (0, 20):
@@ -133,7 +140,7 @@ def test_the_command_that_prepare_suggests_for_mimi_trains(tmp_path, capsys):
 
 
 def test_what_cannot_work_is_refused():
-    for key, value in {"model.context": 13, "model.tied": True}.items():
+    for key, value in {"model.context": 13, "model.tied": True, "model.value_embeddings": 1}.items():
         with pytest.raises(UserError, match=key):
             untrained({key: value})
     assert untrained()[0].sound_prompt(SoundRequest(max_tokens=14)).max_tokens == 2 + 6
