@@ -54,16 +54,20 @@ class Ours:
     def __init__(self, name: str, quantize: str | None) -> None:
         self.model = raytrainer.load(name, "cpu", quantize)
         pack_for_batches(self.model.transformer)  # as the server does
+        self.engine = Engine(self.model.transformer)
 
     def seconds(self, prompts: Ids, tokens: int) -> float:
         """Of writing `tokens` more for each prompt once it is read, or with none, of reading the prompts."""
         requests = [greedy(ids, 2 * tokens + 1) for ids in prompts]
-        engine, began = Engine.for_requests(self.model.transformer, requests), time.perf_counter()
+        engine = self.engine if tokens else Engine(self.model.transformer)  # a new one has no prefix cached
+        engine.waiting.extend(requests)
+        began = time.perf_counter()
         while not all(request.generated_count for request in requests):
             engine.step()
-        return (
-            timed(lambda: [engine.step() for _ in range(tokens)]) if tokens else time.perf_counter() - began
-        )
+        reading, writing = time.perf_counter() - began, timed(lambda: [engine.step() for _ in range(tokens)])
+        for request in requests:
+            request.end("cancelled")
+        return writing if tokens else reading
 
     def logprobs(self, windows: Ids) -> list[float]:
         requests = [
@@ -137,12 +141,13 @@ class CTranslate2(Library):
 def compare_speed(contenders: Mapping[str, Any], ids: list[int], args: argparse.Namespace) -> None:
     short = [ids[at : at + SHORT_PROMPT] for at in range(0, 16 * SHORT_PROMPT, SHORT_PROMPT)]
     for contender in contenders.values():
-        contender.seconds(short[:2], 2)
+        for streams in (1, 16):  # long enough for ours to record its step, as a server has
+            contender.seconds(short[:streams], 10)
     for title, prompts, tokens in (
         ("1 stream", short[:1], args.tokens),
         ("16 streams", short, args.tokens // 4),
-        ("1 stream after 1,000 tokens", [ids[:1000]], args.tokens),
         (f"a prompt of {LONG_PROMPT}", [ids[:LONG_PROMPT]], 0),
+        ("1 stream after 1,000 tokens", [ids[:1000]], args.tokens),
     ):
         rates: dict[str, list[float]] = {name: [] for name in contenders}
         for _ in range(args.rounds):
@@ -215,6 +220,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     peers = ["llama.cpp", "transformers", "ctranslate2"]
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers[:1])
+    parser.add_argument("--only-int8", action="store_true", help="leave out float32, ours and llama.cpp's")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=64, help="for one stream, and a quarter for each of 16")
     parser.add_argument("--rounds", type=int, default=5)
@@ -224,13 +230,15 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         name, threads, folder = args.model, args.threads, Path(scratch)
-        contenders: dict[str, Any] = {"float32": Ours(name, None), "int8": Ours(name, "int8")}
+        contenders: dict[str, Any] = {} if args.only_int8 else {"float32": Ours(name, None)}
+        contenders["int8"] = Ours(name, "int8")
         text = args.text.read_text(encoding="utf-8")
         ids = contenders["int8"].model.tokenizer.encode(text[-len(text) // 10 :]).tolist()
         if len(ids) < 16 * WINDOW:
             parser.error(f"the last tenth of {args.text} must have at least {16 * WINDOW} tokens")
         if "llama.cpp" in args.peers:
             contenders["llama.cpp Q8_0"] = LlamaCpp(name, threads, folder / "q8_0", quantize="q8_0")
+        if "llama.cpp" in args.peers and not args.only_int8:
             contenders["llama.cpp F32"] = LlamaCpp(name, threads, folder / "f32", dtype="float32")
         if "transformers" in args.peers:
             contenders["transformers"] = Transformers(name)

@@ -90,6 +90,29 @@ void rms_norm(float *y, const float *x, const float *gain, long rows, long width
     }
 }
 
+// e^x for x <= 0, as 2^n times a Taylor series of the rest. Below -87 it is 0, and a NaN stays one.
+static inline float exp_below_0(float x) {
+    union { float x; uint32_t bits; } power = {x * 1.44269504f + 0x1.8p23f};  // its lowest bits are now n
+    float n = power.x - 0x1.8p23f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    power.bits = (power.bits + 127) << 23;
+    power.x *= 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
+    power.bits &= -(uint32_t)!(x < -87);  // without a branch, so that the loops around it vectorize
+    return power.x;
+}
+
+// y (rows, width) = silu(gate) * value, where each row of x holds the gate and then the value.
+void swiglu(float *restrict y, const float *restrict x, long rows, long width, long threads) {
+#pragma omp parallel for num_threads(threads) if (rows > 2)
+    for (long row = 0; row < rows; row++) {
+        const float *gate = x + 2 * row * width, *value = gate + width;
+#pragma omp simd
+        for (long i = 0; i < width; i++) {
+            float e = exp_below_0(-fabsf(gate[i]));
+            y[row * width + i] = gate[i] * value[i] * (gate[i] < 0 ? e : 1) / (1 + e);
+        }
+    }
+}
+
 // RoPE of x (rows, heads, size), whose rows lie `stride` apart, by cos and signed sin (rows, rotating).
 void rotate(
     float *restrict y, const float *x, long stride, const float *cos, const float *sin, long rows, long heads,
@@ -216,7 +239,8 @@ static void attend_chunk(const Attention *a, const float *queries, long row, lon
     for (long head = 0; head < a->heads; head++, parts += size + 2) {
         float largest = scores[head][0], total = 0, *weights = scores[head];
         for (long t = 1; t < count; t++) largest = weights[t] > largest ? weights[t] : largest;
-        for (long t = 0; t < count; t++) total += weights[t] = expf(weights[t] - largest);
+        for (long t = 0; t < count; t++) weights[t] = exp_below_0(weights[t] - largest);
+        for (long t = 0; t < count; t++) total += weights[t];
         weighted_sum(parts, tokens, width + head / sharing * size, weights, count, size);
         parts[size] = largest, parts[size + 1] = total;
     }

@@ -24,8 +24,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from raytrainer.model import kernels
 from raytrainer.model.architecture import AttentionSpec
-from raytrainer.model.transformer import Attention, RMSNorm, Rotation, Transformer, rotate
+from raytrainer.model.transformer import MLP, Attention, RMSNorm, Rotation, Transformer, rotate
 from raytrainer.storage.folder import local_cache_folder
 
 log = logging.getLogger(__name__)
@@ -36,9 +37,17 @@ GROUP = 64
 """The inputs of an int8 matrix that share a scale."""
 
 _SOURCE = Path(__file__).with_suffix(".c")
-_FLAGS = ["-O3", "-march=native", "-fno-math-errno", f"-DBLOCK={BLOCK}", f"-DGROUP={GROUP}"]
+_FLAGS = [
+    "-O3",
+    "-march=native",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    f"-DBLOCK={BLOCK}",
+    f"-DGROUP={GROUP}",
+]
 _ARGUMENTS = {
     "rms_norm": [c_void_p] * 3 + [c_long] * 2 + [c_float] * 2,
+    "swiglu": [c_void_p] * 2 + [c_long] * 3,
     "rotate": [c_void_p, c_void_p, c_long, c_void_p, c_void_p] + [c_long] * 4,
     "int8_linear": [c_void_p, c_void_p, c_long, c_void_p, c_void_p] + [c_long] * 3,
     "paged_attention": [c_void_p] * 2 + [c_void_p, c_long] * 3 + [c_long],
@@ -125,10 +134,14 @@ def install(model: Transformer) -> None:
             model.set_submodule(name, CompiledRMSNorm(module))
         elif isinstance(module, Attention):
             module.rotate = compiled_rotate
+        elif isinstance(module, MLP):
+            module.swiglu = compiled_swiglu
 
 
 def is_installed(model: Transformer) -> bool:
-    return model in _installed
+    """False too once the model has been moved to another type or device."""
+    weight = next(model.norm.parameters())
+    return model in _installed and weight.is_cpu and weight.dtype is torch.float32
 
 
 def _takes(x: Tensor) -> bool:
@@ -164,6 +177,16 @@ def compiled_rotate(x: Tensor, rotation: Rotation) -> Tensor:
     y = torch.empty_like(x, memory_format=torch.contiguous_format)
     tensors = y.data_ptr(), x.data_ptr(), x.stride(0), cos.data_ptr(), sin.data_ptr()
     _call(_library().rotate, *tensors, rows, heads, size, rotating)
+    return y
+
+
+def compiled_swiglu(x: Tensor) -> Tensor:
+    """`swiglu`, in one kernel."""
+    if not _takes(x):
+        return kernels.swiglu(x)
+    x, width = x.contiguous(), x.shape[-1] // 2
+    y = x.new_empty((*x.shape[:-1], width))
+    _call(_library().swiglu, y.data_ptr(), x.data_ptr(), y.numel() // width, width, torch.get_num_threads())
     return y
 
 
@@ -217,6 +240,8 @@ def paged_attention(
     """
     (rows, most), (_, _, _, kv_heads, size), heads = tables.shape, blocks.shape, queries.shape[1]
     fitting = keys.shape == values.shape == (rows, kv_heads, 1, size)
+    if not _takes(blocks):
+        raise ValueError(f"the kernel cannot use a cache of {blocks.dtype} on {blocks.device}")
     if not fitting or queries.shape != (rows, heads, 1, size) or heads % kv_heads:
         raise ValueError(f"the keys {tuple(keys.shape)} do not fit the cache, or the queries")
     queries, keys, values = _with_dense_rows(queries), _with_dense_rows(keys), _with_dense_rows(values)

@@ -4,24 +4,24 @@ On CUDA, launching the kernels would take most of a step, and the recording is a
 of a step would go to modules, views and allocations, and the recording is a list of the calls that compute.
 """
 
-import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from raytrainer.generation import cpu_kernels
+from raytrainer.generation.cpu_graph import CPUGraph
 from raytrainer.generation.kv_cache import DecodeContext, KVCache, blocks_for
 from raytrainer.model.devices import send
 from raytrainer.model.transformer import Transformer
 
 _FEWEST_KEYS = 256
-_MOST_CPU_ROWS = 4  # each recording keeps all its activations, and with more rows the arithmetic dominates
+_MOST_CPU_ROWS = 24  # each number of rows has its recording, and with more the arithmetic dominates
+_CPU_EAGER_STEPS = 8  # a recording costs what about this many replays save
 _CAPTURING = threading.Lock()  # torch captures all graphs on one stream
 
 
@@ -49,14 +49,16 @@ class _Graph:
 class DecodeGraphs:
     """The steps in which every running sequence has one new token.
 
-    The first step of a shape runs as usual, and the second is captured. On CUDA, rows and keys are rounded
+    The first steps of a shape run as usual, and the next is captured. On CUDA, rows and keys are rounded
     up to powers of two, so few shapes occur. The spare rows repeat the first, and so write nothing new.
     """
 
     def __init__(self, model: Transformer, cache: KVCache) -> None:
         self._model, self._cache, self._device = model, cache, cache.device
         self.max_rows = _MOST_CPU_ROWS if cache.compiled else len(cache.filled)
+        self.eager_steps = _CPU_EAGER_STEPS if cache.compiled else 1
         self._graphs: dict[tuple[int, ...], _Graph] = {}
+        self._uses: Counter[tuple[int, ...]] = Counter()
 
     def logits(self, batch: Mapping[str, Tensor], slots: Sequence[int]) -> Tensor:
         """Add a token to each of `slots`. `batch` and the result have a row for each."""
@@ -77,10 +79,12 @@ class DecodeGraphs:
 
     def _step(self, batch: dict[str, Tensor], positions: Tensor, tables: Tensor) -> Tensor:
         can_replay = self._device.type == "cuda" or self._cache.compiled
-        if (graph := self._graphs.get(tables.shape)) is None or not can_replay:
+        self._uses[tables.shape] += 1
+        if self._uses[tables.shape] <= self.eager_steps or not can_replay:
             logits = self._forward(batch, positions, tables)
             self._graphs[tables.shape] = _Graph(batch, positions, tables, logits)
             return logits
+        graph = self._graphs[tables.shape]
         graph.positions.copy_(positions)
         graph.tables.copy_(tables)
         for name, part in batch.items():
@@ -113,64 +117,6 @@ class DecodeGraphs:
     def _forward(self, batch: Mapping[str, Tensor], positions: Tensor, tables: Tensor) -> Tensor:
         hidden = self._model.hidden(batch, DecodeContext(self._cache, positions, tables))
         return self._model.head.logits(hidden)[:, 0].float()
-
-
-class CPUGraph(TorchDispatchMode):
-    """Runs the torch operations inside it and records them, so that `replay` refills the same tensors."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[Callable[[], object]] = []
-        self.replayable = True
-        """False once a tensor's values have reached Python or decided a shape."""
-        self._kept: list[Any] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch would import its compiler, which takes seconds
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = functools.partial(func, *args, **kwargs or {})
-        self._kept.append((call, result := call()))
-        inputs, outputs = [x for x in tree_leaves(args) if isinstance(x, Tensor)], tree_leaves(result)
-        if not all(isinstance(x, Tensor) for x in outputs) or _shape_depends_on_values(func, inputs):
-            self.replayable = False
-        elif func._schema.is_mutable:
-            self.calls.append(call)
-        elif "empty" in func.__name__ or _addresses(outputs) <= _addresses(inputs):
-            pass  # new memory or a view, which stays as it is
-        elif into := _out_variant(func):
-            self.calls.append(functools.partial(into, *args, **kwargs or {}, out=result))
-        else:
-            self.calls.append(lambda: torch._foreach_copy_(outputs, tree_leaves(call())))
-        return result
-
-    def replay(self) -> None:
-        for call in self.calls:
-            call()
-
-
-def _shape_depends_on_values(func: Any, inputs: Sequence[Tensor]) -> bool:
-    if func is torch.ops.aten.index.Tensor:
-        return any(index.dtype == torch.bool for index in inputs[1:])
-    return torch.Tag.dynamic_output_shape in func.tags
-
-
-def _addresses(tensors: Sequence[Tensor]) -> set[int]:
-    return {x.untyped_storage().data_ptr() for x in tensors if x.layout == torch.strided}
-
-
-@functools.cache
-def _out_variant(func: Any) -> Callable[..., Tensor] | None:
-    """The form of an operation that takes the same arguments and writes its result to `out`, if any."""
-
-    def signature(overload: Any) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
-
-    overloads = (getattr(func.overloadpacket, name) for name in func.overloadpacket.overloads())
-    return next(
-        (other for other in overloads if signature(other) == [*signature(func), ("out", "Tensor")]), None
-    )
 
 
 def _power_of_two(least: int) -> int:

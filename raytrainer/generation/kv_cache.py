@@ -11,8 +11,10 @@ import math
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, groupby, takewhile
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -120,8 +122,11 @@ class KVCache:
 
     def padded_tables(self, slots: Sequence[int], first: int, stop: int) -> Tensor:
         """(slots, stop - first): that part of each table. One that ends sooner repeats its last block."""
-        tables = [self.tables[slot][first:stop] for slot in slots]
-        return send([table + table[-1:] * (stop - first - len(table)) for table in tables], self.device)
+        padded = np.empty((len(slots), stop - first), np.int64)
+        for row, slot in zip(padded, slots, strict=True):
+            table = self.tables[slot][first:stop]
+            row[: len(table)], row[len(table) :] = table, table[-1]
+        return send(padded, self.device)
 
     def extend(self, counts: Sequence[tuple[int, int]]) -> "KVCacheContext":
         """Make way for some new tokens in some slots, given as (slot, count) in the order of the rows."""
@@ -275,11 +280,20 @@ class DecodeContext:
 
     def __init__(self, cache: KVCache, positions: Tensor, tables: Tensor) -> None:
         self._cache, self._tables, self.positions = cache, tables, positions[:, None]
-        self._places = tables.gather(1, self.positions // BLOCK)[:, 0], positions % BLOCK
-        self._blocks_before = tables.gather(1, (self.positions - 1).clamp(min=0) // BLOCK)[:, 0]
-        keys = torch.arange(tables.shape[1] * BLOCK, device=positions.device)
-        windows = set() if cache.compiled else {spec.window for spec in cache.specs}
-        self._masks = {window: causal_mask(positions[:, None, None], keys, window) for window in windows}
+
+    @cached_property
+    def _places(self) -> tuple[Tensor, Tensor]:
+        return self._tables.gather(1, self.positions // BLOCK)[:, 0], self.positions[:, 0] % BLOCK
+
+    @cached_property
+    def _blocks_before(self) -> Tensor:
+        return self._tables.gather(1, (self.positions - 1).clamp(min=0) // BLOCK)[:, 0]
+
+    @cached_property
+    def _masks(self) -> dict[int | None, Tensor]:
+        keys = torch.arange(self._tables.shape[1] * BLOCK, device=self.positions.device)
+        windows = {spec.window for spec in self._cache.specs}
+        return {window: causal_mask(self.positions[:, None], keys, window) for window in windows}
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         blocks, spec = self._cache.layers[layer], self._cache.specs[layer]

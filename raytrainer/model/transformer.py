@@ -210,6 +210,8 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     """The feed-forward layer, plain or gated."""
 
+    swiglu = staticmethod(kernels.swiglu)  # decoding on a CPU puts a kernel here
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         self.kind = arch.mlp
@@ -224,7 +226,7 @@ class MLP(nn.Module):
         elif self.kind in ("gelu", "gelu_exact"):
             x = F.gelu(x, approximate="tanh" if self.kind == "gelu" else "none")
         else:
-            x = (kernels.geglu if self.kind == "geglu" else kernels.swiglu)(x)
+            x = (kernels.geglu if self.kind == "geglu" else self.swiglu)(x)
         return self.out(x)
 
 

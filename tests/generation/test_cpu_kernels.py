@@ -10,11 +10,12 @@ import pytest
 import torch
 
 from raytrainer.generation import cpu_kernels
+from raytrainer.generation.cpu_graph import CPUGraph
 from raytrainer.generation.engine import Engine
-from raytrainer.generation.graphs import CPUGraph
 from raytrainer.generation.int8 import Int8Linear
 from raytrainer.generation.model import Model
 from raytrainer.model.devices import using_threads
+from raytrainer.model.kernels import swiglu
 from tests.generation.models import VARIANTS, tiny_model, tiny_stored
 from tests.generation.test_engine import assert_same, job
 from tests.generation.test_int8 import randn
@@ -48,6 +49,8 @@ def decoded(model):
     jobs = [job(70, 8), job(1, 12, seed=1), job(30, 6, seed=2)]
     engine = Engine.for_requests(model, jobs)
     engine.piece_tokens = 32  # so that pieces of prompts and single tokens share steps
+    if engine.graphs:
+        engine.graphs.eager_steps = 1
     engine.run()
     assert not engine.graphs or any(graph.captured for graph in engine.graphs._graphs.values())
     return jobs
@@ -132,6 +135,39 @@ def test_a_recording_repeats_a_function_or_says_that_it_cannot(function, replaya
     x.neg_()
     graph.replay()
     assert not replayable or torch.equal(y, function(x))
+
+
+@torch.inference_mode()
+def test_a_recording_reuses_memory_but_not_that_of_a_living_view():
+    def function(x):
+        early = x.cos()[1]
+        for _ in range(20):
+            x = (x + early).sin()
+        return x
+
+    x = randn(2, 3)
+    with (graph := CPUGraph()):
+        y = function(x)
+    x.neg_()
+    graph.replay()
+    assert torch.equal(y, function(x)) and len(graph._buffers) == 4
+
+
+@torch.inference_mode()
+def test_swiglu_equals_torchs_for_any_gate():
+    gates = torch.cat([torch.linspace(-120, 120, 997), torch.tensor([-1e30, 1e30, 0, torch.nan])])
+    x = torch.cat([gates, randn(len(gates))]).repeat(3, 1)
+    torch.testing.assert_close(
+        cpu_kernels.compiled_swiglu(x), swiglu(x), rtol=1e-5, atol=1e-30, equal_nan=True
+    )
+
+
+def test_a_model_that_was_made_bfloat16_leaves_the_kernels():
+    model = Model(tiny_stored(), "cpu")
+    model.generate(max_tokens=2)
+    model.transformer.bfloat16()
+    assert not Engine(model.transformer).cache.compiled
+    assert model.generate(max_tokens=12, seed=1)
 
 
 def test_a_kernel_refuses_what_does_not_fit():
