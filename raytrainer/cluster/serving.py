@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import math
+import threading
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,6 +14,7 @@ import torch
 from fastapi import FastAPI
 from prometheus_client import Metric
 from ray import serve
+from ray.serve.handle import DeploymentHandle
 
 from raytrainer.cluster import nodes, ray_compat
 from raytrainer.cluster.connect import connect, node_settings
@@ -33,6 +36,20 @@ APPLICATION = "raytrainer"
 _SPARE_REQUESTS = 64
 _METRICS_SECONDS = 3
 _DRAIN_SECONDS = 600
+_RELAY_SECONDS = 2
+
+
+class _RecentWarnings(logging.StreamHandler):
+    """Writes a replica's warnings to its own log, and keeps the newest for the command to show."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setLevel(logging.WARNING)
+        self.unsent: deque[str] = deque(maxlen=100)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        super().emit(record)
+        self.unsent.append(self.format(record))
 
 
 @serve.ingress()
@@ -42,6 +59,8 @@ class Replica:
     def __init__(
         self, settings: ServeSettings, key_digest: bytes | None, tasks: Mapping[str, type[Task]]
     ) -> None:
+        self._warnings = _RecentWarnings()
+        logging.getLogger("raytrainer").addHandler(self._warnings)
         if is_private():
             ray_compat.keep_replica_on_loopback()
         for name, task in tasks.items():
@@ -56,6 +75,10 @@ class Replica:
     async def check_health(self) -> None:
         if self._service.served.batcher.broken:
             raise RuntimeError("the engine fails at every step")
+
+    async def take_warnings(self) -> list[str]:
+        unsent = self._warnings.unsent
+        return [unsent.popleft() for _ in range(len(unsent))]
 
     async def own_metrics(self) -> list[Metric]:
         return self._service.metrics.collect()
@@ -99,14 +122,38 @@ def deployed(settings: ServeSettings, show_logs: bool = False) -> Iterator[None]
                 "or add this model to its config file"
             )
         try:
-            _start(settings, show_logs)
-            yield
+            replicas = _start(settings, show_logs)
+            with contextlib.nullcontext() if show_logs else _relaying_warnings(replicas):
+                yield
         finally:
             if cluster_stays:
                 serve.shutdown()
 
 
-def _start(settings: ServeSettings, show_logs: bool) -> None:
+@contextlib.contextmanager
+def _relaying_warnings(replicas: DeploymentHandle) -> Iterator[None]:
+    """Inside, this process logs the replicas' warnings, such as that of a request's unknown field."""
+    leaving = threading.Event()
+
+    def relay() -> None:
+        is_last = False
+        while not is_last:
+            is_last = leaving.wait(_RELAY_SECONDS)
+            with contextlib.suppress(Exception):  # replicas come and go, and the next round asks again
+                asked = replicas.broadcast("take_warnings")
+                for answer in asked.results(timeout_s=_RELAY_SECONDS, return_exceptions=True):
+                    for message in answer if isinstance(answer, list) else ():
+                        log.warning("%s", message)
+
+    (thread := threading.Thread(target=relay, daemon=True)).start()
+    try:
+        yield
+    finally:
+        leaving.set()
+        thread.join(_RELAY_SECONDS)
+
+
+def _start(settings: ServeSettings, show_logs: bool) -> DeploymentHandle:
     application = _application(settings)
     threads, each = _resources(settings)
     request = ResourceRequest(
@@ -127,7 +174,7 @@ def _start(settings: ServeSettings, show_logs: bool) -> None:
             log.info("waiting for replicas: %s; %s", request, nodes.describe_free())
         else:
             log.info("waiting for the model to load")
-        serve.run(application, name=APPLICATION, logging_config=logs)
+        return serve.run(application, name=APPLICATION, logging_config=logs)
     except (RuntimeError, ray.exceptions.RayError) as error:
         cause = str(error).strip().rpartition("\n")[2]
         raise RunFailed(f"the server did not start ({cause}); --ray-logs shows more") from error

@@ -63,6 +63,11 @@ def first_error(clients):
         return response.status, json.load(response)["error"]["code"]
 
 
+def test_a_replicas_warning_reaches_the_command(server, caplog):
+    server.text(max_token=5)
+    wait_for(lambda: "unknown field 'max_token'" in caplog.text)
+
+
 def test_the_openai_client(server, model):
     client, options = server.openai, {"model": "tiny", "seed": 1, "max_tokens": 20, "temperature": 1}
     expected = raytrainer.load(model).generate("hello", seed=1, max_tokens=20, temperature=1)
