@@ -111,7 +111,7 @@ class Engine:
         predictions = self._predict(pieces)
         for piece in pieces:
             if not self._extras[piece.slot]:  # with extra inputs, the tokens alone do not decide the keys
-                self.cache.publish(piece.slot, piece.request.tokens, piece.request.start)
+                self.cache.publish(piece.slot, piece.request)
         advanced = []
         for request, index, hand_over in predictions:
             if request.finish:
@@ -185,7 +185,7 @@ class Engine:
         if not self.cache.filled[slot]:
             self._extras[slot] = self._window_inputs(request)
         if not self._extras[slot] and not request.score_prompt:
-            spared = self.cache.reuse(slot, request.tokens, request.start)
+            spared = self.cache.reuse(slot, request)
             if not request.generated_count:  # a request that was preempted counts from nothing again
                 request.cached_tokens = spared + (
                     request.cached_tokens if self.cache.filled[slot] > spared else 0
@@ -242,6 +242,10 @@ class KeptEngine:
         self._context = context
         self._idle: deque[tuple[Engine, object]] = deque(maxlen=1)
 
+    def __reduce__(self) -> tuple[type[Self], tuple[int]]:
+        """A copy starts with no engine, whose memory cannot be pickled."""
+        return type(self), (self._context,)
+
     def steps(self, model: Transformer, request: GenerationRequest) -> Iterator[list[GenerationRequest]]:
         """Run a request. A call that overlaps with another gets a new engine, and so does a changed model."""
         tokens, version = len(request.tokens) + request.prompt.max_tokens, _version(model)
@@ -256,10 +260,13 @@ class KeptEngine:
 
 
 def _version(model: Transformer) -> object:
-    """Stays equal for as long as the model's weights do. With hooks, anything may have changed."""
+    """Changes when the weights do. With hooks, anything may have changed."""
     if has_hooks(model):
         return object()
-    return [(id(p), p.is_cpu and p.data_ptr(), p.is_inference() or p._version) for p in model.parameters()]
+    weights = list(model.parameters())
+    # Torch counts no write through `data`, so a few values of each weight are compared too.
+    values = torch.cat([torch.atleast_2d(p.detach())[-1].flatten()[:8].float() for p in weights]).tolist()
+    return values, [(id(p), p.is_cpu and p.data_ptr(), p.is_inference() or p._version) for p in weights]
 
 
 def _take_draw(request: GenerationRequest, draw: Draw, token: int, vocab: int) -> None:

@@ -7,6 +7,7 @@ A step's tokens are laid out as N rows of one position each. So a piece of one p
 token of many other sequences share each matrix product, and no row is padding.
 """
 
+import hashlib
 import math
 import mmap
 from collections.abc import Sequence
@@ -21,10 +22,10 @@ from torch import Tensor
 from raytrainer.generation import cpu_kernels
 from raytrainer.generation.block_pool import BlockPool, prefix_hash
 from raytrainer.generation.cpu_kernels import BLOCK
+from raytrainer.generation.request import GenerationRequest
 from raytrainer.model.architecture import Architecture, AttentionSpec
 from raytrainer.model.attention import attend, causal_mask
 from raytrainer.model.devices import send
-from raytrainer.tasks.base import Token
 
 _DEFAULT_BYTES = 2 * 2**30
 _IDLE_SHARE = 1 / 8
@@ -53,12 +54,13 @@ class KVCache:
         shape = (arch.layers, BLOCK, 2, arch.kv_heads, arch.head_size)
         self.block_bytes = math.prod(shape) * dtype.itemsize
         longest, affordable = blocks_for(length), (max_bytes or _default_bytes(device)) // self.block_bytes
+        self.sequence_bytes = longest * self.block_bytes
         count = max(longest, min(slots * longest, affordable))
         self._memory = _Memory((count, *shape), dtype, device)
         self.layers = self._memory.tensor.unbind(1)
         """Each (blocks, BLOCK, 2, kv_heads, D): of each token the keys, then the values."""
-        max_idle = max(longest, int(affordable * _IDLE_SHARE)) if device.type == "cpu" else count
-        self.pool = BlockPool(count, max_idle, self._memory.give_back)
+        max_idle = max(min(longest, affordable), int(affordable * _IDLE_SHARE))
+        self.pool = BlockPool(count, max_idle if device.type == "cpu" else count, self._memory.give_back)
         self.filled = [0] * slots
         self.tables: list[list[int]] = [[] for _ in range(slots)]
         self._prefixes: list[list[bytes]] = [[] for _ in range(slots)]
@@ -83,14 +85,14 @@ class KVCache:
         self.pool.release(self.tables[slot])
         self.filled[slot], self.tables[slot], self._prefixes[slot] = 0, [], []
 
-    def reuse(self, slot: int, tokens: Sequence[Token], start: int) -> int:
-        """Go on in blocks that already hold what comes next in `tokens[start:]`. Returns the tokens spared.
+    def reuse(self, slot: int, request: GenerationRequest) -> int:
+        """Go on in blocks that already hold a request's next tokens. Returns the tokens spared.
 
         The last token is never among them, since its logits are wanted.
         """
         before, table, prefixes = self.filled[slot], self.tables[slot], self._prefixes[slot]
-        while len(table) == len(prefixes) and start + self.filled[slot] + BLOCK < len(tokens):
-            prefix = self._next_prefix(slot, tokens, start)
+        while len(table) == len(prefixes) and self.filled[slot] + BLOCK < len(request.tokens) - request.start:
+            prefix = self._next_prefix(slot, request)
             if (block := self.pool.share(prefix)) is None:
                 break
             table.append(block)
@@ -98,17 +100,18 @@ class KVCache:
             self.filled[slot] += BLOCK
         return self.filled[slot] - before
 
-    def publish(self, slot: int, tokens: Sequence[Token], start: int) -> None:
-        """Let others reuse the blocks that a slot has filled by reading `tokens[start:]`."""
+    def publish(self, slot: int, request: GenerationRequest) -> None:
+        """Let others reuse the blocks that a slot has filled with a request's tokens."""
         prefixes = self._prefixes[slot]
         for block in self.tables[slot][len(prefixes) : self.filled[slot] // BLOCK]:
-            prefixes.append(self._next_prefix(slot, tokens, start))
+            prefixes.append(self._next_prefix(slot, request))
             self.pool.publish(block, prefixes[-1])
 
-    def _next_prefix(self, slot: int, tokens: Sequence[Token], start: int) -> bytes:
+    def _next_prefix(self, slot: int, request: GenerationRequest) -> bytes:
         prefixes = self._prefixes[slot]
-        first = start + len(prefixes) * BLOCK
-        return prefix_hash(prefixes[-1] if prefixes else b"", tokens[first : first + BLOCK])
+        first = request.start + len(prefixes) * BLOCK
+        before = prefixes[-1] if prefixes else hashlib.sha256(request.cache_key.encode()).digest()
+        return prefix_hash(before, request.tokens[first : first + BLOCK])
 
     def history_of(self, site: str, x: Tensor, count: int) -> Tensor:
         """(blocks, count, ...): the last values of `x` (rows, 1, ...) at this site, for each block.

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -366,10 +366,7 @@ class Model:
         variables = self.template_variables(chat_template_kwargs)
         ids = self.chat_template.encode(_checked_messages(messages), tools=tools, **variables)
         room = self.context - len(ids)
-        if room < 0:
-            log.warning(
-                f"the chat has {len(ids):,} tokens, and the model reads only the last {self.context:,}"
-            )
+        self._warn_if_cut(ids, "chat")
         length = min(room if room > 0 else self.context, _ANSWER_TOKENS)
         length = length if keys.get("max_tokens") is None else sample.max_tokens
         return self.answer_request(
@@ -505,6 +502,14 @@ class Model:
         given, written, end = ids[:start].tolist(), ids[start:].tolist(), self._answer_end.token
         return given, written[: written.index(end) + 1] if end in written else written
 
+    def _warn_if_cut(self, ids: list[int], what: str) -> None:
+        if len(ids) > self.context:
+            read = len(ids) - self.text_task.prompt(ids, 0).window_start(ids, self.context)
+            log.warning(
+                f"the {what} has {len(ids):,} tokens and the context {self.context:,}, "
+                f"so the model reads only the last {read:,}"
+            )
+
     def _engine(self, requests: Sequence[GenerationRequest]) -> Engine:
         return Engine.for_requests(self.transformer, requests, context=self.context)
 
@@ -526,6 +531,7 @@ class Model:
     ) -> TextRequest:
         task, sample = self.text_task, self._sample_keys(seed, keys)
         ids = task.encode_prompt(_checked_text(prompt))
+        self._warn_if_cut(ids, "prompt")
         return self.completion_request(
             ids,
             sample.max_tokens,
@@ -557,7 +563,11 @@ def _checked_messages(messages: Messages | str) -> Messages:
 
 
 def _stops(stop: str | Sequence[str] | None) -> list[str]:
-    stops = [stop] if isinstance(stop, str) else list(stop or ())
+    if stop is None:
+        return []
+    stops = [stop] if isinstance(stop, str) or not isinstance(stop, Iterable) else list(stop)
+    if not all(isinstance(one, str) for one in stops):
+        raise UserError(f"stop takes a string or a list of strings, not {stop!r:.80}")
     if "" in stops:
         raise UserError("a stop string cannot be empty; leave it out")
     return stops

@@ -267,11 +267,12 @@ class ReplyParser:
     def _text_before_call(self) -> Any:
         text, found = self._take_until(TOOL_CALL)
         self._delta.content += text
+        self._pending = TOOL_CALL * found + self._pending
         return self._call_head if found else None
 
     def _call_head(self) -> Any:
         if not (head := re.search(self._form.syntax.head(self._form.names) + r"\s*(?=\{)", self._pending)):
-            return None
+            return self._text if self._is_last and not self.call_count else None  # a first call was cut short
         self._delta.calls.append(CallDelta(self.call_count, head[1]))
         self.call_count += 1
         self._pending = self._pending[head.end() :]

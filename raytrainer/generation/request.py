@@ -37,12 +37,14 @@ class GenerationRequest:
         *,
         top_scores: int | None = None,
         score_prompt: bool = False,
+        cache_key: str = "",
     ) -> None:
         """With `top_scores`, each new token is scored beside that many of the likeliest.
 
         With `score_prompt`, so is each token of the prompt, which must then fit the context.
+        Only requests with the same `cache_key` share prefixes.
         """
-        self.prompt, self.sampler = prompt, sampler
+        self.prompt, self.sampler, self.cache_key = prompt, sampler, cache_key
         self.tokens: list[Token] = list(prompt.tokens)
         self.start = 0
         """Where in `tokens` the model's window begins."""

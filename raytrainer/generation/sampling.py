@@ -149,7 +149,7 @@ def choose_on_device(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     largest, best = logits.max(1, keepdim=True)
     if all(sampler.temperature < _GREEDY_BELOW for sampler in samplers):
         return torch.where(largest.isfinite(), best, -1)[:, 0]
-    top_ks = [min(draw.sampler.top_k_at(draw.generated) or vocab, vocab) for draw in draws]
+    top_ks = [min(max(0, draw.sampler.top_k_at(draw.generated)) or vocab, vocab) for draw in draws]
     settings = [
         (min(s.temperature, 1e30), k, s.top_p, s.min_p) for s, k in zip(samplers, top_ks, strict=True)
     ]

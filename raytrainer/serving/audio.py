@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Form, Request, Response, UploadFile
@@ -62,7 +63,7 @@ class AudioJson(TypedDict):
 
 
 def audio_routes(service: Service) -> APIRouter:
-    routes, codec_calls = APIRouter(), asyncio.Semaphore(_CODEC_CALLS)
+    routes, codec_calls = APIRouter(), ThreadPoolExecutor(_CODEC_CALLS, "codec")
     files: dict[int | str, dict[str, Any]] = {200: {"content": {kind: {} for kind in _MEDIA_TYPES.values()}}}
 
     @routes.post(UPLOAD_PATH, response_model=AudioJson, responses=files)
@@ -72,8 +73,7 @@ def audio_routes(service: Service) -> APIRouter:
         """For a model that makes sound. The result starts with the prompt, if the model continues it."""
         served = service.served
         _require_servable(served, request, form)
-        async with codec_calls:
-            sequence = await asyncio.to_thread(_sequence, served, form)
+        sequence = await asyncio.wrap_future(codec_calls.submit(_sequence, served, form))
         return _AudioReply(served, sequence, form.response_format, codec_calls)
 
     return routes
@@ -111,7 +111,7 @@ class _AudioReply(Response):
     """Generates while it is being sent, so a client that leaves frees its slot."""
 
     def __init__(
-        self, served: ServedModel, sequence: GenerationRequest, kind: str, codec_calls: asyncio.Semaphore
+        self, served: ServedModel, sequence: GenerationRequest, kind: str, codec_calls: Executor
     ) -> None:
         super().__init__()
         self._served, self._sequence, self._kind, self._codec_calls = served, sequence, kind, codec_calls
@@ -124,8 +124,7 @@ class _AudioReply(Response):
                 pass
         finally:
             batcher.release(group)
-        async with self._codec_calls:
-            response = await asyncio.to_thread(self._decoded)
+        response = await asyncio.wrap_future(self._codec_calls.submit(self._decoded))
         await response(scope, receive, send)
 
     def _decoded(self) -> Response:

@@ -137,7 +137,7 @@ class RequestProcessor:
         make = model.answer_request if isinstance(request, ChatRequest) else model.completion_request
         for number in range(request.n):
             seed = None if request.seed is None else (request.seed % 2**64, number)
-            yield make(ids, max_tokens, sampler, seed, stop, **options)
+            yield make(ids, max_tokens, sampler, seed, stop, cache_key=request.prompt_cache_key, **options)
 
 
 @contextlib.contextmanager

@@ -143,6 +143,7 @@ class GenerationParams(_Fields):
     ] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    prompt_cache_key: Text = Field("", description="Only requests with the same key share cached prefixes.")
     user: Ignored = None
 
     # From vLLM and llama.cpp. A client that sends one relies on it, so it is not passed over as unknown.
@@ -308,7 +309,6 @@ class ChatRequest(GenerationParams):
     service_tier: Ignored = None
     prediction: Ignored = None
     safety_identifier: Ignored = None
-    prompt_cache_key: Ignored = None
     prompt_cache_options: Ignored = None
     prompt_cache_retention: Ignored = None
 

@@ -51,6 +51,11 @@ class ServedModel:
         self.chat = ChatTemplate.of(model.tokenizer)
         scheduler = Scheduler[RequestGroup](settings.slots or SLOTS)
         engine = Engine(model.transformer, scheduler.all_slots, model.context, settings.cache_bytes)
+        if settings.cache_bytes and settings.cache_bytes < (least := engine.cache.sequence_bytes):
+            log.warning(
+                f"one sequence of {model.context:,} tokens takes {least:,} bytes, and may pass cache_bytes; "
+                "lower the context to prevent that"
+            )
         self.batcher = Batcher(engine, scheduler, settings.max_queue, thread, metrics)
         self.limits = Limits(
             context=model.context,

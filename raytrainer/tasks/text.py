@@ -84,7 +84,8 @@ class TextTask(Task):
     def prompt(self, ids: Sequence[int], max_tokens: int) -> Prompt:
         """With no ids, the model starts a new document."""
         tokenizer = self.tokenizer
-        return Prompt(list(ids) or [tokenizer.end_of_text], max_tokens, ends=frozenset(tokenizer.stop_ids))
+        ends = frozenset(token for token in tokenizer.stop_ids if token < tokenizer.vocab_size)
+        return Prompt(list(ids) or [tokenizer.end_of_text], max_tokens, ends=ends)
 
     def sample_prompts(self, corpus: Corpus, seed: int) -> dict[str, Prompt]:
         """Without `sample.prompt`, a model that learns answers is asked held-out questions."""

@@ -1,6 +1,8 @@
 """The paged cache: shared prefixes, preemption, and memory that follows the tokens."""
 
+import copy
 import functools
+import pickle
 
 import psutil
 import pytest
@@ -60,6 +62,7 @@ class WithExtras(Prompt):
         (lambda: request(TEXT[:32]), 16),  # its last token is read for the logits
         (lambda: request([1, *TEXT[1:40]]), 0),
         (lambda: request(TEXT[16:40]), 0),  # the same block, but at another position
+        (lambda: request(TEXT[:40], cache_key="another's"), 0),
         (lambda: request(TEXT[:40], score_prompt=True), 0),
         (lambda: request(TEXT[:40], kind=WithExtras), 0),
     ],
@@ -112,6 +115,12 @@ def test_idle_prefixes_are_limited_and_the_least_recently_used_goes_first():
     assert engine.cache.pool.held == 6
 
 
+def test_idle_prefixes_stay_within_a_limit_that_is_less_than_the_context():
+    engine = Engine(model_of(), cache_bytes=2 * Engine(model_of()).cache.block_bytes)
+    finished(engine, request(TEXT[:70], 1))
+    assert engine.cache.pool.held == 2
+
+
 def test_only_blocks_in_use_are_resident():
     def resident():
         return psutil.Process().memory_info().rss
@@ -143,6 +152,10 @@ def test_a_loaded_model_forgets_its_prompts_when_its_weights_or_hooks_change():
     assert text(model) != text(other)
     model.transformer.load_weights(other.transformer.weights())
     assert text(model) == text(other)
+    before = text(model)
+    for one in (model, other := copy.deepcopy(model)):
+        one.transformer.blocks[0].attention.qkv.weight.data.neg_()
+    assert before != text(model) == text(other) == text(pickle.loads(pickle.dumps(model)))
     with model.transformer.norm.register_forward_hook(lambda *seen: calls.append(1)):
         calls = []
         text(model)

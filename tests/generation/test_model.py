@@ -9,6 +9,7 @@ from raytrainer.generation.model import Model
 from raytrainer.tokenizers.text import CharTokenizer
 from raytrainer.training.callbacks.samples import make_samples
 from tests.generation.models import randomize, tiny_stored, tiny_task, write_tiny
+from tests.serving.servers import chat_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -93,3 +94,19 @@ def test_generation_imports_without_ray_pydantic_or_wandb():
     block = "import sys; sys.modules.update(ray=None, pydantic=None, wandb=None)"
     code = f"{block}; import raytrainer.generation.model, raytrainer.training.callbacks.samples"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_prompt_that_is_cut_says_how_much_is_read(caplog):
+    Model(tiny_stored(context=16), "cpu").generate("a" * 20, max_tokens=1)
+    assert "has 20 tokens and the context 16, so the model reads only the last 9" in caplog.text
+
+
+@pytest.mark.parametrize("stop", [["x", 5], 5])
+def test_a_stop_that_is_no_string_is_refused(stop):
+    with pytest.raises(raytrainer.UserError, match="stop takes a string"):
+        Model(tiny_stored(), "cpu").generate(stop=stop)
+
+
+def test_an_end_token_beyond_the_vocabulary_does_not_break_a_schema():
+    stored = tiny_stored(tokenizer=chat_tokenizer().with_stop_ids([9999]))
+    assert Model(stored, "cpu").generate(json_schema={"enum": [7]}, seed=1).strip() == "7"

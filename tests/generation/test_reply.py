@@ -194,3 +194,8 @@ def test_a_vocabulary_that_lacks_a_character_of_the_json_says_so():
         Model(tiny_stored(tokenizer=CharTokenizer("abc"))).generate(json_schema={"type": "object"})
     with pytest.raises(RunFailed, match="no token"):
         Model(tiny_stored(tokenizer=CharTokenizer('"abc'))).generate(json_schema={"const": "ad"})
+
+
+def test_a_first_call_that_is_cut_before_its_arguments_stays_text():
+    assert parsed(form(), TAGGED[:34]) == ("", TAGGED[:34], [])
+    assert parsed(form(), TAGGED + TAGGED[:34]) == ("", "", [CALL])

@@ -74,6 +74,7 @@ SAMPLERS = [
     Sampler(temperature=0),
     Sampler(temperature=0.7, top_k=5),
     Sampler(top_k=9999, top_p=0.6),
+    Sampler(top_k=-1),
     Sampler(temperature=2, top_k=40, top_p=0.8, min_p=0.05),
     Sampler(top_k=2, top_k_start=90, top_k_tokens=20),
     Sampler(min_p=0.3),

@@ -162,3 +162,11 @@ def test_metrics_count_what_was_served(server):
     before, usage = counts(), create(server, n=2).usage
     assert [now - then for now, then in zip(counts(), before, strict=True)] == [1, usage.completion_tokens, 2]
     assert server.metric("running_sequences") == server.metric("waiting_sequences") == 0
+
+
+def test_only_requests_with_one_cache_key_share_a_prefix(server):
+    def cached(key):
+        usage = server.complete(prompt=list(range(20)), max_tokens=1, prompt_cache_key=key).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(key) for key in ("mine", "mine", "yours")] == [0, 16, 0]
