@@ -7,13 +7,14 @@ Fréchet distance from the sound of the true fine codes, as `raytrainer eval` gi
 """
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 import raytrainer
+from raytrainer.audio.coarse_to_fine.base import PairedTask
 from raytrainer.audio.coarse_to_fine.metrics import compare, decoded
+from raytrainer.audio.coarse_to_fine.refine import RefineTask
 from raytrainer.audio.io import write_audio
 from raytrainer.audio.sound import spectrogram_png
 from raytrainer.audio.tracks import Library, excerpts
@@ -30,12 +31,11 @@ def main() -> None:
     parser.add_argument("music", type=Path)
     parser.add_argument("--all", action="store_true", help="for music that the run has not seen")
     parser.add_argument("--seconds", type=float, default=108, help="of excerpts in all")
-    parser.add_argument("--temperatures", type=float, nargs="+", default=[], help="beside the run's own")
-    parser.add_argument("--seeds", type=int, default=1, help="for the run's own temperature")
+    parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--listen", type=Path, help="a folder for the sounds and their spectrograms")
     options = parser.parse_args()
     model = raytrainer.load(options.run)
-    pair, own = model.tokenizer, model.config.sample.temperature
+    pair = model.tokenizer
     coarse, fine, rate = pair.coarse.codec, pair.fine.codec, pair.fine.codec.sample_rate
 
     sides = Library(find_files([options.music]), str(options.music)).split(model.config.data.val_fraction)
@@ -49,13 +49,13 @@ def main() -> None:
     )
 
     versions = {"the true fine codes": (fine, true), "the coarse stream alone": (coarse, given)}
-    if pair.is_nested:
-        versions["the true later codes, shuffled"] = fine, shuffled(true, pair.coarse.books)
-    for temperature, seed in [
-        *((own, seed) for seed in range(options.seeds)),
-        *((t, 0) for t in options.temperatures),
-    ]:
-        versions[f"temperature {temperature:g}, seed {seed}"] = fine, refined(model, given, temperature, seed)
+    for seed in range(options.seeds):
+        versions[f"the run, seed {seed}"] = fine, refined(model, model.task, given, seed)
+    if isinstance(model.task, RefineTask):
+        strength, whole = model.config.refine.strength, model.config.with_values({"refine.strength": 1})
+        versions["the run at strength 1"] = fine, refined(model, RefineTask(whole, pair), given, 0)
+        unlearned = [model.task.weakened(codes, strength) for codes in shuffled(true, pair.coarse.books)]
+        versions[f"shuffled codes at strength {strength:g}"] = fine, unlearned
 
     print(f"{len(originals)} excerpts: Fréchet, log-mel dB, SI-SDR dB, pitch class, Fréchet")
     sounds: list[list[np.ndarray]] = []
@@ -79,13 +79,11 @@ def shuffled(excerpts: list[np.ndarray], kept: int) -> list[np.ndarray]:
     return np.split(codes, np.cumsum([len(its) for its in excerpts[:-1]]))
 
 
-def refined(model: Model, given: list[np.ndarray], temperature: float, seed: int) -> list[np.ndarray]:
-    sampler = replace(Sampler.from_config(model.config.sample), temperature=temperature)
-    jobs = [
-        GenerationRequest(model.task.prompt(codes), sampler, (seed, at)) for at, codes in enumerate(given)
-    ]
+def refined(model: Model, task: PairedTask, given: list[np.ndarray], seed: int) -> list[np.ndarray]:
+    sampler = Sampler.from_config(model.config.sample)
+    jobs = [GenerationRequest(task.prompt(codes), sampler, (seed, at)) for at, codes in enumerate(given)]
     Engine.for_requests(model.transformer, jobs).run()
-    return [model.task.sound(job.prompt, job.generated).codes for job in jobs]
+    return [task.sound(job.prompt, job.generated).codes for job in jobs]
 
 
 if __name__ == "__main__":

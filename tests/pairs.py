@@ -71,4 +71,6 @@ def tiny_refine(data, run, values=None):
         "model.context": 8,
         "refine.code_width": 8,
     }
-    return load_config("fine-small", TINY | own | {"sample.seconds": 0.4}).with_values(values or {})
+    return load_config("fine-small", TINY | own | {"sample.seconds": 0.4, "refine.strength": 1}).with_values(
+        values or {}
+    )

@@ -45,7 +45,7 @@ class Recording:
         counts, powers = np.zeros(2, np.int64), np.zeros(2)
 
         def counted(samples: np.ndarray) -> np.ndarray:
-            counts[:] += np.count_nonzero(~_in_range(samples)), samples.size
+            counts[:] += [int(np.count_nonzero(~_in_range(samples))), samples.size]
             return _mended(samples)
 
         def mixed() -> Iterator[np.ndarray]:

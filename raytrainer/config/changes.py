@@ -20,6 +20,7 @@ _FREE = (
     "eval.prompts",
     "eval.benchmarks",
     "fine.hop",
+    "refine.strength",
     "train.micro_batch_size",
     "train.sharding",
     "train.shard_group",

@@ -91,6 +91,8 @@ class RefineConfig:
 
     code_width: Annotated[int, Range(1, 4096)] = 64
     """Channels of each code's vector, in the embedding and the heads."""
+    strength: Fraction = 1.0
+    """How much of the drawn detail a result keeps. Less distorts less; 0 is about the coarse stream alone."""
 
 
 @dataclass(frozen=True)

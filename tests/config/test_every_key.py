@@ -495,6 +495,7 @@ SHOWN_ELSEWHERE = {
     "sample.match_guidance": "audio/test_delayed.py::test_match_guidance_makes_the_music_repeat",
     "eval.prompts": "audio/test_metrics.py::test_the_end_of_a_run_eval_and_the_report_give_the_measures",
     "music.tag_dropout": "audio/test_guidance.py::test_training_hides_tags_at_times",
+    "refine.strength": "audio/coarse_to_fine/test_nested.py::test_strength_scales_what_is_added",
     "refine.code_width": "audio/coarse_to_fine/test_nested.py::"
     "test_codes_start_at_the_distances_that_the_codec_gives_them",
     "sample.fill_window": "audio/test_music.py::test_samples_can_fill_the_window",

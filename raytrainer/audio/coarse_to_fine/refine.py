@@ -8,7 +8,8 @@ Shapes: B sequences, T positions, K codebooks, C channels, E channels of a code.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -18,7 +19,9 @@ from torch import Tensor, nn
 from raytrainer.audio.coarse_to_fine.base import CoarsePrompt, PairedTask
 from raytrainer.audio.coarse_to_fine.layout import NO_CODE
 from raytrainer.audio.coarse_to_fine.pair import CodePair
+from raytrainer.audio.codecs.quantizer import nearest
 from raytrainer.audio.frame_model import CodeTable
+from raytrainer.audio.sound import Sound
 from raytrainer.config import Config
 from raytrainer.data.dataset import Examples
 from raytrainer.data.rng import KeyedRNG
@@ -28,7 +31,7 @@ from raytrainer.model.attention import AttentionContext
 from raytrainer.model.loss import IGNORE, head_loss
 from raytrainer.model.tensors import fill
 from raytrainer.model.transformer import Batch, Linear, LossOutput, Transformer
-from raytrainer.tasks.base import Token
+from raytrainer.tasks.base import Prompt, Token
 from raytrainer.tokenizers.base import Tokenizer
 
 _COARSE_FRAMES = 3
@@ -148,9 +151,10 @@ class RefineTask(PairedTask):
 
     def build_model(self) -> Transformer:
         return RefineTransformer(
-            self.architecture, self.tokenizer, self.config.refine.code_width, self._vectors
+            self.architecture, self.tokenizer, self.config.refine.code_width, lambda: self._vectors
         )
 
+    @cached_property
     def _vectors(self) -> Tensor:
         codec = self.tokenizer.fine.codec
         assert codec
@@ -169,6 +173,26 @@ class RefineTask(PairedTask):
         around = self._around(np.pad(coarse.astype(np.int64), ((0, 1), (0, 0)), constant_values=NO_CODE))
         first = [*around[0].tolist(), *[self.target.size] * self.target.books]
         return RefinePrompt([first], len(coarse), coarse=coarse, seconds=seconds, gain=gain, around=around)
+
+    def sound(self, prompt: Prompt, generated: Sequence[Token]) -> Sound:
+        drawn = super().sound(prompt, generated)
+        return replace(drawn, codes=self.weakened(drawn.codes, self.config.refine.strength))
+
+    def weakened(self, codes: np.ndarray, strength: float) -> np.ndarray:
+        """Fine codes whose later codebooks add only `strength` times as much to the codec's latent.
+
+        Temperature cannot do this: each codebook adds a whole vector, however likely its code is.
+        """
+        if strength == 1:
+            return codes
+        kept, codes = self.tokenizer.coarse.books, codes.copy()
+        books = list(enumerate(self._vectors))[kept:]
+        left = strength * sum(vectors[torch.tensor(codes[:, book]).long()] for book, vectors in books)
+        assert isinstance(left, Tensor)
+        for book, vectors in books:
+            chosen = nearest(left, vectors)
+            codes[:, book], left = chosen.numpy(), left - vectors[chosen]
+        return codes
 
     def _around(self, coarse: np.ndarray) -> np.ndarray:
         return np.concatenate([self._shifted(coarse, by) for by in (1, 0, -1)], -1)

@@ -93,6 +93,18 @@ def test_codes_start_at_the_distances_that_the_codec_gives_them(pair):
     torch.testing.assert_close(*(torch.pdist(rows) / torch.pdist(rows).mean() for rows in (ours, theirs)))
 
 
+def test_strength_scales_what_is_added(pair):
+    vectors, drawn = pair.fine.codec.code_vectors(), np.random.default_rng(0).integers(64, size=(300, 5))
+    added = []
+    for strength in (1, 0.5):
+        task = refine_task(pair, {"refine.strength": strength})
+        codes = task.sound(task.prompt(drawn[:, :1]), drawn.tolist()).codes
+        assert np.array_equal(codes[:, 0], drawn[:, 0])
+        added.append(vectors[[1, 2], codes[:, 1:]].sum(1).ravel())
+    assert np.array_equal(added[0], vectors[[1, 2], drawn[:, 3:]].sum(1).ravel())
+    assert added[1] @ added[0] / (added[0] @ added[0]) == pytest.approx(0.5, abs=0.1)
+
+
 def test_a_run_learns_the_rest_and_eval_sets_it_beside_the_coarse_stream(tmp_path, capsys):
     data = write_folders(tmp_path / "codes", nested_tracks())
     values = {
