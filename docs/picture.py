@@ -22,7 +22,7 @@ with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
     page = browser.new_page(viewport={"width": WIDTH, "height": 1200})
     page.goto(Path(raytrainer.report(run.dir, out=f"{scratch}/report.html")).as_uri())
     page.wait_for_selector("body[data-drawn]")
-    last = page.locator('figure[aria-label="Gradient norm"]').bounding_box()
+    last = page.locator('figure[aria-label="Loss"]').bounding_box()
     assert last
     top = {"x": 0, "y": 0, "width": WIDTH, "height": last["y"] + last["height"] + 10}
     page.screenshot(path=Path(__file__).with_name("report.png"), clip=top)

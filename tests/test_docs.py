@@ -24,6 +24,11 @@ def test_every_stored_format_is_listed_with_its_version():
     assert set(listed) == {(kind.name, str(kind.version), kind.file) for kind in known}
 
 
+def test_the_manuals_index_lists_every_page():
+    index = (ROOT / "docs/README.md").read_text("utf-8")
+    assert [page.name for page in PAGES if page.name != "README.md" and f"({page.name})" not in index] == []
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
