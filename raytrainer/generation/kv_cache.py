@@ -220,12 +220,8 @@ class KVCacheContext:
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         blocks, spec, parts = self._cache.layers[layer], self._cache.specs[layer], []
         if singles := self._singles:
-            new = (
-                (queries, keys, values)
-                if self._all_single
-                else (x[:singles] for x in (queries, keys, values))
-            )
-            parts.append(cpu_kernels.paged_attention(*new, blocks, self._tables, self._positions, spec))
+            q, k, v = (x if self._all_single else x[:singles] for x in (queries, keys, values))
+            parts.append(cpu_kernels.paged_attention(q, k, v, blocks, self._tables, self._positions, spec))
             if self._all_single:
                 return parts[0]
             keys, values = keys[singles:], values[singles:]

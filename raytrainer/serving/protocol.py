@@ -100,7 +100,7 @@ class StreamOptions(_Fields):
 class JsonSchema(_Fields):
     """The schema of a structured output. It is enforced, whether or not it is `strict`."""
 
-    value: JsonObject = Field({"type": "object"}, alias="schema")
+    value: JsonObject = Field(default={"type": "object"}, alias="schema")
     name: Ignored = None
     description: Ignored = None
     strict: Ignored = None

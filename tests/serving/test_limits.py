@@ -13,6 +13,8 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
 from raytrainer.serving import middleware
+from raytrainer.serving.service import Service
+from raytrainer.serving.settings import ServeSettings
 from raytrainer.tokenizers.text import CharTokenizer
 from tests.generation.models import write_tiny
 from tests.serving.servers import serving
@@ -217,3 +219,8 @@ def test_schemathesis_finds_no_server_error(server):
 
     check()
     assert {200, 400} <= statuses
+
+
+def test_a_cache_limit_below_one_context_is_warned_of(tmp_path, caplog):
+    Service(ServeSettings(write_tiny(tmp_path), cache_bytes=100))
+    assert "one sequence of 16 tokens takes 8,192 bytes" in caplog.text
