@@ -15,6 +15,7 @@ STRENGTHS = 8
 """The steps in which the strength of a match is told. 0 is no match."""
 
 _COMPARED_CHANNELS, _NEIGHBOURS = 16, 16
+_PIECE = 512  # positions that are matched at once, since each is compared with all that are in reach
 _MATCHED_S, _LEAST_LAG_S, _PHRASE_S = 2.5, 1.0, 4.0
 
 
@@ -64,8 +65,16 @@ class CodeSpace:
         For each position of `codes` (B, T, K), or only the `last` ones, returns those K codes and then the
         strength of the match. The best lag is a whole number of beats or bars, whatever the tempo.
         """
+        length, pieces = codes.shape[1], []
+        for start in range(length - (last or length), length, _PIECE):
+            stop = min(start + _PIECE, length)
+            in_reach = codes[:, max(0, start - self.reach(most_lag)) : stop]
+            pieces.append(self._matches_of_last(in_reach, most_lag, stop - start))
+        return np.concatenate(pieces, 1)
+
+    def _matches_of_last(self, codes: np.ndarray, most_lag: int, last: int) -> np.ndarray:
         given, (_, length, books) = torch.tensor(codes), codes.shape
-        span, first = round(_MATCHED_S * self.frames_per_second), length - (last or length)
+        span, first = round(_MATCHED_S * self.frames_per_second), length - last
         sounds = self._compared[torch.arange(books), given].flatten(2)
         # Onsets, and not held sounds, are what fixes the place in a bar.
         changes = F.normalize(sounds - F.pad(sounds, (0, 0, 1, -1)), dim=-1)

@@ -103,6 +103,10 @@ class ContinuationTask(SoundTask):
 
     def _marks(self, request: SoundRequest) -> np.ndarray:
         asked = parse_tags(request.tags)
+        if "guidance" in request.scales and not asked:
+            raise SteeringError(
+                f"guidance steers towards tags; give some of {some_of(self.tags)}", "guidance"
+            )
         for tag in (tag for tag in asked if tag not in self.tags):
             listed = f"; it has {some_of(self.tags)}"
             raise SteeringError(

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrainer.audio.coarse_to_fine.layout import NO_CODE, delay, undelay
 from raytrainer.audio.code_space import CodeSpace
 from raytrainer.audio.continuation import ContinuationPrompt, ContinuationTask
 from raytrainer.audio.dataset import FrameDataset
+from raytrainer.audio.delay_pattern import NO_CODE, delay, undelay
 from raytrainer.audio.frame_model import FrameTransformer
 from raytrainer.audio.heads import losses_by_codebook, totals_by_codebook
 from raytrainer.audio.sound import Sound
@@ -36,11 +36,11 @@ class DelayedPrompt(ContinuationPrompt):
     """A prompt whose last frames still lack their later codebooks, which it fills in as their turn comes."""
 
     task: "DelayedTask" = field(kw_only=True)
-    owed: list[list[int | None]] = field(kw_only=True)
+    forced: list[list[int | None]] = field(kw_only=True)
     """For each of the first new positions, the codes that are given, and None for those that are drawn."""
 
     def follow(self, tokens: Sequence[Token], drawn: Token) -> Sequence[Token]:
-        for given in self.owed[len(tokens) - len(self.tokens) :][:1]:
+        for given in self.forced[len(tokens) - len(self.tokens) :][:1]:
             drawn = [new if code is None else code for code, new in zip(given, drawn, strict=True)]
         return [self.task.appended(tokens, drawn)]
 
@@ -158,7 +158,10 @@ class DelayedTask(ContinuationTask):
     def sample_prompts(self, corpus: Corpus, seed: int) -> dict[str, Prompt]:
         """After `sample.seconds` of a held-out track, and from nothing, each with that track's tags."""
         codec, new = self.tokenizer.with_weights(), self.new_samples(SoundRequest())
-        held_out, prompts = FrameDataset(self.tracks(corpus, "val"), codec.groups_in(new)), {}
+        held_out, prompts = (
+            FrameDataset(self.tracks(corpus, "val"), codec.groups_in(new)),
+            dict[str, Prompt](),
+        )
         chosen = hashed(seed, np.arange(self.config.sample.count)) % len(held_out)
         rows = held_out.read(chosen.astype(np.int64))
         for number, codes in enumerate(rows["codes"]):
@@ -169,13 +172,13 @@ class DelayedTask(ContinuationTask):
 
     def prompt(self, codes: np.ndarray, samples: int, steering: Mapping[str, Tensor]) -> DelayedPrompt:
         positions, frames = self._positions(codes).tolist(), len(codes)
-        owed = [
+        forced = [
             [code if book > late else None for book, code in enumerate(position)]
             for late, position in enumerate(positions[frames + 1 :])
         ]
         new = self.tokenizer.groups_in(samples) - frames + self.books - 1
         tokens = self.with_matches(np.array([positions[: frames + 1]]))[0].tolist()
-        return DelayedPrompt(tokens, new, samples=samples, steering=steering, task=self, owed=owed)
+        return DelayedPrompt(tokens, new, samples=samples, steering=steering, task=self, forced=forced)
 
     def sound(self, prompt: Prompt, generated: Sequence[Token]) -> Sound:
         assert isinstance(prompt, DelayedPrompt)

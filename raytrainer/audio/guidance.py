@@ -35,13 +35,11 @@ class TaggedTransformer(Transformer):
         """
         if self.tags is None:
             return super().hidden(batch, cache)
-        shift = self.tags["out"](batch["tags"].to(self.norm.weight.dtype))[:, None]
+        shift = self.tags["out"](batch["tags"].to(next(self.norm.parameters()).dtype))[:, None]
         if "guidance" not in batch:
-            with self.embed.register_forward_hook(lambda *seen: seen[-1] + shift):
-                return super().hidden(batch, cache)
-        both = {"inputs": torch.cat([batch["inputs"]] * 2)}
-        with self.embed.register_forward_hook(lambda *seen: seen[-1] + torch.cat([shift, shift * 0])):
-            tagged, untagged = super().hidden(both, cache and _PairedContext(cache)).chunk(2)
+            return super().hidden({**batch, "embedding_shift": shift}, cache)
+        both = {"inputs": torch.cat([batch["inputs"]] * 2), "embedding_shift": torch.cat([shift, shift * 0])}
+        tagged, untagged = super().hidden(both, cache and _PairedContext(cache)).chunk(2)
         return torch.lerp(untagged, tagged, batch["guidance"].to(tagged.dtype)[:, None, None])
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
+from raytrainer.audio.fidelity import chroma
 from raytrainer.audio.spectrum import MelSpectrum, power, to_decibels
 
 _RATE = 100  # analysis frames a second, about
@@ -74,12 +75,8 @@ class Clip:
 
     @cached_property
     def chroma(self) -> np.ndarray:
-        """The mean magnitude of each of the 12 pitch classes, from 110 to 3,520 Hz."""
-        spectrum = MelSpectrum(self.sample_rate, fft=8192, hop=2048)
-        magnitudes = spectrum.stft(torch.tensor(self.sound)).abs().mean(0).numpy()[1:]
-        semitones = np.rint(12 * np.log2(np.fft.rfftfreq(spectrum.fft, 1 / self.sample_rate)[1:] / 110))
-        notes = [magnitudes[semitones == note].max(initial=0) for note in range(60)]
-        return np.reshape(notes, (-1, 12)).mean(0)
+        """The mean magnitude of each of the 12 pitch classes."""
+        return np.sqrt(chroma(self.sound, self.sample_rate)).mean(0)
 
     @cached_property
     def dead_share(self) -> float:

@@ -128,7 +128,7 @@ class MusicTask(ContinuationTask):
 
     def sample_prompts(self, corpus: Corpus, seed: int) -> dict[str, Prompt]:
         self.tokenizer.with_weights()
-        held_out, prompts = self.windows(corpus, "val", training=True), {}
+        held_out, prompts = self.windows(corpus, "val", training=True), dict[str, Prompt]()
         chosen = hashed(seed, np.arange(self.config.sample.count)) % len(held_out)
         rows, size = held_out.read(chosen.astype(np.int64)), self.tokenizer.group_samples
         for number, window in enumerate(rows["tokens"]):

@@ -359,20 +359,24 @@ class Transformer(nn.Module):
         return self.norm(self.residual(batch, cache))
 
     def residual(self, batch: Batch, cache: AttentionContext | None = None) -> Tensor:
-        """(B, T, C): the residual stream after the last block."""
-        inputs, noise = batch["inputs"], batch.get("noise")
+        """(B, T, C): the residual stream after the last block. An `embedding_shift` is added to its start."""
+        inputs, noise, shift = batch["inputs"], batch.get("noise"), batch.get("embedding_shift")
         documents, starts = batch.get("documents"), batch.get("document_starts")
         if cache is not None:
-            return self._residual(inputs, noise, cache)
+            return self._residual(inputs, noise, cache, shift)
         grid = FullSequenceContext(inputs, documents, starts, self.attention_specs)
         if not skips_padding(batch) or documents is None or noise is not None:  # dropout tells copies apart
-            return self._residual(inputs, noise, grid)
+            return self._residual(inputs, noise, grid, shift)
         tokens = find_distinct_tokens(inputs, documents, batch["padding"])
         shared = SharedPrefixContext.for_cpu(tokens, grid, batch["padding"], self.attention_specs)
         return tokens.spread(self._residual(tokens.select(inputs), None, shared))
 
-    def _residual(self, inputs: Tensor, noise: Tensor | None, ctx: AttentionContext) -> Tensor:
+    def _residual(
+        self, inputs: Tensor, noise: Tensor | None, ctx: AttentionContext, shift: Tensor | None = None
+    ) -> Tensor:
         x = self.embed(inputs, ctx)
+        if shift is not None:
+            x = x + shift
         if self.arch.scale_embeddings:
             x = x * self.arch.width**0.5
         if self.positions is not None:

@@ -66,6 +66,14 @@ def test_the_match_is_a_bar_back_and_never_looks_ahead():
         assert space.matches(codes[:, :stop], most_lag=20).tolist() == found[:, :stop].tolist()
 
 
+def test_a_long_prompt_is_matched_in_pieces_as_it_would_be_whole(monkeypatch):
+    space = CodeSpace(torch.randn(2, 50, 4, generator=torch.Generator().manual_seed(0)), 5)
+    codes = np.random.default_rng(0).integers(50, size=(1, 200, 2))
+    whole = space.matches(codes, most_lag=20)
+    monkeypatch.setattr("raytrainer.audio.code_space._PIECE", 16)
+    assert space.matches(codes, most_lag=20).tolist() == whole.tolist()
+
+
 def test_the_match_prefers_a_phrase_to_a_beat():
     space = CodeSpace(torch.randn(2, 50, 4, generator=torch.Generator().manual_seed(0)), 5)
     codes = np.random.default_rng(0).integers(49, size=(1, 6, 2))[:, np.arange(60) % 6]

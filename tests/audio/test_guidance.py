@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -35,3 +37,13 @@ def test_an_unknown_tag_is_refused():
         task.sound_prompt(SoundRequest(tags="jaz"))
     with pytest.raises(UserError, match="it has jazz, rock, slow"):
         task.sound_prompt(SoundRequest(tags="qqq"))
+    with pytest.raises(UserError, match="guidance steers towards tags; give some of jazz, rock, slow"):
+        task.sound_prompt(SoundRequest(scales={"guidance": 3}))
+
+
+def test_threads_keep_their_own_tags():
+    _, model = untrained(TAGGED)
+    batches = [{"inputs": torch.arange(20)[None], "tags": row[None]} for row in torch.eye(3)]
+    alone = [model.logits(batch) for batch in batches]
+    with ThreadPoolExecutor(3) as threads:
+        torch.testing.assert_close(list(threads.map(model.logits, batches * 10)), alone * 10)

@@ -48,8 +48,10 @@ def test_tags_and_guidance_steer_as_in_python(tmp_path):
         main(["sample", str(tagged_run()), *words, "--seconds", "1", "--seed", "0", "--out", str(out)]) == 0
     )
     model, options = load(tagged_run()), {"guidance": 9, "match_guidance": 2, "seconds": 1, "seed": 0}
-    steered, plain = (model.generate_sound(tags=tags, **options).codes.tolist() for tags in (model.tags, []))
-    assert np.load(out).tolist() == steered != plain
+    both, one = (
+        model.generate_sound(tags=tags, **options).codes.tolist() for tags in (model.tags, model.tags[:1])
+    )
+    assert np.load(out).tolist() == both != one
 
 
 @pytest.mark.parametrize(

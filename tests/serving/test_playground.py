@@ -115,12 +115,16 @@ def test_a_sound_model_gets_an_upload_a_player_and_a_spectrogram(page, tmp_path)
 @pytest.mark.slow
 def test_tags_steer_alike_in_the_page_over_http_and_in_python(page):
     options = {"seconds": 0.5, "seed": 1, "guidance": 9, "match_guidance": 2}
-    plain, steered = (
-        load(tagged_run()).generate_sound(tags=tags, **options) for tags in ([], ["<b>rock</b>"])
+    other, steered = (
+        load(tagged_run()).generate_sound(tags=tags, **options) for tags in (["slow jazz"], ["<b>rock</b>"])
     )
-    assert plain.codes.tolist() != steered.codes.tolist()
+    assert other.codes.tolist() != steered.codes.tolist()
     with serving(tagged_run()) as server:
         page.goto(server.url)
+        with page.expect_response("**/generations") as untagged:
+            page.locator("#seconds").fill("0.5")
+            page.get_by_role("button", name="Generate").click()
+        assert untagged.value.ok
         page.get_by_label("<b>rock</b>").check()
         for name, value in options.items():
             page.locator(f"#{name}").fill(str(value))

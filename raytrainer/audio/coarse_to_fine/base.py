@@ -9,9 +9,9 @@ import numpy as np
 from torch import Tensor
 
 from raytrainer.audio.coarse_to_fine.dataset import PairedDataset
-from raytrainer.audio.coarse_to_fine.layout import NO_CODE
 from raytrainer.audio.coarse_to_fine.metrics import compare, decoded
 from raytrainer.audio.coarse_to_fine.pair import Codebooks, CodePair
+from raytrainer.audio.delay_pattern import NO_CODE
 from raytrainer.audio.heads import losses_by_codebook, totals_by_codebook
 from raytrainer.audio.io import AudioSource, require_within
 from raytrainer.audio.recording import encode_file

@@ -10,14 +10,13 @@ from typing import Self
 import numpy as np
 
 from raytrainer.audio.coarse_to_fine.pair import Codebooks, CodePair
+from raytrainer.audio.delay_pattern import NO_CODE
 from raytrainer.audio.heads import UNUSED
 from raytrainer.config import Config
 from raytrainer.config.tasks import FineConfig
 from raytrainer.errors import UserError
 
 _COARSE_MULTIPLE, _FINE_MULTIPLE = 64, 128
-
-NO_CODE = -1
 
 
 @dataclass(frozen=True)
@@ -109,23 +108,3 @@ class WindowLayout:
         shown[kept] = coarse[kept]
         start = np.full((*coarse.shape[:-2], 1, self.fine.stream.books), self.fine.stream.size + 1)
         return np.concatenate([self.coarse.rows(shown), self.fine.rows(start)], axis=-2)
-
-
-def delay(codes: np.ndarray, lag: int) -> np.ndarray:
-    """Apply the delay pattern: each codebook lags the one before, and so is predicted knowing its code.
-
-    (..., frames, books) becomes (..., frames + lag x (books - 1), books), with NO_CODE in the corners.
-    """
-    *lead, frames, books = codes.shape
-    steps = np.full((*lead, frames + lag * (books - 1), books), NO_CODE, np.int64)
-    steps[..., _steps_of(frames, books, lag), np.arange(books)] = codes
-    return steps
-
-
-def undelay(steps: np.ndarray, lag: int) -> np.ndarray:
-    *_, length, books = steps.shape
-    return steps[..., _steps_of(length - lag * (books - 1), books, lag), np.arange(books)]
-
-
-def _steps_of(frames: int, books: int, lag: int) -> np.ndarray:
-    return np.arange(frames)[:, None] + lag * np.arange(books)

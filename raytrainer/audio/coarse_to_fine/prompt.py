@@ -10,7 +10,8 @@ from typing import Self
 import numpy as np
 
 from raytrainer.audio.coarse_to_fine.base import CoarsePrompt
-from raytrainer.audio.coarse_to_fine.layout import NO_CODE, WindowLayout, undelay
+from raytrainer.audio.coarse_to_fine.layout import WindowLayout
+from raytrainer.audio.delay_pattern import NO_CODE, undelay
 from raytrainer.tasks.base import Token
 
 

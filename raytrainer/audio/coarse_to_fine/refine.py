@@ -17,9 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raytrainer.audio.coarse_to_fine.base import CoarsePrompt, PairedTask
-from raytrainer.audio.coarse_to_fine.layout import NO_CODE
 from raytrainer.audio.coarse_to_fine.pair import CodePair
 from raytrainer.audio.codecs.quantizer import nearest
+from raytrainer.audio.delay_pattern import NO_CODE
 from raytrainer.audio.frame_model import CodeTable
 from raytrainer.audio.sound import Sound
 from raytrainer.config import Config

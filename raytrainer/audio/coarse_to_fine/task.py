@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from raytrainer.audio.coarse_to_fine.base import PairedTask
-from raytrainer.audio.coarse_to_fine.layout import NO_CODE, WindowLayout, delay
+from raytrainer.audio.coarse_to_fine.layout import WindowLayout
 from raytrainer.audio.coarse_to_fine.pair import CodePair
 from raytrainer.audio.coarse_to_fine.prompt import FinePrompt
+from raytrainer.audio.delay_pattern import NO_CODE, delay
 from raytrainer.audio.heads import CodebookHeads, SummedEmbedding
 from raytrainer.config import Config
 from raytrainer.data.dataset import Examples

@@ -9,4 +9,4 @@ train: {epochs: 7, batch_size: 4}
 # The codes' vectors stay as the codec has them: there is too little data to learn better ones.
 optim: {embedding_lr_scale: 0.001, weight_decay: 0.1}
 eval: {every: 50, windows: 64, patience: 5}
-sample: {every: 0, temperature: 0.9, match_guidance: 8}
+sample: {every: 0, temperature: 0.9, match_guidance: 12}

@@ -29,6 +29,7 @@ async function generate(signal) {
     if (field.value !== "" && !field.parentElement.hidden) form.set(field.id, field.value);
   }
   for (const box of $("tags").querySelectorAll(":checked")) form.append("tags", box.value);
+  if (!form.has("tags")) form.delete("guidance");
   form.set("response_format", "json");
   const started = performance.now();
   $("status").textContent = "generating…";

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from raytrainer.audio.coarse_to_fine.layout import NO_CODE, delay, undelay
+from raytrainer.audio.delay_pattern import NO_CODE, delay, undelay
 
 CODES = arrays(np.int32, array_shapes(min_dims=2, max_dims=3, max_side=9), elements=st.integers(0, 1023))
 

@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrainer.audio.coarse_to_fine.layout import NO_CODE
 from raytrainer.audio.coarse_to_fine.pair import Codebooks, CodePair
+from raytrainer.audio.delay_pattern import NO_CODE
 from raytrainer.generation.engine import Engine, run_uncached
 from raytrainer.generation.graphs import DecodeGraphs
 from raytrainer.generation.request import GenerationRequest

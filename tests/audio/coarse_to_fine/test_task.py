@@ -5,8 +5,8 @@ import torch.nn.functional as F
 
 import raytrainer
 from raytrainer import UserError, load_config
-from raytrainer.audio.coarse_to_fine.layout import NO_CODE, undelay
 from raytrainer.audio.coarse_to_fine.pair import Codebooks, CodePair
+from raytrainer.audio.delay_pattern import NO_CODE, undelay
 from raytrainer.config import resolve_defaults
 from raytrainer.data.rng import KeyedRNG
 from raytrainer.model.loss import IGNORE
