@@ -38,6 +38,7 @@ class Recipe:
     steps: int = 400
     rate: float = 1.2
     seed: int = 0
+    precision: str = "float32"
 
     @property
     def heads(self) -> int:
@@ -50,6 +51,7 @@ class Baseline:
     def __init__(self, checkout: Path, data: Path, recipe: Recipe, compiled: bool) -> None:
         if not compiled:  # its optimizer compiles itself on import
             os.environ["TORCHDYNAMO_DISABLE"] = "1"
+        os.environ["NANOCHAT_DTYPE"] = recipe.precision
         sys.path.insert(0, str(checkout))
         import torch
         from nanochat.gpt import GPT, GPTConfig

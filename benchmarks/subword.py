@@ -6,7 +6,7 @@ CHECKOUT is a copy of karpathy/nanochat, and DATA a folder from `raytrainer prep
 sides train to their end for the loss, nanochat at each of --rates, and its best counts. --states keeps those
 runs, so that an interrupted benchmark goes on. Then both take steps in turns, and a run's time is its steps
 times their mean. The faster of nanochat's eager and compiled form counts, less the time to compile.
-KEY=VALUE changes ours.
+Both sides compute in --precision, and KEY=VALUE changes ours.
 """
 
 import argparse
@@ -51,7 +51,7 @@ def our_run(args: argparse.Namespace, recipe: Recipe) -> tuple[raytrainer.Config
         "data.path": str(args.data),
         "run": {"seed": recipe.seed, "workers": 0, "device": "cpu", "threads": args.threads},
         "model": {name: getattr(recipe, name) for name in ("layers", "width", "heads", "context")},
-        "train": {"batch_size": recipe.batch, "precision": "float32"},  # nanochat's on a CPU
+        "train": {"batch_size": recipe.batch, "precision": recipe.precision},
         "eval": {"every": 10**9, "windows": 16},  # only the end is compared
         "sample.count": 0,
     }

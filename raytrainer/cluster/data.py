@@ -60,7 +60,8 @@ def _nodes_with_files(finds_them: Callable[[], bool] | None, alive: Mapping[str,
     here = nodes.this_node()
     others = [node for node in alive if finds_them and node != here and alive[node].get("CPU")]
     options: dict[str, Any] = {"runtime_env": {"env_vars": node_settings()}, "max_retries": 0}
-    look, sent = ray.remote(lambda check: check()), ray.put(finds_them)
+    look: Any = ray.remote(lambda check: check())
+    sent = ray.put(finds_them)
     answers = {node: look.options(**options, **nodes.on_node(node)).remote(sent) for node in others}
     return {node: alive[node] for node in (here, *(node for node in others if _is_yes(answers[node])))}
 

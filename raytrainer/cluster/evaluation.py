@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import ray
 import torch
@@ -29,7 +29,7 @@ def run_on_workers(work: Callable[[World], T], config: RunConfig, workers: int) 
             )
         except UserError as error:
             raise UserError(str(error).replace("run.workers", "--workers")) from None
-        task = ray.remote(_call).options(
+        task: Any = ray.remote(_call).options(
             num_cpus=request.cpus, num_gpus=request.gpus, runtime_env={"env_vars": node_settings()}
         )
         shared, device = ray.put(work), torch.device("cuda" if request.gpus else "cpu")

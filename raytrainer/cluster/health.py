@@ -152,6 +152,7 @@ def _place(
     for key, node in alive.items():
         host = node["NodeManagerHostname"]
         host += f" ({key[:6]})" if names[host] > 1 and key != nodes.this_node() else ""
+        devices: Sequence[str | None]
         if on_gpus:
             devices = ["cuda"] * int(free.get(key, {}).get("GPU", 0))
         else:  # a lone node gets two, so that there is an all-reduce

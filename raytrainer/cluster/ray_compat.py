@@ -16,8 +16,7 @@ from ray._private import node, ray_constants, state
 from ray.util.placement_group import PlacementGroup
 
 if TYPE_CHECKING:
-    from ray.train import RunConfig
-    from ray.train.torch import TorchConfig, TorchTrainer
+    from ray.train.torch import TorchConfig
 
 _ANSWER_S = 2
 
@@ -46,7 +45,7 @@ def start_lean_cluster(cpus: int | None, show_logs: bool) -> str:
         mock.patch.multiple(node.Node, **dict.fromkeys(idle, mock.DEFAULT)),
         mock.patch.object(node.Node, "_webui_url", "", create=True),
     ):
-        started = ray.init(address="local", num_cpus=cpus, include_dashboard=False, log_to_driver=False)
+        started: Any = ray.init(address="local", num_cpus=cpus, include_dashboard=False, log_to_driver=False)
     return str(started.address_info["gcs_address"])
 
 
@@ -90,8 +89,8 @@ def file_rendezvous(backend: str, folder: str) -> "TorchConfig":
     return Config(backend)
 
 
-def leave_storage_alone(config: "RunConfig") -> None:
-    """Keep Ray Train from writing a marker to its storage path, which in a bucket would know no retries."""
+def leave_storage_alone(config: Any) -> None:
+    """Keep a `RunConfig` from writing a marker to its storage path, where a bucket would get no retries."""
     from ray.train.v2._internal.execution.storage import StorageContext
 
     assert config.storage_path and config.name
@@ -111,10 +110,12 @@ class RunningWorker:
 class TrainPolicy(Protocol):
     """The decisions that Ray Train's controller leaves to raytrainer."""
 
-    poll_s: float
-    """The time between two polls of the workers."""
     avoided: Set[str]
     """The nodes on which no worker may be placed."""
+
+    @property
+    def poll_s(self) -> float:
+        """The time between two polls of the workers."""
 
     def workers_to_start(self) -> int:
         """The size of the next group, or 0 to wait."""
@@ -148,8 +149,8 @@ def silent_workers(workers: Sequence[RunningWorker]) -> dict[int, Exception]:
     return silent
 
 
-def fit_here(trainer: "TorchTrainer", policy: TrainPolicy, cleans_up: bool) -> None:
-    """`trainer.fit()`, with its controller in this actor and under `policy`.
+def fit_here(trainer: Any, policy: TrainPolicy, cleans_up: bool) -> None:
+    """`TorchTrainer.fit`, with its controller in this actor and under `policy`.
 
     Ray's own controller is one more process that imports torch. It sizes an elastic run by the cluster's
     totals, and waits for the workers of a dead node until Ray has given up on that node.

@@ -43,14 +43,15 @@ def schema_of(kind: Any) -> pa.Schema:
     return pa.schema(_codec(kind).type)
 
 
-def to_table(values: Sequence[_T], kind: type[_T]) -> pa.Table:
+def to_table(values: Sequence[Any], kind: type) -> pa.Table:
     """A row for each value, and a column for each field of `kind`."""
     return pa.Table.from_pylist(list(map(_codec(kind).encode, values)), schema_of(kind))
 
 
 def from_table(table: pa.Table, kind: type[_T]) -> list[_T]:
     """Columns that are no field of `kind` are passed over."""
-    return list(map(_codec(kind).decode, table.to_pylist()))
+    hint: type = kind  # mypy does not take a generic class for hashable
+    return list(map(_codec(hint).decode, table.to_pylist()))
 
 
 @cache
@@ -73,7 +74,8 @@ def _codec(hint: Any) -> _Codec:
             lambda values: origin(map(item.decode, values)),
         )
     if origin is dict:
-        key, held = (_codec(argument or NoneType) for argument in arguments)
+        hints: list[Any] = [argument or NoneType for argument in arguments]
+        key, held = map(_codec, hints)
         return _Codec(
             pa.map_(key.type, held.type),
             lambda values: [(key.encode(name), held.encode(value)) for name, value in values.items()],

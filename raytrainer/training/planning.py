@@ -324,7 +324,7 @@ def _located(config: Config, folder: Folder) -> Config:
 def _with_source_in_this_job(config: Config) -> Config:
     """An `init.model` in an earlier Ray job's working directory is the same one in this job's."""
     model = config.init.model and in_this_job(config.init.model)
-    return dataclasses.replace(config, init=dataclasses.replace(config.init, model=model))
+    return config if model == config.init.model else config.with_values({"init.model": model})
 
 
 def _with_vanished_source(config: Config, stored: Config) -> Config:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from raytrainer.distributed.world import World
+from raytrainer.model.attention import mark_varying
 from raytrainer.model.loss import IGNORE
 from raytrainer.model.transformer import Batch
 
@@ -18,7 +19,12 @@ def is_sampled(stride: int, step: int, steps: int) -> bool:
 
 
 def with_candidates(
-    micro_batches: Sequence[Batch], vocab_size: int, stride: int, step: int, world: World
+    micro_batches: Sequence[Batch],
+    vocab_size: int,
+    stride: int,
+    step: int,
+    world: World,
+    compiled: bool = False,
 ) -> list[Batch]:
     """Add the step's `candidates` and their `log_weights` to each micro-batch. A collective.
 
@@ -33,4 +39,7 @@ def with_candidates(
     has_turn = torch.arange(vocab_size, device=targets.device) % stride == step % stride
     candidates = (is_target | has_turn).nonzero()[:, 0]
     sample = {"candidates": candidates, "log_weights": ~is_target[candidates] * math.log(stride)}
+    if compiled:
+        for tensor in sample.values():
+            mark_varying(tensor, 0)
     return [{**batch, **sample} for batch in micro_batches]

@@ -20,7 +20,9 @@ def signals_held_back() -> Iterator[None]:
     with held.on_signals():
         yield
     if held.reason:
-        signal.raise_signal(signal.Signals[held.reason])
+        signal.raise_signal(number := signal.Signals[held.reason])
+        if signal.getsignal(number) == signal.SIG_IGN:  # as in a script's background job; a stop was promised
+            raise KeyboardInterrupt
 
 
 class StopSignal:

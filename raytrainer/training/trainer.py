@@ -156,8 +156,10 @@ class Trainer:
         """One optimizer step on this worker's part of a global batch. A collective."""
         began, module, loss_scale = time.perf_counter(), self.module, self.guards.loss_scale
         if is_sampled(stride := module.softmax_stride, self.step, self.spec.schedule.steps):
-            vocab_size = self.model.arch.vocab_size
-            micro_batches = with_candidates(micro_batches, vocab_size, stride, self.step, self.world)
+            vocab_size, compiled = self.model.arch.vocab_size, module.parallel.compiled
+            micro_batches = with_candidates(
+                micro_batches, vocab_size, stride, self.step, self.world, compiled
+            )
         sums = module.forward_backward(micro_batches, loss_scale)
         self.batches.prefetch(self.state)
         totals = self._all_reduce_stats([*sums, *module.metric_sums.values()])
@@ -286,13 +288,7 @@ class Trainer:
             self._log_line(full=True)
             self._save_if_due()
             self.save()
-        self._get_ready()
-
-    def _get_ready(self) -> None:
-        """Let the callbacks prepare the steps to come, which a request to stop cuts short. A collective."""
         self.callbacks.on_ready(self)
-        if self.world.any(self.channel.stop_wanted()):
-            self._flags = ControlFlags(stop=True)
 
     def _finish_step(self, report: StepReport) -> str | None:
         """Call the callbacks, then log and save if due. Returns why the run ended badly, if it did."""
@@ -388,7 +384,7 @@ class Trainer:
             self.checkpointer.wait()  # the metrics may be cut only once no resume can land beyond the cut
         if self.logger:
             self.logger.cut_back(state.step)
-        self._get_ready()
+        self.callbacks.on_ready(self)
 
     def _describe(self, resumed: bool) -> str:
         parameters = sum(parameter.numel() for parameter in self.module.optimizer.parameters.values())

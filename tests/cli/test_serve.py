@@ -1,3 +1,4 @@
+import contextlib
 import socket
 import subprocess
 import sys
@@ -11,9 +12,10 @@ from tests.support import free_port
 
 @pytest.fixture
 def refusal(tmp_path, capsys, monkeypatch):
-    """The one line with which the command refuses some flags, before it starts Ray."""
+    """The one line with which the command refuses some flags, before it deploys anything."""
     monkeypatch.delenv("RAYTRAINER_API_KEY", raising=False)
-    monkeypatch.setitem(sys.modules, "raytrainer.cluster.serving", None)
+    monkeypatch.setattr("raytrainer.cluster.private.starting_early", contextlib.nullcontext)
+    monkeypatch.setattr("raytrainer.cluster.serving.deployed", None)
 
     def run(*flags, model=None):
         assert main(["serve", model or write_tiny(tmp_path), "--port", str(free_port()), *flags]) == 2

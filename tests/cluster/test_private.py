@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import select
+import signal
 import subprocess
 import termios
 from pathlib import Path
@@ -23,13 +24,18 @@ def in_a_terminal(words):
     """Yields the process, the terminal's keyboard, and a function that returns all it has shown."""
     master, slave = pty.openpty()
     termios.tcsetwinsize(slave, (40, 120))
+
+    def as_a_shell_does():
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # tests that run in the background inherit SIG_IGN
+
     process = subprocess.Popen(
         [*COMMAND, *words],
         stdin=slave,
         stdout=slave,
         stderr=slave,
         start_new_session=True,
-        preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+        preexec_fn=as_a_shell_does,
     )
     shown = bytearray()
 

@@ -507,7 +507,7 @@ SHOWN_ELSEWHERE = {
     "test_the_template_of_a_file_or_another_model_is_trained_with_and_exported",
     "run.hang_seconds": "cluster/test_chaos.py::"
     "test_a_two_worker_run_with_every_guard_survives_kills_and_a_hang_bit_for_bit",
-    "run.max_restarts": "cluster/test_jobs.py::test_a_job_outlasts_a_node_stops_cleanly_and_goes_on",
+    "run.max_restarts": "cluster/test_jobs.py::test_a_job_outlasts_two_nodes_stops_cleanly_and_goes_on",
     "task.options": "experiments/test_own_task.py::test_the_example_trains_scores_and_samples",
     "hub.format": "training/trackers/test_hub.py::test_milestones_are_pushed_and_the_best_ends_on_top",
     "hub.wait_minutes": "training/trackers/test_hub.py::"

@@ -257,7 +257,8 @@ def trials_at_once(values):
         mock.patch("raytrainer.cluster.tune.tuner.RayTuner._start"),
         mock.patch("raytrainer.cluster.tune.tuner.nodes", **{"all_resources.return_value": [{"CPU": 8}]}),
         mock.patch("ray.init", side_effect=InterruptedError),
-        mock.patch("raytrainer.cluster.tune.tuner._this_node", side_effect=InterruptedError),
+        mock.patch("raytrainer.cluster.ray_compat.autoscaler_limits", return_value=None),
+        mock.patch("ray.remote", side_effect=InterruptedError),
         contextlib.redirect_stderr(io.StringIO()) as said,
         pytest.raises(InterruptedError),
     ):

@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 
 from raytrainer.audio.codecs.named import choose_codec
+from tests.gpu.support import NEEDS_CUDA
 from tests.music import melody
 from tests.neural_codecs import random_codec
+
+pytestmark = NEEDS_CUDA
 
 
 @pytest.mark.slow

@@ -23,7 +23,8 @@ WAVE = {"task.name": "wave"}
 
 
 def wave_task(**model):
-    return make_task(tiny_task(**model).config.with_values(WAVE), ByteTokenizer())
+    config = tiny_task(**model | {"value_embeddings": 0}).config  # the task refuses them
+    return make_task(config.with_values(WAVE), ByteTokenizer())
 
 
 @pytest.fixture

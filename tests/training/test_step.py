@@ -93,6 +93,13 @@ def test_the_model_compiles_once_and_to_one_graph(config_of, kind):
     assert graphs_by_step(spec_of(config_of(kind, keys))) == [1] * 4
 
 
+@pytest.mark.slow
+def test_a_sampled_softmax_compiles_once_though_its_candidates_vary(tiny):
+    keys = {"train.compile": True, "train.sampled_softmax": 4}
+    first, *later = graphs_by_step(spec_of(tiny(keys)), whole=False)
+    assert later == [first] * 3
+
+
 def _check_spread_steps(world, *jobs):
     for spec in jobs:
         assert waits_in_a_step(started(spec, world)) == ["tolist"]

@@ -60,11 +60,12 @@ class Supervisor:
         run_config = RunConfig(folder.name, path, files, FailureConfig(config.run.max_restarts))
         ray_compat.leave_storage_alone(run_config)
         backend = "nccl" if request.gpus == 1 else "gloo"  # NCCL refuses two workers on one GPU
+        workers: Any = (request.fewest, request.workers) if request.is_elastic else request.workers
         trainer = TorchTrainer(
             train_loop,
             train_loop_config=config.flat(),  # for the dashboard
             scaling_config=ScalingConfig(
-                num_workers=(request.fewest, request.workers) if request.is_elastic else request.workers,
+                num_workers=workers,
                 use_gpu=request.gpus > 0,
                 resources_per_worker={"CPU": request.cpus, **({"GPU": request.gpus} if request.gpus else {})},
                 accelerator_type=request.accelerator,

@@ -281,7 +281,7 @@ def _in_sequence(
 def _section_chunks(
     source: DocumentFile, rules: ScanRules, section: range, start: Bookmark | None
 ) -> Iterator[_Chunk]:
-    records, end = source.reader.section(section, start, source.schema and source.schema.columns)
+    records, end = source.reader.section(section, start, source.schema.columns if source.schema else None)
     yield from _chunks(source, rules, records)
     yield _Chunk(after=end)
 

@@ -131,7 +131,9 @@ class Scanner(Generic[_Scan]):
         return True
 
 
-def scan_each(files: Sequence[InputFile], scanner: Scanner[_Scan], mapper: Mapper = map) -> Iterator[_Scan]:
+def scan_each(
+    files: Sequence[InputFile], scanner: Scanner[_Scan], mapper: Mapper = map
+) -> Generator[_Scan, None, None]:
     """The scan of each file, in order. Those that were finished are kept, even if a later one fails."""
     known = ScanCache(files, scanner.kind, scanner)
     unread = dict.fromkeys(file for file in files if known.get(file) is None)

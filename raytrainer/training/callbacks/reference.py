@@ -125,6 +125,7 @@ class Reference(Callback):
                 self._write()
                 saved = time.monotonic()
             if trainer.world.any(trainer.channel.stop_wanted()):
+                trainer.stop("a request that came while the reference was computed")
                 return
 
     @contextlib.contextmanager

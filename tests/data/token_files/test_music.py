@@ -50,7 +50,7 @@ def test_shards_train_with_no_download_and_a_failed_sample_is_reported(tmp_path)
     values = {"data.path": tmp_path / "in", "run.dir": tmp_path / "run", "model.context": 48}
     status = train(load_config("music-tiny", TINY | values | {"train.steps": 1, "sample.count": 1}))
     assert status.state == "finished"
-    assert "could not be fetched" in str(events(tmp_path / "run", "sample_failed"))
+    assert "cannot fetch the codec" in str(events(tmp_path / "run", "sample_failed"))
 
 
 @pytest.mark.slow
