@@ -2,11 +2,11 @@
 
     python benchmarks/subword.py CHECKOUT DATA [KEY=VALUE ...] [--layers 3] [--width 192] [--steps 400]
 
-CHECKOUT is a copy of karpathy/nanochat, and DATA a folder from `raytrainer prepare --tokenizer bpe`. Both
-sides train to their end for the loss, nanochat at each of --rates, and its best counts. --states keeps those
-runs, so that an interrupted benchmark goes on. Then both take steps in turns, and a run's time is its steps
-times their mean. The faster of nanochat's eager and compiled form counts, less the time to compile.
-Both sides compute in --precision, and KEY=VALUE changes ours.
+CHECKOUT is a copy of karpathy/nanochat, and DATA a folder from `raytrainer prepare --tokenizer bpe`. nanochat
+trains to its end at each of --rates, and its best loss counts; --states keeps those runs for the next time.
+Its time is taken beside ours: our whole run, cut in ten, takes turns with some of its steps, which all cost
+the same. The faster of its eager and its compiled form counts, less the time to compile. Both sides compute
+in --precision, and KEY=VALUE changes ours.
 """
 
 import argparse
@@ -16,86 +16,59 @@ import json
 import statistics
 import sys
 import tempfile
-import zlib
 from pathlib import Path
 from typing import Any
 
 from commands import timed
 from nanochat_baseline import Baseline, Recipe
-from turns import Step, ratio, start_run, take_turns
+from turns import Contender, Step, whole_run
 
-import raytrainer
 from raytrainer.data.corpus import Corpus
 from raytrainer.storage import Folder
 
 FORMS = ("compiled", "eager")
-TURNS, STEPS_A_TURN = 10, 2
-
-
-def kept(args: argparse.Namespace, *parts: object) -> Path:
-    """The place in --states of a run on this data."""
-    return args.states / "-".join(map(str, (Corpus.open(Folder.at(args.data)).fingerprint[:12], *parts)))
+TURNS, STEPS_A_TURN = 10, 5
 
 
 def baseline_loss(args: argparse.Namespace, recipe: Recipe) -> float:
     options = [f"--{name}={value}" for name, value in dataclasses.asdict(recipe).items()]
-    options += [f"--state={kept(args, *dataclasses.astuple(recipe))}.pt"]
+    run = (Corpus.open(Folder.at(args.data)).fingerprint[:12], *dataclasses.astuple(recipe))
+    options += [f"--state={args.states / '-'.join(map(str, run))}.pt"]
     options += ["--compile"] if "compiled" in args.forms else []
     command = [sys.executable, Path(__file__).with_name("nanochat_baseline.py"), args.checkout, args.data]
     return json.loads(timed([*map(str, command), *options])[1].splitlines()[-1])["loss"]
 
 
-def our_run(args: argparse.Namespace, recipe: Recipe) -> tuple[raytrainer.Config, float]:
-    """Train the preset, and return its resolved config and its last loss over all held-out windows."""
+def baseline_turns(checkout: Path, data: Path, recipe: Recipe, compiled: bool) -> Step:
+    with contextlib.redirect_stdout(sys.stderr):
+        run = Baseline(checkout, data, recipe, compiled)
+    for _ in range(STEPS_A_TURN):  # its slow first steps must not be multiplied
+        run.step()
+    return lambda: [run.step() for _ in range(STEPS_A_TURN)]
+
+
+def race(args: argparse.Namespace, recipe: Recipe) -> tuple[dict[str, float], float, float]:
+    """nanochat's seconds by form, and our seconds and loss."""
     values = {
         "data.path": str(args.data),
         "run": {"seed": recipe.seed, "workers": 0, "device": "cpu", "threads": args.threads},
         "model": {name: getattr(recipe, name) for name in ("layers", "width", "heads", "context")},
-        "train": {"batch_size": recipe.batch, "precision": recipe.precision},
-        "eval": {"every": 10**9, "windows": 16},  # only the end is compared
-        "sample.count": 0,
+        "train.precision": recipe.precision,
+        **dict(pair.split("=", 1) for pair in args.keys),
     }
-    config = raytrainer.load_config("subword", values).with_values(dict(k.split("=", 1) for k in args.keys))
-    folder = kept(args, "subword", zlib.crc32(config.to_yaml().encode()))
-    if raytrainer.train(config.with_values({"run.dir": str(folder)})).state != "finished":
-        sys.exit("stopped; the same command goes on")
-    last = max((folder / "checkpoints").glob("step-*"))
-    return raytrainer.load_config(folder / "config.yaml"), raytrainer.evaluate(last, windows=0)["val/loss"]
+    with contextlib.ExitStack() as stack:
 
+        def contender(*making: Any) -> Contender:
+            return stack.enter_context(Contender(args.threads, *making))
 
-def baseline_turns(checkout: Path, data: Path, recipe: Recipe, compiled: bool) -> Step:
-    with contextlib.redirect_stdout(sys.stderr):
-        run = Baseline(checkout, data, recipe, compiled)
-    return lambda: [run.step() for _ in range(STEPS_A_TURN)]
-
-
-def our_turns(values: dict[str, Any], folder: Path) -> Step:
-    """The run in miniature, so that the same share of its steps takes the whole softmax."""
-    _, steps = start_run(None, values | {"train.steps": TURNS * STEPS_A_TURN}, folder)
-    _, uncounted = start_run(None, values | {"train.steps": TURNS * STEPS_A_TURN}, folder)
-    turns = iter([uncounted] + [steps] * TURNS)
-
-    def turn() -> None:
-        run = next(turns)
-        for _ in range(STEPS_A_TURN):
-            next(run)
-
-    return turn
-
-
-def race(args: argparse.Namespace, recipe: Recipe, config: raytrainer.Config) -> dict[str, list[float]]:
-    """By contender, the seconds of a whole run at the pace of each turn."""
-    with tempfile.TemporaryDirectory() as scratch:
-        contenders = {
-            form: (baseline_turns, args.checkout, args.data, recipe, form == "compiled")
-            for form in args.forms
-        }
-        contenders["subword"] = (our_turns, config.flat(), Path(scratch))
-        timings = take_turns(contenders, args.threads, TURNS)
-    steps = dict.fromkeys(args.forms, recipe.steps) | {"subword": config.train.steps}
-    return {
-        name: [s * steps[name] / STEPS_A_TURN for s in timing.seconds] for name, timing in timings.items()
-    }
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        ours = contender(whole_run, "subword", values, scratch, TURNS)
+        forms = [
+            contender(baseline_turns, args.checkout, args.data, recipe, f == "compiled") for f in args.forms
+        ]
+        own, *theirs = zip(*([one.step()[0] for one in (ours, *forms)] for _ in range(TURNS)), strict=True)
+        whole = (statistics.mean(turns) / STEPS_A_TURN * recipe.steps for turns in theirs)
+        return dict(zip(args.forms, whole, strict=True)), sum(own), ours.step()[1]
 
 
 def main() -> None:
@@ -116,19 +89,16 @@ def main() -> None:
     args.states.mkdir(parents=True, exist_ok=True)
 
     recipe = Recipe(**{field.name: getattr(args, field.name) for field in shared})
-    config, loss = our_run(args, recipe)
-    print(f"subword: loss {loss:.4f} after {config.train.steps} steps", flush=True)
     losses = []
     for rate in args.rates:
         losses.append(baseline_loss(args, dataclasses.replace(recipe, rate=rate)))
         print(f"nanochat at the rate {rate}: loss {losses[-1]:.4f} after {recipe.steps} steps", flush=True)
 
-    paces = race(args, recipe, config)
-    seconds = {name: statistics.mean(turns) for name, turns in paces.items()}
-    print("seconds:", ", ".join(f"{name} {taken:.1f}" for name, taken in seconds.items()))
-    faster = min(args.forms, key=seconds.__getitem__)
-    print(f"{faster} over subword, turn by turn: {ratio(paces[faster], paces['subword'])}")
-    lead = seconds[faster] / seconds["subword"]
+    theirs, seconds, loss = race(args, recipe)
+    print(f"subword: loss {loss:.4f} in {seconds:.1f} s")
+    for form, taken in theirs.items():
+        print(f"nanochat, {form}: {taken:.1f} s, which is {taken / seconds:.2f} times ours")
+    lead = min(theirs.values()) / seconds
     print(f"{lead:.2f} times sooner" if loss <= min(losses) else "not reached; raise train.steps")
 
 

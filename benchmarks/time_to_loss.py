@@ -14,32 +14,13 @@ import json
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from commands import timed
-from turns import Contender, Step, ratio, spread, start_run
+from turns import Contender, Step, ratio, spread, whole_run
 
 BASELINE_STEPS = {"shakespeare": 2000, "shakespeare-long": 10_000}
 TURNS, BASELINE_STEPS_A_TURN = 10, 10
-
-
-def our_turns(preset: str, values: Mapping[str, Any], folder: Path) -> Step:
-    """All the turns of a run, and then one that returns its held-out loss."""
-    from raytrainer.evaluation.loss import Evaluator
-
-    run, steps = start_run(preset, values, folder)
-
-    def turns() -> Iterator[float | None]:
-        for turn in range(1, TURNS + 1):
-            while run.step < run.spec.schedule.steps * turn // TURNS:
-                next(steps)
-            yield None
-        held_out = run.spec.task.windows(run.spec.corpus, "val", training=False)
-        yield Evaluator(run.spec.task, run.model, run.world).metrics("val", held_out)["val/loss"]
-
-    return turns().__next__
 
 
 def baseline_turns(text: Path) -> Step:
@@ -67,7 +48,7 @@ def race(args: argparse.Namespace, baseline: Contender, preset: str, seed: int) 
     values = {"data.path": args.text, "run.seed": seed, **dict(pair.split("=", 1) for pair in args.keys)}
     with (
         tempfile.TemporaryDirectory() as scratch,
-        Contender(args.threads, our_turns, preset, values, Path(scratch)) as ours,
+        Contender(args.threads, whole_run, preset, values, Path(scratch), TURNS) as ours,
     ):
         theirs, own = zip(*((baseline.step()[0], ours.step()[0]) for _ in range(TURNS)), strict=True)
         a_step = statistics.mean(theirs) / BASELINE_STEPS_A_TURN

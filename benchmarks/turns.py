@@ -82,6 +82,23 @@ def start_run(preset: str | None, values: Mapping[str, Any], folder: Path) -> tu
     )
 
 
+def whole_run(preset: str | None, values: Mapping[str, Any], folder: Path, turns: int) -> Step:
+    """A run cut into `turns` turns, and then one more that returns its loss over all held-out windows."""
+    from raytrainer.evaluation.loss import Evaluator
+
+    run, steps = start_run(preset, values, folder)
+
+    def take() -> Iterator[float | None]:
+        for turn in range(1, turns + 1):
+            while run.step < run.spec.schedule.steps * turn // turns:
+                next(steps)
+            yield None
+        held_out = run.spec.task.windows(run.spec.corpus, "val", training=False)
+        yield Evaluator(run.spec.task, run.model, run.world).metrics("val", held_out)["val/loss"]
+
+    return take().__next__
+
+
 def _begin(threads: int, make: Callable[..., Step], *arguments: Any) -> None:
     import torch
 
