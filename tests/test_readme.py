@@ -4,22 +4,25 @@ import json
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
+import soundfile
 
 import raytrainer
 from tests.cluster.support import running
 from tests.generation.models import write_tiny
-from tests.music import CHUNK, songs
+from tests.music import songs
+from tests.neural_codecs import random_codec
 from tests.readme import SECTIONS
 from tests.support import TINY, flags, free_port, series, wait_for
 
 WALKS = [
     "Your text, trained and served",
-    "Songs in, sound out",
     "Fine-tune, and chat",
+    "Songs in, sound out",
     "Sweep, and train the winner",
 ]
-TEXT, MUSIC, FINE_TUNING, SWEEP = WALKS
+TEXT, FINE_TUNING, MUSIC, SWEEP = WALKS
 
 
 @pytest.fixture(autouse=True)
@@ -61,8 +64,10 @@ def test_text_is_trained_and_served(ray_cluster, home):
 def test_songs_become_sound(home, monkeypatch):
     monkeypatch.setenv("HOME", str(home))
     shutil.copytree(songs(), home / "Music")
-    follow(SECTIONS[MUSIC], TINY | {"model.context": 3 * CHUNK, "train.steps": 3})
-    assert (home / "new.wav").stat().st_size > 5 * 16_000
+    soundfile.write("intro.flac", np.sin(np.arange(16_000) / 9) / 4, 16_000)
+    codec = random_codec("mimi")[0]
+    follow(SECTIONS[MUSIC], TINY | {"data.tokenizer": codec, "model.context": 32, "train.steps": 3})
+    assert soundfile.info("longer.wav").duration == pytest.approx(11, abs=0.2)
 
 
 @pytest.mark.slow
@@ -72,8 +77,9 @@ def test_a_model_is_fine_tuned(home):
         [{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": "No."}] for n in range(40)
     )
     (home / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in turns))
-    follow(SECTIONS[FINE_TUNING], keys | {"init.model": write_tiny(home / "base"), "model.context": 64})
-    assert (home / "my-model" / "model.safetensors").exists()
+    base = write_tiny(home / "base", style="portable")
+    follow(SECTIONS[FINE_TUNING], keys | {"init.model": base, "model.context": 64})
+    assert (home / "my-model" / "model.gguf").exists()
 
 
 @pytest.mark.slow
