@@ -54,8 +54,9 @@ def test_training_alone_drops_a_tenth_of_the_blocks_by_their_place_in_the_batch(
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_with_the_mixing_weight_at_zero_it_is_the_plain_model(variant, corpus):
-    task = wave_task(**VARIANTS[variant])
-    wave, plain = randomize(task.build_model()), tiny_task(**VARIANTS[variant]).build_model().eval()
+    keys = VARIANTS[variant] | {"value_embeddings": 0}
+    task = wave_task(**keys)
+    wave, plain = randomize(task.build_model()), tiny_task(**keys).build_model().eval()
     plain.load_weights(wave.weights())
     batch = batch_of(task, corpus, [0, 5])
     ours, theirs = wave.logits(batch), plain.logits(batch)

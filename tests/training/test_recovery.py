@@ -1,5 +1,6 @@
 """Stops, kills, divergence and damage, none of which may lose or change a run."""
 
+import functools
 import json
 import resource
 import signal
@@ -115,7 +116,8 @@ def test_a_rollback_whose_anchor_is_damaged_takes_the_checkpoint_before(tiny):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
 def test_a_signal_saves_even_when_it_has_ended_the_reader_of_the_output(tiny, number):
     config = tiny({"train.steps": 10**6, "checkpoint.every": 10**6})
-    with running(["train", config_file(config)], None) as process:
+    heed = functools.partial(signal.signal, number, signal.SIG_DFL)  # tests under nohup inherit SIG_IGN
+    with running(["train", config_file(config)], None, preexec_fn=heed) as process:
         wait_for_step(config.run.dir, 5, process)
         process.stdout.close()
         process.send_signal(number)
