@@ -101,7 +101,10 @@ class Contender(contextlib.ExitStack):
         used, idle = self._cpu_seconds() - before, psutil.cpu_times().idle - idle
         self._freeze()
         seconds = ended - began
-        cores = {title: cpu / seconds for title, cpu in used.items()}
+        cores = Counter[str]()
+        for process, cpu in used.items():  # by process, since Ray renames one with each call that it runs
+            with contextlib.suppress(psutil.Error):
+                cores[process.name()] += cpu / seconds
         return Turn(
             (last - first) / seconds, cores, psutil.cpu_count() - idle / seconds - sum(cores.values())
         )
@@ -111,11 +114,11 @@ class Contender(contextlib.ExitStack):
         self._processes = commands + [child for command in commands for child in command.children(True)]
         self._signal(psutil.Process.suspend)
 
-    def _cpu_seconds(self) -> Counter[str]:
-        used = Counter[str]()
+    def _cpu_seconds(self) -> Counter[psutil.Process]:
+        used = Counter[psutil.Process]()
         for process in self._processes:
             with contextlib.suppress(psutil.Error):
-                used[process.name()] += sum(process.cpu_times()[:2])
+                used[process] = sum(process.cpu_times()[:2])
         return used
 
     def _next_line(self) -> tuple[int, float]:
@@ -183,10 +186,12 @@ def start(args: argparse.Namespace) -> None:
 
 
 def steady(args: argparse.Namespace) -> None:
-    contenders = [[{"log.every": 2, "run.workers": workers}] for workers in (0, 1)]
-    # After 128 steps the batches come through Ray Data.
-    rounds = in_turns(contenders, 140, 3 * args.repeats, args.patience)
-    compare("one worker's share of one process's tokens/s", rounds, 1, ".1%")
+    """On all cores, each of Ray's wake-ups stalls the step. One thread leaves Ray a core of its own."""
+    for cores, keys in (("all cores", {}), ("one thread", {"run.threads": 1})):
+        contenders = [[keys | {"log.every": 2, "run.workers": workers}] for workers in (0, 1)]
+        # After 128 steps the batches come through Ray Data.
+        rounds = in_turns(contenders, 140, 3 * args.repeats, args.patience)
+        compare(f"one worker's share of one process's tokens/s, on {cores}", rounds, 1, ".1%")
 
 
 def two(args: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from raytrainer.generation import cpu_kernels
 from raytrainer.generation.cpu_kernels import GROUP
-from raytrainer.model.transformer import Transformer
+from raytrainer.model.transformer import TokenEmbedding, Transformer
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,18 @@ def quantize(model: Transformer) -> None:
         kind = Int8Head if name == "head.out" and not model.arch.logit_softcap else Int8Linear
         linear = model.get_submodule(name)
         model.set_submodule(name, kind(linear.get_parameter("weight"), getattr(linear, "bias", None)))
+    if type(model.embed) is TokenEmbedding:  # another kind may read its tables' weights itself
+        for name, table in list(model.embed.named_children()):
+            model.embed.set_submodule(
+                name, HalfEmbedding.from_pretrained(table.get_parameter("weight").half())
+            )
+
+
+class HalfEmbedding(nn.Embedding):
+    """A table in float16, whose rows come out in float32. A step reads few, so int8 would gain no time."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input).float()
 
 
 class Int8Linear(nn.Module):

@@ -48,6 +48,7 @@ def test_every_variant_stays_close_to_float32(variant):
         quantize(model)
         rough = model.logits(batch).log_softmax(-1)
     assert not any(isinstance(module, nn.Linear) for module in model.modules())
+    assert {weight.dtype for weight in model.embed.parameters()} == {torch.float16}
     assert 0 < (exact.exp() * (exact - rough)).sum(-1).mean() < 3e-4
 
 
