@@ -50,8 +50,8 @@ class StepReport:
     seconds: float
     task_metrics: Mapping[str, float] = field(default_factory=dict)
     """What `Task.metrics` makes of the step's sums, if the model gives any."""
-    skips_tokens: bool = False
-    """Whether padding and shared prefixes were not computed, so that the step's operations are not known."""
+    skips_work: bool = False
+    """Whether padding, shared prefixes or part of the softmax were left out, so its operations are unknown."""
 
     def metrics(self) -> dict[str, float]:
         values: dict[str, float | None] = {
@@ -89,7 +89,8 @@ class Trainer:
         self.guards = Guards(config, spec.schedule.warmup, task.uniform_loss, float16, task.loss_is_noisy)
         self.checkpointer = Checkpointer(spec, self.module, channel)
         self.logger = RunLogger(spec.folder, channel.send) if world.is_main else None
-        first = [Reference(), Profiler(), SpeedMonitor(), EnergyMonitor(), GradientMonitor()]
+        speed = SpeedMonitor(world.device, self.module.dtype)
+        first = [Reference(), Profiler(), speed, EnergyMonitor(), GradientMonitor()]
         last = [_StopBroadcast(), EarlyStopping(), Validation(), Samples()]
         self.callbacks = CallbackList([*first, *spec.callbacks, *last])
         self.is_new = True
@@ -155,7 +156,7 @@ class Trainer:
     def train_step(self, micro_batches: Sequence[Batch]) -> StepReport:
         """One optimizer step on this worker's part of a global batch. A collective."""
         began, module, loss_scale = time.perf_counter(), self.module, self.guards.loss_scale
-        if is_sampled(stride := module.softmax_stride, self.step, self.spec.schedule.steps):
+        if sampled := is_sampled(stride := module.softmax_stride, self.step, self.spec.schedule.steps):
             vocab_size, compiled = self.model.arch.vocab_size, module.parallel.compiled
             micro_batches = with_candidates(
                 micro_batches, vocab_size, stride, self.step, self.world, compiled
@@ -170,7 +171,7 @@ class Trainer:
         if decision.apply:
             module.optimizer_step(lr, decision)
         task_metrics = self.spec.task.metrics(named) if named else {}
-        seconds, skips = time.perf_counter() - began, skips_padding(micro_batches[0])
+        seconds, skips = time.perf_counter() - began, sampled or skips_padding(micro_batches[0])
         self.last_step = StepReport(loss, lr, decision, seconds, task_metrics, skips)
         self.state.advance(self.spec.step_tokens, self.last_step.seconds)
         return self.last_step

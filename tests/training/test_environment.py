@@ -126,6 +126,11 @@ def test_a_manifest_does_not_grow_with_the_checkpoints_that_are_kept(tiny):
     assert max(len(manifest["progress"]["kept"]) for manifest in manifests) == 1
 
 
+def test_only_steps_with_the_whole_softmax_have_an_mfu(tiny):
+    run = raytrainer.train(tiny({"train.steps": 20, "train.sampled_softmax": 4, "log.every": 1})).dir
+    assert [line["step"] for line in json_lines(run) if "speed/mfu" in line] == [19, 20]
+
+
 def test_mfu_keeps_its_peak_across_a_resume_unless_the_hardware_changes(tiny):
     def peak_after(measured, start):
         with mock.patch("raytrainer.training.callbacks.monitors.peak_flops", return_value=measured):

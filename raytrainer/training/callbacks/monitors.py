@@ -24,15 +24,15 @@ class SpeedMonitor(Callback):
     A measured peak is noisy, so the run keeps the first for each kind of hardware that it meets.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._since_line, self._since_tick = _Rate(), _Rate()
         self._mfu_per_speed = 0.0
-        self._peaks: dict[str, float] = {}
+        self._hardware = f"{_hardware(device)}, {dtype}"
+        # Now, since the data loader's thread will soon compete for the cores and the GIL.
+        self._peaks = {self._hardware: peak_flops(device, dtype)}
 
     def on_start(self, trainer: "Trainer") -> None:
-        device, dtype = trainer.world.device, trainer.module.dtype
-        hardware = f"{_hardware(device)}, {dtype}"
-        workers = trainer.world.all_gather((hardware, self._peaks.get(hardware) or peak_flops(device, dtype)))
+        workers = trainer.world.all_gather((self._hardware, self._peaks[self._hardware]))
         self._peaks |= sorted(workers)  # of alike workers, the least disturbed
         peak = sum(self._peaks[hardware] for hardware, _ in workers)
         self._mfu_per_speed = trainer.model.flops_per_token() / peak
@@ -41,7 +41,7 @@ class SpeedMonitor(Callback):
         return {"peak_flops": self._peaks}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._peaks = state["peak_flops"] | self._peaks
+        self._peaks |= state["peak_flops"]
 
     def on_step(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
         assert trainer.last_step
@@ -61,7 +61,7 @@ class SpeedMonitor(Callback):
                 metrics["speed/mfu"] = round(mfu, 5)
 
     def _mfu(self, trainer: "Trainer", speed: float) -> float | None:
-        return None if trainer.last_step and trainer.last_step.skips_tokens else speed * self._mfu_per_speed
+        return None if trainer.last_step and trainer.last_step.skips_work else speed * self._mfu_per_speed
 
 
 class EnergyMonitor(Callback):
