@@ -51,7 +51,7 @@ class StepReport:
     task_metrics: Mapping[str, float] = field(default_factory=dict)
     """What `Task.metrics` makes of the step's sums, if the model gives any."""
     skips_work: bool = False
-    """Whether padding, shared prefixes or part of the softmax were left out, so its operations are unknown."""
+    """Whether it left out padding, shared prefixes or part of the softmax, so its FLOPs are unknown."""
 
     def metrics(self) -> dict[str, float]:
         values: dict[str, float | None] = {
