@@ -14,7 +14,7 @@ from playwright.sync_api import sync_playwright
 import raytrainer
 
 KEYS = {"run.workers": 0, "log.every": 1, "eval.every": 50, "sample.count": 0}
-WIDTH = 1100
+WIDTH = 1240
 
 with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
     run = raytrainer.train(KEYS | {"run.dir": f"{scratch}/quickstart"})

@@ -182,7 +182,10 @@ def _spike(run: RunRecord) -> Iterator[Finding]:
 
 def _time_sinks(run: RunRecord) -> Iterator[Finding]:
     total = sum(run.seconds.values())
+    samplings = np.count_nonzero(np.diff(run.metrics.series("time/sample_s")[1]))
     for activity, (limit, remedy) in _TIME_SINKS.items():
+        if activity == "sample" and samplings <= 1:  # the closing samples, which no interval saves
+            continue
         if run.seconds[activity] >= _SHORTEST_S and (share := run.seconds[activity] / total) >= limit:
             spent = f"That is {duration(run.seconds[activity])} of {duration(total)}."
             headline = f"{share:.0%} of the time was spent {ACTIVITIES[activity]}."

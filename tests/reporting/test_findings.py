@@ -47,6 +47,8 @@ def turning(step):
             {"time/data_wait_s": lambda step: step / 3},
             ["33% of the time was spent waiting for data.", "Still improving."],
         ),
+        ({"time/sample_s": float}, ["50% of the time was spent sampling.", "Still improving."]),
+        ({"time/sample_s": lambda step: 1000.0 * (step == 1000)}, ["Still improving."]),
         ({"time/eval_s": float}, ["50% of the time was spent validating.", "Still improving."]),
         (
             {"train/loss": lambda step: 9 if step == 613 else falling(step)},
