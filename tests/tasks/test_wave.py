@@ -22,9 +22,12 @@ from tests.support import json_lines, series
 WAVE = {"task.name": "wave"}
 
 
+def plain_task(**model):
+    return tiny_task(**model | {"value_embeddings": 0})  # the wave task refuses them
+
+
 def wave_task(**model):
-    config = tiny_task(**model | {"value_embeddings": 0}).config  # the task refuses them
-    return make_task(config.with_values(WAVE), ByteTokenizer())
+    return make_task(plain_task(**model).config.with_values(WAVE), ByteTokenizer())
 
 
 @pytest.fixture
@@ -54,9 +57,8 @@ def test_training_alone_drops_a_tenth_of_the_blocks_by_their_place_in_the_batch(
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_with_the_mixing_weight_at_zero_it_is_the_plain_model(variant, corpus):
-    keys = VARIANTS[variant] | {"value_embeddings": 0}
-    task = wave_task(**keys)
-    wave, plain = randomize(task.build_model()), tiny_task(**keys).build_model().eval()
+    task = wave_task(**VARIANTS[variant])
+    wave, plain = randomize(task.build_model()), plain_task(**VARIANTS[variant]).build_model().eval()
     plain.load_weights(wave.weights())
     batch = batch_of(task, corpus, [0, 5])
     ours, theirs = wave.logits(batch), plain.logits(batch)
